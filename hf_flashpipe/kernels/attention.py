@@ -1,0 +1,158 @@
+"""`flash_attention`: checks the arguments, describes the mask and calls the operator."""
+
+import torch
+from torch import Tensor
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels import ops
+from hf_flashpipe.kernels.backends import choose_backend, triton_is_interpreted
+from hf_flashpipe.kernels.mask import Mask, build_mask
+from hf_flashpipe.kernels.scoring import Scoring
+from hf_flashpipe.kernels.torch_private import assert_on_device
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    window: int | None = None,
+    document_ids: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Exact softmax attention in memory that is linear in the length.
+
+    Queries are aligned to the last key. With two queries, five keys and `causal=True`:
+
+        no window     window=3
+        x x x x .     . x x x .
+        x x x x x     . . x x x
+
+    Args:
+        query: (batch, heads, queries, dim).
+        key: (batch, key heads, keys, dim). The key heads divide the heads.
+        value: shaped like `key`.
+        causal: hide the keys after a query's own.
+        scale: multiplies the scores; `dim ** -0.5` by default.
+        softcap: bounds the scaled scores by `softcap * tanh(score / softcap)`.
+        dropout_p: the probability of dropping a weight, drawn from torch's generator for the device.
+        window: the number of keys that a causal query sees, its own included.
+        document_ids: (batch, keys), ascending, with -1 for padding. A query sees its own document only.
+        backend: "triton", "torch", or "auto" for `FLASHPIPE_BACKEND` if set, else Triton on a GPU.
+
+    Returns:
+        A tensor shaped like `query`. A query that sees no key, such as padding, gets zeros.
+    """
+    _check_shapes(query, key, value)
+    if window is not None and (not causal or window < 1):
+        raise FlashPipeError(
+            f"window is {window} and causal is {causal}. A window is at least 1 and needs causal=True."
+        )
+
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
+    positions = torch.arange(keys - queries, keys, device=query.device).expand(batch, queries)
+    documents = real_keys = real_queries = None
+    if document_ids is not None:
+        document_ids = _checked_document_ids(document_ids, query, key)
+        documents, real_keys = document_ids.cummax(1).values, document_ids >= 0
+        real_queries = real_keys[:, keys - queries :]
+    mask = build_mask(
+        positions,
+        keys,
+        causal=causal,
+        window=window,
+        documents=documents,
+        real_keys=real_keys,
+        real_queries=real_queries,
+    )
+    return masked_attention(query, key, value, mask, scale=scale, softcap=softcap, dropout_p=dropout_p, backend=backend)
+
+
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    dropout_p: float = 0.0,
+    backend: str = "auto",
+) -> Tensor:
+    """`flash_attention` under a mask that is already built, so that a model's layers can share one."""
+    _check_shapes(query, key, value)
+    masked = (mask.keys_of_query.shape[0], mask.keys_of_query.shape[2], mask.queries_of_key.shape[2])
+    given = (query.shape[0], query.shape[2], key.shape[2])
+    if masked != given:
+        raise FlashPipeError(f"The mask is for (batch, queries, keys) = {masked}, but the inputs are {given}.")
+    if not 0 <= dropout_p < 1:
+        raise FlashPipeError(f"dropout_p is {dropout_p}. It must be at least 0 and less than 1.")
+    if softcap is not None and softcap <= 0:
+        raise FlashPipeError(f"softcap is {softcap}. It must be positive, or None for no cap.")
+
+    dtype = _result_dtype(query, key, value)
+    backend = choose_backend(backend, query.device, dtype, int(query.shape[3]))
+    # Triton's interpreter gets bfloat16 arithmetic silently wrong.
+    widen = backend == "triton" and dtype == torch.bfloat16 and triton_is_interpreted()
+    inputs = [tensor.to(dtype).float() if widen else tensor.to(dtype) for tensor in (query, key, value)]
+    scoring = Scoring(
+        scale=query.shape[3] ** -0.5 if scale is None else float(scale),
+        softcap=None if softcap is None else float(softcap),
+        dropout_p=float(dropout_p),
+        seed=torch.randint(2**62, (), device=query.device) if dropout_p else None,
+    )
+    output, _ = ops.attention(*inputs, *mask, *scoring, backend)
+    return output.to(dtype)
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if query.ndim != 4 or key.ndim != 4 or key.shape != value.shape:
+        problem = "Each must be (batch, heads, tokens, dim), with key and value alike"
+    elif query.shape[0] != key.shape[0] or query.shape[3] != key.shape[3]:
+        problem = "They must agree in batch and dim"
+    elif query.numel() == 0 or key.numel() == 0:
+        problem = "None may be empty"
+    elif query.shape[1] % key.shape[1]:
+        problem = "The key's heads must divide the query's"
+    elif not query.device == key.device == value.device:
+        problem = f"They must be on one device, not {query.device}, {key.device} and {value.device}"
+    else:
+        return
+    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
+    raise FlashPipeError(f"query, key and value have shapes {shapes}. {problem}.")
+
+
+def _result_dtype(query: Tensor, key: Tensor, value: Tensor) -> torch.dtype:
+    """Autocast's dtype, else the value's: float32 norms and rotations widen queries and keys, but not values."""
+    if value.dtype not in _DTYPES or not {query.dtype, key.dtype} <= {value.dtype, torch.float32}:
+        raise FlashPipeError(
+            f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}. Cast them to one floating type."
+        )
+    if torch.is_autocast_enabled(query.device.type) and value.dtype != torch.float64:
+        return torch.get_autocast_dtype(query.device.type)
+    return value.dtype
+
+
+def _checked_document_ids(document_ids: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    expected = (key.shape[0], key.shape[2])
+    if document_ids.shape != expected or document_ids.is_floating_point() or document_ids.dtype == torch.bool:
+        raise FlashPipeError(
+            f"document_ids is {document_ids.dtype} of shape {tuple(document_ids.shape)}. "
+            f"It must hold integers and have the shape (batch, keys) = {expected}."
+        )
+    if query.shape[2] > key.shape[2]:
+        raise FlashPipeError("With document_ids each query takes its key's document, so keys can't be the fewer.")
+    document_ids = document_ids.to(query.device, torch.int64)
+    ascending = ((document_ids == -1) | (document_ids == document_ids.cummax(1).values.clamp(min=0))).all()
+    message = "document_ids must ascend along each row, with -1 for padding. Number the documents in order."
+    if not ascending.is_cpu or torch.compiler.is_compiling():
+        assert_on_device(ascending, message)
+    elif not ascending:
+        raise FlashPipeError(message)
+    return document_ids

@@ -1,0 +1,83 @@
+"""Attention as a `torch.library` operator, so that autograd and `torch.compile` treat either backend as one step."""
+
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_flashpipe.kernels.layout import empty_heads, empty_per_query
+from hf_flashpipe.kernels.mask import Mask
+from hf_flashpipe.kernels.scoring import Scoring
+
+
+def _backend(name: str) -> ModuleType:
+    """Imported on first use, because triton exists on Linux only."""
+    return importlib.import_module(f"hf_flashpipe.kernels.{name}_backend")
+
+
+@torch.library.custom_op("flashpipe::attention", mutates_args=())
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys_of_query: Tensor,
+    queries_of_key: Tensor,
+    hidden_keys_before: Tensor | None,
+    hidden_queries_before: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    dropout_p: float,
+    seed: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """An operator takes flat arguments: these are the inputs, a `Mask`, a `Scoring` and the backend's name."""
+    mask = Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before)
+    with torch.autocast(query.device.type, enabled=False):
+        return _backend(backend).forward(query, key, value, mask, Scoring(scale, softcap, dropout_p, seed))
+
+
+@torch.library.custom_op("flashpipe::attention_backward", mutates_args=())
+def attention_backward(
+    saved: list[Tensor],
+    keys_of_query: Tensor,
+    queries_of_key: Tensor,
+    hidden_keys_before: Tensor | None,
+    hidden_queries_before: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    dropout_p: float,
+    seed: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`saved` is the output's gradient, the query, key and value, the output and the log-sum-exp."""
+    mask = Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before)
+    with torch.autocast(saved[0].device.type, enabled=False):
+        return _backend(backend).backward(*saved, mask, Scoring(scale, softcap, dropout_p, seed))
+
+
+@attention.register_fake
+def _attention_shapes(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty_heads(query), empty_per_query(query)
+
+
+@attention_backward.register_fake
+def _attention_backward_shapes(saved: list[Tensor], *_: Any) -> tuple[Tensor, ...]:
+    return tuple(empty_heads(tensor) for tensor in saved[1:4])
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    query, key, value, *mask, ctx.scale, ctx.softcap, ctx.dropout_p, seed, ctx.backend = inputs
+    ctx.save_for_backward(query, key, value, *output, *mask, seed)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, output_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, output, log_sum_exp, *mask, seed = ctx.saved_tensors
+    scoring = Scoring(ctx.scale, ctx.softcap, ctx.dropout_p, seed)
+    grads = attention_backward([output_grad, query, key, value, output, log_sum_exp], *mask, *scoring, ctx.backend)
+    return *grads, *[None] * (len(mask) + len(scoring) + 1)
+
+
+attention.register_autograd(_backward, setup_context=_save_for_backward)

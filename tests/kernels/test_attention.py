@@ -1,0 +1,176 @@
+import random
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from hf_flashpipe import FlashPipeError, flash_attention
+from hf_flashpipe.kernels.blocks import STRIP
+from tests.kernels.reference import (
+    BACKENDS,
+    DEVICE,
+    assert_exact,
+    documents,
+    needs_triton,
+    output_and_gradients,
+    random_inputs,
+)
+
+PADDED = documents([(-1, 70), (0, 90)], [(0, 45), (-1, 115)])
+PACKED = documents([(0, 1), (1, 100), (4, 33), (5, 26)], [(0, 160)])
+HOLES = documents([(0, 10), (-1, 80), (0, 40), (-1, 3), (1, 27)], [(-1, 160)])
+
+CASES = {
+    "one token": ({"queries": 1}, {"causal": True}),
+    "full": ({"queries": 131}, {}),
+    "causal": ({"queries": 300, "heads": 1}, {"causal": True}),
+    "grouped heads": ({"queries": 70, "batch": 2, "heads": 6, "key_heads": 2}, {"causal": True}),
+    "decoding": ({"queries": 1, "keys": 150}, {"causal": True}),
+    "fewer queries": ({"queries": 37, "keys": 200}, {"causal": True}),
+    "more queries": ({"queries": 90, "keys": 20}, {"causal": True}),
+    "cross": ({"queries": 50, "keys": 97}, {}),
+    "padded": ({"queries": 160, "batch": 2}, {"causal": True, "document_ids": PADDED}),
+    "padded full": ({"queries": 160, "batch": 2}, {"document_ids": PADDED}),
+    "packed": ({"queries": 160, "batch": 2}, {"causal": True, "document_ids": PACKED}),
+    "packed cache": ({"queries": 40, "keys": 160, "batch": 2}, {"causal": True, "document_ids": PACKED}),
+    "holes": ({"queries": 160, "batch": 2}, {"causal": True, "window": 100, "document_ids": HOLES}),
+    "window": ({"queries": 330, "heads": 1}, {"causal": True, "window": 70}),
+    "cap and scale": ({"queries": 70}, {"causal": True, "softcap": 2.0, "scale": 0.7}),
+    "negative scale": ({"queries": 40}, {"causal": True, "scale": -0.3}),
+    "dim 8": ({"queries": 40, "dim": 8}, {"causal": True}),
+    "dim 80": ({"queries": 70, "dim": 80}, {}),
+    "dim 256": ({"queries": 40, "dim": 256}, {"causal": True}),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_output_and_gradients_match_float64(case, dtype, backend):
+    shape, options = CASES[case]
+    inputs = random_inputs(**shape, dtype=dtype)
+    assert_exact(output_and_gradients(flash_attention, inputs, backend=backend, **options), inputs, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("seed", range(12))
+def test_random_masks_match_float64(seed, backend):
+    draw = random.Random(seed)
+    runs = [(draw.choice([-1, index // 2]), draw.randint(1, 45)) for index in range(draw.randint(1, 6))]
+    ids, causal = documents(runs), draw.random() < 0.7
+    options = {"causal": causal, "document_ids": ids, "window": draw.choice([None, 1, 9, 40]) if causal else None}
+    inputs = random_inputs(draw.choice([ids.shape[1], draw.randint(1, ids.shape[1])]), ids.shape[1], seed=seed)
+    assert_exact(output_and_gradients(flash_attention, inputs, backend=backend, **options), inputs, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_any_strides_give_the_same_result(backend):
+    inputs = random_inputs(40, batch=2)
+    query, key, value, _ = inputs
+    inputs[3] = torch.ones((), device=DEVICE).expand(query.shape)
+    strided = [query.mT.contiguous().mT, key.repeat(1, 1, 1, 2)[..., :16], value.repeat_interleave(2, 3)[..., ::2]]
+    results = output_and_gradients(flash_attention, [*strided, inputs[3]], causal=True, backend=backend)
+    assert_exact(results, inputs, causal=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nan_in_padding_reaches_neither_output_nor_gradients(backend):
+    inputs = random_inputs(160, batch=2)
+    poisoned = [tensor.masked_fill((HOLES < 0).to(DEVICE)[:, None, :, None], torch.nan) for tensor in inputs]
+    results = output_and_gradients(flash_attention, poisoned, causal=True, document_ids=HOLES, backend=backend)
+    assert_exact(results, inputs, causal=True, document_ids=HOLES)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_backward_replays_the_dropout_of_the_forward(backend):
+    inputs = random_inputs(64, dim=64, batch=2)
+    query, key, value, _ = inputs
+    options = {"dropout_p": 0.25, "backend": backend}
+
+    torch.manual_seed(0)  # with the identity for values, the output is the weights themselves
+    kept = flash_attention(query, key, torch.eye(64, device=DEVICE).expand_as(value), **options) != 0
+    assert kept.float().mean().item() == pytest.approx(0.75, abs=0.02)
+    assert not torch.equal(kept[0, 0], kept[0, 1]) and not torch.equal(kept[0], kept[1])
+
+    torch.manual_seed(0)
+    results = output_and_gradients(flash_attention, inputs, **options)
+    assert_exact(results, inputs, kept=kept / 0.75)
+    assert not torch.equal(flash_attention(query, key, value, **options), results[0])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_backward_keeps_only_inputs_output_log_sum_exp_and_ranges(backend):
+    query, key, value, _ = (tensor.requires_grad_() for tensor in random_inputs(100))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
+        flash_attention(query, key, value, causal=True, backend=backend)
+    assert saved == [query.shape, key.shape, value.shape, query.shape, (1, 2, 100), (1, 2, 100), (1, 2, 100)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": 300}, {"softcap": 5.0}, {"dropout_p": 0.1}, {"document_ids": documents([(-1, 48), (0, 2000)])}],
+    ids=lambda options: next(iter(options), "dense"),
+)
+def test_the_cpu_path_never_holds_tokens_by_tokens(options):
+    inputs = [tensor.cpu() for tensor in random_inputs(2048, heads=1)]
+    with profile(record_shapes=True) as profiler:
+        output_and_gradients(flash_attention, inputs, causal=True, backend="torch", **options)
+    shapes = [shape for event in profiler.events() for shape in event.input_shapes]
+    assert max(torch.Size(shape).numel() for shape in shapes if shape and isinstance(shape[0], int)) <= STRIP * 2048
+
+
+def test_the_cpu_path_makes_one_fused_call_per_document():
+    query, key, value, _ = (tensor.cpu() for tensor in random_inputs(160))
+    with profile(record_shapes=True) as profiler:
+        flash_attention(query, key, value, causal=True, document_ids=PACKED[:1], backend="torch")
+    fused = [event for event in profiler.events() if "flash_attention_for_cpu" in event.name]
+    assert [event.input_shapes[0][2] for event in fused] == [1, 100, 33, 26]
+
+
+def test_autocast_and_float32_queries_give_half_precision():
+    query, key, value, _ = random_inputs(20)
+    expected = flash_attention(query.bfloat16(), key.bfloat16(), value.bfloat16())
+    with torch.autocast(DEVICE, torch.bfloat16):
+        torch.testing.assert_close(flash_attention(query, key, value), expected, rtol=0, atol=0)
+    torch.testing.assert_close(flash_attention(query, key, value.bfloat16()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_it_compiles_as_one_graph(backend):
+    inputs, options = random_inputs(160, batch=2), {"causal": True, "document_ids": PADDED}
+    compiled = torch.compile(flash_attention, fullgraph=True, backend="aot_eager")
+    assert_exact(output_and_gradients(compiled, inputs, backend=backend, **options), inputs, **options)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"key": torch.zeros(1, 3, 4, 16), "value": torch.zeros(1, 3, 4, 16)}, "heads must divide"),
+        ({"value": torch.zeros(1, 1, 5, 16)}, "key and value alike"),
+        ({"query": torch.zeros(1, 2, 4, 8)}, "agree in batch and dim"),
+        ({"query": torch.zeros(1, 2, 0, 16)}, "empty"),
+        ({"query": torch.zeros(1, 2, 4, 16).half()}, "one floating type"),
+        ({"window": 2}, "needs causal=True"),
+        ({"window": 0, "causal": True}, "at least 1"),
+        ({"dropout_p": 1.0}, "dropout_p is 1.0"),
+        ({"softcap": 0}, "softcap is 0"),
+        ({"backend": "cuda"}, "auto, triton, torch"),
+        ({"document_ids": torch.tensor([[0, 1, 0, 1]])}, "must ascend"),
+        ({"document_ids": torch.tensor([[-2, 0, 0, 0]])}, "must ascend"),
+        ({"document_ids": torch.tensor([0, 0, 0, 0])}, r"\(batch, keys\)"),
+        ({"document_ids": torch.ones(1, 4, dtype=torch.bool)}, "integers"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    query, key, value, _ = (tensor.cpu() for tensor in random_inputs(4))
+    with pytest.raises(FlashPipeError, match=message):
+        flash_attention(**{"query": query, "key": key, "value": value, **change})
+
+
+@needs_triton
+def test_triton_on_a_cpu_asks_for_the_interpreter(monkeypatch):
+    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.INTERPRETED", False)
+    monkeypatch.setenv("FLASHPIPE_BACKEND", "triton")
+    with pytest.raises(FlashPipeError, match=r"FLASHPIPE_BACKEND.*TRITON_INTERPRET=1"):
+        flash_attention(*(tensor.cpu() for tensor in random_inputs(4)[:3]))

@@ -1,0 +1,110 @@
+"""What the kernels really do, seen from inside Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from hf_flashpipe import flash_attention
+from hf_flashpipe.kernels.tiles import Tile, Tiles
+from tests.kernels.reference import (
+    assert_exact,
+    documents,
+    interpreted,
+    output_and_gradients,
+    random_inputs,
+    visibility,
+)
+
+interpreter = pytest.importorskip("triton.runtime.interpreter")
+tl = pytest.importorskip("triton.language")
+pytestmark = interpreted
+
+MASKS = {
+    "causal": {"causal": True},
+    "window": {"causal": True, "window": 70},
+    "packed": {"causal": True, "document_ids": documents([(0, 100), (1, 28), (2, 172)])},
+    "padded": {"document_ids": documents([(-1, 70), (0, 130), (-1, 100)])},
+    "hole": {"causal": True, "document_ids": documents([(0, 50), (-1, 150), (0, 100)])},
+}
+
+
+def spy(monkeypatch, method, observe):
+    original = getattr(interpreter.InterpreterBuilder, method)
+
+    def observed(builder, *args):
+        observe(*args)
+        return original(builder, *args)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, method, observed)
+
+
+def tiles_with_a_visible_pair(visible, outer, inner):
+    return sum(bool(tile.any()) for band in visible.split(outer) for tile in band.split(inner, dim=1))
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_tiles_that_the_mask_hides_are_never_visited(mask, monkeypatch):
+    tile = Tile(outer=64, inner=32, warps=4, stages=1)
+    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.choose_tiles", lambda *_: Tiles(tile, tile, tile))
+    products = []
+    spy(monkeypatch, "create_dot", lambda *_: products.append(1))
+    visible = visibility(300, 300, **MASKS[mask])[0]
+    by_query, by_key = (tiles_with_a_visible_pair(side, tile.outer, tile.inner) for side in (visible, visible.T))
+
+    query, key, value, output_grad = random_inputs(300, heads=1)
+    output = flash_attention(query.requires_grad_(), key, value, backend="triton", **MASKS[mask])
+    assert len(products) == 2 * by_query
+    products.clear()
+    output.backward(output_grad)
+    assert len(products) == 3 * by_query + 4 * by_key
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_no_kernel_reads_or_writes_outside_its_tensors(mask, monkeypatch):
+    spans = []
+    launch = interpreter.GridExecutor._init_args_hst
+
+    def record_spans(executor, *arguments):
+        args, kwargs = launch(executor, *arguments)
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+        return args, kwargs
+
+    def assert_inside(pointers, wanted):
+        addresses = pointers.data[np.broadcast_to(wanted.data, pointers.data.shape).astype(bool)]
+        assert not addresses.size or any(low <= addresses.min() and addresses.max() < high for low, high in spans)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", record_spans)
+    spy(monkeypatch, "create_masked_load", lambda pointers, wanted, *_: assert_inside(pointers, wanted))
+    spy(monkeypatch, "create_masked_store", lambda pointers, _, wanted, *__: assert_inside(pointers, wanted))
+    inputs = random_inputs(203, 300, heads=1, dim=24, dtype=torch.float16)
+    output_and_gradients(flash_attention, inputs, backend="triton", **MASKS[mask])
+    assert spans
+
+
+@pytest.fixture
+def true_bfloat16(monkeypatch):
+    """Teach the interpreter bfloat16's products and rounding, so that the kernels run in it as on a GPU."""
+    builder = interpreter.InterpreterBuilder
+    create_dot, cast_impl = builder.create_dot, builder.cast_impl
+
+    def widen(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast(self, source, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast_impl(self, widen(source), dtype)
+        rounded = torch.tensor(widen(source).data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(rounded, tl.bfloat16)
+
+    monkeypatch.setattr(builder, "cast_impl", cast)
+    monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: create_dot(self, widen(a), widen(b), *rest))
+    monkeypatch.setattr("hf_flashpipe.kernels.attention.triton_is_interpreted", lambda: False)
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_bfloat16_kernels_match_float64(mask, true_bfloat16):
+    inputs = random_inputs(300, dim=64, dtype=torch.bfloat16)
+    assert_exact(output_and_gradients(flash_attention, inputs, backend="triton", **MASKS[mask]), inputs, **MASKS[mask])
