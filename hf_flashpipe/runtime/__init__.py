@@ -1,0 +1,1 @@
+"""Runs schedules on torch.distributed. Knows nothing of transformers."""

@@ -1,0 +1,21 @@
+"""What the executor and the profiler need from a piece of a model."""
+
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+Microbatch_contra = TypeVar("Microbatch_contra", contravariant=True)
+
+
+class Stage(Protocol[Microbatch_contra]):
+    @property
+    def is_last(self) -> bool: ...
+
+    def empty_activation(self, microbatch: Microbatch_contra) -> Tensor:
+        """A buffer for what crosses a cut, either way. Every rank knows the micro-batch, so no shape is sent."""
+
+    def forward(self, microbatch: Microbatch_contra, activation: Tensor | None) -> Tensor:
+        """Run the stage's layers. The first stage gets no activation."""
+
+    def loss(self, microbatch: Microbatch_contra, output: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The micro-batch's share of the step's loss and, with gradients enabled, its gradient by `output`."""

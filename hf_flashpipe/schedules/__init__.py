@@ -1,0 +1,1 @@
+"""Who computes what, and in which order. Imports the standard library only."""
