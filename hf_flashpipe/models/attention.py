@@ -1,0 +1,79 @@
+"""`attn_implementation="flashpipe"`."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels.attention import masked_attention
+from hf_flashpipe.models.masks import TokenLayout, describe_tokens
+from hf_flashpipe.models.transformers_private import skip_flash_attn_import
+
+NAME = "flashpipe"
+
+# Layers pass on whatever the model was called with, so most unknown keywords mean nothing. These change the result.
+_REFUSED = {
+    "output_attentions": "return attention weights",
+    "s_aux": "add attention sinks",
+    "position_bias": "add a bias to the scores",
+    "head_mask": "mask heads",
+    "block_table": "read a paged cache (continuous batching)",
+    "read_index": "read a paged cache (continuous batching)",
+}
+
+
+def register_attention() -> None:
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, describe_tokens)
+    skip_flash_attn_import(NAME)
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: TokenLayout | Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    is_causal: bool | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Our entry in `AttentionInterface`. The output is (batch, tokens, heads, dim)."""
+    for name, feature in _REFUSED.items():
+        if kwargs.get(name) is not None and kwargs[name] is not False:
+            raise FlashPipeError(f'flashpipe attention can\'t {feature} ({name}). Use attn_implementation="eager".')
+    if isinstance(attention_mask, Tensor) and attention_mask.ndim != 2:
+        return _under_dense_mask(query, key, value, attention_mask, dropout, scaling, softcap), None
+
+    layout = attention_mask
+    if not isinstance(layout, TokenLayout):  # the model built no mask through transformers' interface
+        queries, keys = query.shape[2], key.shape[2]
+        layout = describe_tokens(
+            len(query), queries, keys, device=query.device, q_offset=keys - queries, attention_mask=layout
+        )
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    mask = layout.mask(causal, sliding_window, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
+    output = masked_attention(
+        query, key, value, mask.to(query.device), scale=scaling, softcap=softcap, dropout_p=dropout
+    )
+    return output.transpose(1, 2), None
+
+
+def _under_dense_mask(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float | None, softcap: float | None
+) -> Tensor:
+    if softcap is not None:
+        raise FlashPipeError(
+            'flashpipe attention can\'t soft-cap scores under a 4D mask. Use a 2D one, or attn_implementation="eager".'
+        )
+    warnings.warn("A 4D attention mask was given, so flashpipe attention is using torch's sdpa.", stacklevel=1)
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query.to(value.dtype), key.to(value.dtype), value, mask, dropout, scale=scale, enable_gqa=True
+    )
+    return output.transpose(1, 2).contiguous()

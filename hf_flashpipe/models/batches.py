@@ -1,0 +1,139 @@
+"""From an ordinary padded batch to micro-batches of whole documents."""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.masks import TokenLayout
+from hf_flashpipe.models.packing import find_documents
+
+NO_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """Documents end to end in one row."""
+
+    input_ids: Tensor  # (1, tokens)
+    position_ids: Tensor  # (1, tokens)
+    layout: TokenLayout
+    labelled: Tensor  # the tokens that have a target
+    targets: Tensor
+    loss_weight: float  # one over the labelled tokens of the whole step
+
+
+@dataclass(frozen=True)
+class Documents:
+    """A batch on the host, flattened, with the padding around each document dropped."""
+
+    tokens: Tensor  # (4, tokens): id, position, target, and 0 for padding inside a document
+    lengths: list[int]
+
+    @property
+    def labelled_tokens(self) -> int:
+        return int((self.tokens[2] != NO_LABEL).sum())
+
+    def fingerprint(self) -> int:
+        return zlib.crc32(self.tokens.numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
+
+    def pack(self, dealt: list[list[int]], loss_weight: float, device: torch.device) -> list[Microbatch]:
+        """One micro-batch for each list of document indices."""
+        documents = self.tokens.split(self.lengths, dim=1)
+        return [_pack([documents[index] for index in indices], loss_weight, device) for indices in dealt]
+
+
+def _pack(documents: list[Tensor], loss_weight: float, device: torch.device) -> Microbatch:
+    tokens = torch.cat(documents, dim=1)
+    labelled = (tokens[2] != NO_LABEL).nonzero()[:, 0].to(device)
+    numbers = torch.repeat_interleave(torch.tensor([document.shape[1] for document in documents]))
+    has_holes = not tokens[3].all()
+    input_ids, position_ids, targets, real = tokens.to(device)[:, None]
+    layout = TokenLayout(
+        query_positions=torch.arange(len(numbers), device=device)[None],
+        keys=len(numbers),
+        real_keys=real.bool() if has_holes else None,
+        documents=numbers.to(device)[None],
+    )
+    return Microbatch(input_ids, position_ids, layout, labelled, targets[0, labelled], loss_weight)
+
+
+def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
+    """Takes the keywords of a causal model's forward.
+
+    Labels are shifted along the rows first, as the unsplit model does, and tokens keep their positions.
+    """
+    given = _tensors(batch)
+    input_ids = given["input_ids"].long()
+    real = given.get("attention_mask", torch.ones_like(input_ids)) != 0
+    positions = given.get("position_ids", torch.arange(input_ids.shape[1])).long().expand_as(input_ids)
+    if "shift_labels" in given:
+        targets = given["shift_labels"].long()
+    else:
+        targets = torch.nn.functional.pad(given["labels"][:, 1:].long(), (0, 1), value=NO_LABEL)
+    _check_values(input_ids, targets, real, vocabulary)
+
+    numbers = find_documents(real, positions, given.get("cu_seq_lens_q"))
+    assert numbers is not None
+    starts = torch.nn.functional.pad(numbers.diff() != 0, (1, 0), value=True)
+    numbers = starts.flatten().cumsum(0)  # now unique across rows
+
+    # Padding inside a document stays, hidden from attention: a sliding window counts it.
+    flat_real = real.flatten()
+    has_real_before = torch.where(flat_real, numbers, 0).cummax(0).values == numbers
+    has_real_after = torch.where(flat_real, numbers, len(numbers) + 1).flip(0).cummin(0).values.flip(0) == numbers
+    kept = has_real_before & has_real_after
+
+    tokens = torch.stack([input_ids, positions, targets.masked_fill(~real, NO_LABEL), real]).flatten(1)
+    return Documents(tokens[:, kept].contiguous(), numbers[kept].unique_consecutive(return_counts=True)[1].tolist())
+
+
+_PER_TOKEN = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids")
+_IMPLIED = ("cu_seq_lens_k", "max_length_q", "max_length_k")  # by cu_seq_lens_q
+
+
+def _tensors(batch: dict[str, Any]) -> dict[str, Tensor]:
+    given = {name: value for name, value in batch.items() if value is not None and value is not False}
+    for name in given:
+        if name not in (*_PER_TOKEN, "cu_seq_lens_q", *_IMPLIED):
+            raise FlashPipeError(
+                f"A pipeline can't honour the argument {name}. Leave it out: the batch may hold "
+                f"{', '.join(_PER_TOKEN)} and cu_seq_lens_q."
+            )
+    if "input_ids" not in given or not ("labels" in given or "shift_labels" in given):
+        raise FlashPipeError(
+            f"The batch holds {', '.join(given) or 'nothing'}, but a pipeline needs input_ids and labels: it returns "
+            "the loss alone. For logits or generation, save the model and load it with from_pretrained."
+        )
+
+    tensors = {name: torch.as_tensor(value).cpu() for name, value in given.items() if name not in _IMPLIED}
+    shape = tensors["input_ids"].shape
+    for name in _PER_TOKEN:
+        found = tensors[name].shape if name in tensors else shape
+        if len(found) != 2 or (found != shape and (name, found) != ("position_ids", (1, shape[1]))):
+            raise FlashPipeError(
+                f"{name} has the shape {tuple(found)} and input_ids {tuple(shape)}. Both must be (rows, tokens)."
+            )
+    return tensors
+
+
+def _check_values(input_ids: Tensor, targets: Tensor, real: Tensor, vocabulary: int) -> None:
+    """On every rank, because a failure inside one stage would leave the others waiting."""
+    if not real.any():
+        raise FlashPipeError("The batch has no tokens: it is empty, or its attention_mask is all zeros.")
+    labelled = targets != NO_LABEL
+    if (labelled[:, :-1] & ~real[:, 1:]).any():
+        raise FlashPipeError(
+            f"The batch has labels on padding, which a pipeline drops. Set labels to {NO_LABEL} where "
+            "attention_mask is 0."
+        )
+    for name, ids in (("input_ids", input_ids), ("labels", targets[labelled])):
+        outside = ids[(ids < 0) | (ids >= vocabulary)]
+        if len(outside):
+            raise FlashPipeError(
+                f"{name} holds {int(outside[0])}, but the model's vocabulary has {vocabulary} tokens. "
+                "Use the model's own tokenizer, or resize its embeddings before it is cut."
+            )

@@ -1,0 +1,139 @@
+"""Reads a HuggingFace checkpoint one stage at a time."""
+
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.models.empty import build_empty_model, fill
+from hf_flashpipe.models.families import EMBEDDING, HEAD, check_architecture, check_config
+from hf_flashpipe.models.transformers_private import find_file
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# What these ask for is what happens anyway, as only transformers' own classes and safetensors are ever loaded.
+_ALWAYS_SATISFIED = {"trust_remote_code": (False, True), "use_safetensors": (True,), "low_cpu_mem_usage": (True, False)}
+
+
+class Checkpoint:
+    """A model's folder or hub name, with `from_pretrained`'s keywords. Building one reads the config alone."""
+
+    def __init__(self, name: str | os.PathLike[str], **options: Any) -> None:
+        self.name = os.fspath(name)
+        self._paths: dict[str, str | None] = {}
+        options = {
+            key: value
+            for key, value in options.items()
+            if value is not None and value not in _ALWAYS_SATISFIED.get(key, ())
+        }
+        self._hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+        dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
+        if (attention := options.pop("attn_implementation", NAME)) != NAME:
+            warnings.warn(f"A pipeline packs documents, so it uses {NAME} attention, not {attention}.", stacklevel=3)
+
+        self.config = options.pop("config", None)
+        if self.config is None:
+            self.config, options = self._read_config(options)
+        if options:
+            raise FlashPipeError(
+                f"load_model can't honour {', '.join(options)}. Leave that out, or load the whole model with "
+                "from_pretrained and pass it to prepare."
+            )
+        check_architecture(self.name, self.config.model_type, self.config.architectures)
+        check_config(self.config)
+        self.dtype = _resolve_dtype(dtype, self.config)
+
+    def empty_model(self) -> Any:
+        model = build_empty_model(self.config, self.dtype)
+        model.name_or_path = self.name
+        if self._find(GENERATION_CONFIG_NAME) is not None:
+            model.generation_config = GenerationConfig.from_pretrained(self.name, **self._hub_options)
+        return model
+
+    def load_into(self, model: Any, device: torch.device) -> None:
+        """Fill the parameters that `model` still has. No other tensor is read, and no other shard downloaded."""
+        files = self._files_by_tensor()
+        for name, parameter in model.named_parameters():
+            tied = name == f"{EMBEDDING}.weight" and self.config.tie_word_embeddings
+            stored = [alias for alias in ([name, f"{HEAD}.weight"] if tied else [name]) if alias in files]
+            if not stored:
+                raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
+            values, *copies = (self._read(files[alias], alias) for alias in stored)
+            if values.shape != parameter.shape:
+                raise FlashPipeError(
+                    f"{name} is {tuple(values.shape)} in {self.name}, but the config makes it "
+                    f"{tuple(parameter.shape)}. Check that the config fits the weights."
+                )
+            if copies and not torch.equal(values, copies[0]):
+                raise FlashPipeError(
+                    f"The config of {self.name} ties the head to the embedding, but their weights differ. "
+                    "Set tie_word_embeddings to false."
+                )
+            fill(parameter, values.to(device, parameter.dtype, copy=True))
+        model.to(device)
+
+    def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
+        try:
+            stored, _ = PreTrainedConfig.get_config_dict(self.name, **self._hub_options)
+        except (OSError, ValueError) as error:
+            raise FlashPipeError(
+                f"Can't read the model {self.name}. Give a folder with a config.json, or a hub name that you have "
+                f"access to. The cause: {' '.join(str(error).split())}"
+            ) from error
+        if not stored:
+            raise FlashPipeError(f"{self.name} has no config.json. Give a folder that save_pretrained wrote.")
+        # Before AutoConfig, which would offer to run an unknown architecture's remote code.
+        check_architecture(self.name, stored.get("model_type"), stored.get("architectures"))
+        config, unused = AutoConfig.from_pretrained(
+            self.name, return_unused_kwargs=True, trust_remote_code=False, **self._hub_options, **overrides
+        )
+        return config, {key: value for key, value in unused.items() if key in overrides}
+
+    def _find(self, file: str) -> str | None:
+        """The file's local path, after downloading it if need be, or None if the checkpoint has no such file."""
+        if file not in self._paths:
+            self._paths[file] = find_file(self.name, file, **self._hub_options)
+        return self._paths[file]
+
+    def _files_by_tensor(self) -> dict[str, str]:
+        if self._find(SAFE_WEIGHTS_NAME) is not None:
+            with self._open(SAFE_WEIGHTS_NAME) as tensors:
+                return dict.fromkeys(tensors.keys(), SAFE_WEIGHTS_NAME)
+        if (index := self._find(SAFE_WEIGHTS_INDEX_NAME)) is not None:
+            return json.loads(Path(index).read_text("utf-8"))["weight_map"]
+        raise FlashPipeError(
+            f"Found neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME} in {self.name}. If its weights are "
+            "in another format, convert them with from_pretrained and save_pretrained."
+        )
+
+    def _read(self, file: str, name: str) -> torch.Tensor:
+        # Opened anew for each tensor, so that the pages of those already copied don't stay mapped.
+        with self._open(file) as tensors:
+            return tensors.get_tensor(name)
+
+    @contextlib.contextmanager
+    def _open(self, file: str) -> Iterator[Any]:
+        if (path := self._find(file)) is None:
+            raise FlashPipeError(f"{self.name} lacks {file}, which its index names. Download or copy it again.")
+        try:
+            with safe_open(path, framework="pt") as tensors:
+                yield tensors
+        except SafetensorError as error:
+            raise FlashPipeError(f"{path} is damaged ({error}). Download or copy it again.") from error
+
+
+def _resolve_dtype(dtype: torch.dtype | str, config: PreTrainedConfig) -> torch.dtype:
+    resolved: object = (config.dtype or torch.float32) if dtype == "auto" else dtype
+    resolved = getattr(torch, resolved, None) if isinstance(resolved, str) else resolved
+    if not isinstance(resolved, torch.dtype) or not resolved.is_floating_point:
+        raise FlashPipeError(f'dtype is {dtype!r}. Use a floating type such as torch.float32, or "auto".')
+    return resolved

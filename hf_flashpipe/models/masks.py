@@ -1,0 +1,96 @@
+"""What a model hands its layers in place of an attention mask."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels.mask import Mask, build_mask
+from hf_flashpipe.models.packing import find_documents
+
+
+@dataclass(eq=False)
+class TokenLayout:
+    """Where one forward's queries stand among its keys.
+
+    transformers tells the mask function about padding and the cache, but tells only the layers about packing and
+    causality. So the first layer completes the mask, and the others reuse it.
+    """
+
+    query_positions: Tensor  # (batch, queries): indices into the keys
+    keys: int
+    real_keys: Tensor | None = None  # (batch, keys)
+    documents: Tensor | None = None  # (batch, keys); None to have them found from the layer's arguments
+    window: int | None = None
+    _masks: dict[tuple[bool, int | None], Mask] = field(default_factory=dict)
+
+    ndim: ClassVar[int] = 4  # with `shape`, lets a layout pass through transformers' mask preparation again
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        batch, queries = self.query_positions.shape
+        return batch, 1, queries, self.keys
+
+    def mask(self, causal: bool, window: int | None, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Mask:
+        if window is None and causal:
+            window = self.window
+        if (causal, window) not in self._masks:
+            documents = self.documents
+            if documents is None and (causal or self.query_positions.shape[1] == self.keys):
+                documents = self._find_documents(position_ids, cu_seq_lens)
+            self._masks[causal, window] = build_mask(
+                self.query_positions,
+                self.keys,
+                causal=causal,
+                window=window,
+                documents=documents,
+                real_keys=self.real_keys,
+            )
+        return self._masks[causal, window]
+
+    def _find_documents(self, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Tensor | None:
+        positions = self.query_positions
+        if positions.shape[1] == 1:
+            return None
+        real = torch.ones_like(positions, dtype=torch.bool)
+        if self.real_keys is not None:
+            real = self.real_keys.gather(1, positions.clamp(0, self.keys - 1))
+        of_queries = find_documents(real, position_ids, cu_seq_lens)
+        if of_queries is None:
+            return None
+        # Cached keys belong to the first query's document.
+        nearest_query = torch.arange(self.keys, device=positions.device) - positions[:, :1]
+        return of_queries.gather(1, nearest_query.clamp(0, positions.shape[1] - 1))
+
+
+def describe_tokens(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    *,
+    device: torch.device,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    attention_mask: Tensor | TokenLayout | None = None,
+    local_size: int | None = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> TokenLayout:
+    """Our entry in `AttentionMaskInterface`. The arguments left out only tune how a dense mask is built."""
+    if use_vmap:
+        raise FlashPipeError(
+            "This model lays a mask function of its own over the attention mask, which flashpipe attention "
+            'can\'t follow. Load it with attn_implementation="sdpa".'
+        )
+    if isinstance(attention_mask, TokenLayout):
+        return attention_mask
+
+    real_keys = None
+    if attention_mask is not None:
+        # A static cache has more keys than the mask has columns.
+        real_keys = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
+        real_keys = torch.nn.functional.pad(real_keys, (0, kv_length - real_keys.shape[1])).expand(batch_size, -1)
+    positions = torch.arange(q_length, device=device) + (q_offset - kv_offset)
+    return TokenLayout(positions.expand(batch_size, -1), kv_length, real_keys, window=local_size)

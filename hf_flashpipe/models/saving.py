@@ -1,0 +1,99 @@
+"""Writes an ordinary HuggingFace folder from the stages, each rank its own shards."""
+
+import copy
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.runtime.ranks import failing_together, gather_objects, own_rank
+
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+
+def save_stages(model: Any, folder: Path, max_shard_size: int | str) -> None:
+    """Collective. Weights already in `folder` are replaced only once every rank has written its new ones."""
+    shards = _own_shards(model, max_shard_size)
+    sizes_by_rank = gather_objects([{name: tensor.nbytes for name, tensor in shard.items()} for shard in shards])
+    sizes = [shard for own in sizes_by_rank for shard in own]
+    files = [f"model-{number:05d}-of-{len(sizes):05d}.safetensors" for number in range(1, len(sizes) + 1)]
+    files = files if len(files) > 1 else [SAFE_WEIGHTS_NAME]
+    own_files = files[sum(map(len, sizes_by_rank[: own_rank()])) :][: len(shards)]
+
+    try:
+        with failing_together():
+            folder.mkdir(parents=True, exist_ok=True)
+            for file, shard in zip(own_files, shards, strict=True):
+                _write_shard(shard, _partial(folder, file))
+        with failing_together():
+            if own_rank() == 0:
+                _publish(model, folder, dict(zip(files, sizes, strict=True)))
+    finally:
+        for file in own_files if folder.is_dir() else []:
+            _partial(folder, file).unlink(missing_ok=True)
+
+
+def save_adapters(model: Any, folder: Path) -> None:
+    """Collective. PEFT wants one file, and adapters are small, so the first rank gathers those alone."""
+    from peft import PeftModel
+
+    adapters = {name: p.detach().cpu() for name, p in model.named_parameters() if _is_adapter(name, model)}
+    gathered = gather_objects(adapters)
+    with failing_together():
+        if own_rank() == 0:
+            state = {name: tensor for own in reversed(gathered) for name, tensor in own.items()}
+            PeftModel.save_pretrained(model, str(folder), state_dict=state, save_embedding_layers=False)
+
+
+def _is_adapter(name: str, model: Any) -> bool:
+    return not set(model.peft_config).isdisjoint(name.split("."))
+
+
+def _own_shards(model: Any, max_shard_size: int | str) -> list[dict[str, Tensor]]:
+    tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    for earlier in gather_objects(list(tensors))[: own_rank()]:
+        for name in earlier:  # a tied weight is written once
+            tensors.pop(name, None)
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size)
+    return [{name: tensors[name] for name in names} for names in split.filename_to_tensors.values()]
+
+
+def _partial(folder: Path, file: str) -> Path:
+    return folder / f"{file}.partial"
+
+
+def _write_shard(shard: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in shard.items()}, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise FlashPipeError(f"Can't write {path}: {error}. Check the folder's free space and rights.") from error
+
+
+def _publish(model: Any, folder: Path, sizes_by_file: dict[str, dict[str, int]]) -> None:
+    for file in sizes_by_file:
+        if not _partial(folder, file).exists():
+            raise FlashPipeError(f"Rank 0 can't see {file} in {folder}. Save to a folder that all machines share.")
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
+
+    for file in sizes_by_file:
+        _partial(folder, file).replace(folder / file)
+    for path in folder.iterdir():
+        # An earlier model.safetensors would be loaded in place of the new shards.
+        if _WEIGHT_FILE.fullmatch(path.name) and path.name not in sizes_by_file:
+            path.unlink()
+    if len(sizes_by_file) > 1:
+        index = {
+            "metadata": {"total_size": sum(sum(sizes.values()) for sizes in sizes_by_file.values())},
+            "weight_map": {name: file for file, sizes in sizes_by_file.items() for name in sizes},
+        }
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n", "utf-8")

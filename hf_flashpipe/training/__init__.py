@@ -1,0 +1,1 @@
+"""The side that faces accelerate and the Trainer: plugin, accelerator, trainer and recipes."""

@@ -1,0 +1,42 @@
+"""Writes a run's figures as JSON lines."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+
+class MetricsWriter(TrainerCallback):
+    """`metrics.jsonl` gets a line per logged step, and `eval_metrics.jsonl` one per evaluation."""
+
+    def __init__(self, folder: Path) -> None:
+        self.training_file, self.evaluation_file = folder / "metrics.jsonl", folder / "eval_metrics.jsonl"
+        self._tokens = 0
+        self._since = 0.0
+
+    def count_tokens(self, model: Any, args: tuple[Any, ...], batch: dict[str, Any]) -> None:
+        """A forward pre-hook for the model."""
+        if model.training:
+            self._tokens += int(batch["attention_mask"].sum())
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.training_file.write_text("")
+        self.evaluation_file.unlink(missing_ok=True)
+        self._since = time.perf_counter()
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = {"step": state.global_step, **kwargs["logs"]}
+        if "eval_loss" in logs:
+            self._since += logs["eval_runtime"]  # so that tokens over seconds is the training speed
+            _append(self.evaluation_file, logs)
+        elif "loss" in logs:
+            now = time.perf_counter()
+            _append(self.training_file, {**logs, "tokens": self._tokens, "seconds": round(now - self._since, 4)})
+            self._tokens, self._since = 0, now
+
+
+def _append(path: Path, line: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")

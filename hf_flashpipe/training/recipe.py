@@ -1,0 +1,104 @@
+"""A recipe: the model, data, plugin and Trainer settings of one run."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from transformers import TrainingArguments
+
+from hf_flashpipe.data.completions import DataSettings
+from hf_flashpipe.errors import FlashPipeError, refuse_unknown_keys
+from hf_flashpipe.training.plugin import FlashPipePlugin
+from hf_flashpipe.training.yaml_files import as_mapping, parse_yaml, read_mapping
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    model: str
+    data: DataSettings
+    flashpipe: FlashPipePlugin
+    training: dict[str, Any]  # building TrainingArguments joins the processes, so that waits until all is checked
+
+    @classmethod
+    def from_file(cls, path: str, overrides: Sequence[str] = ()) -> Self:
+        return cls.from_mapping(apply_overrides(read_mapping(path), overrides))
+
+    @classmethod
+    def from_mapping(cls, content: dict[str, Any]) -> Self:
+        if "lora" in content:
+            raise FlashPipeError("This release's recipes have no lora section. Pass a PEFT model to FlashPipeTrainer.")
+        refuse_unknown_keys(content, [field.name for field in dataclasses.fields(cls)])
+        data = _checked_section(content, "data", DataSettings)
+        training = _checked_section(content, "training", TrainingArguments)
+        for key, value, meaning in (
+            ("model", content.get("model"), "a hub name or a folder"),
+            ("data.train", data.get("train"), "the file to train on"),
+            ("training.output_dir", training.get("output_dir"), "the folder for the result"),
+        ):
+            if not value or not isinstance(value, str):
+                raise FlashPipeError(f"The recipe gives no text for {key}. Set it to {meaning}.")
+        settings = DataSettings(**data)
+        if settings.max_length < 2:
+            raise FlashPipeError(f"data.max_length is {settings.max_length}. A prompt and a label need at least 2.")
+        if settings.eval is None and (training.get("eval_strategy", "no") != "no" or training.get("eval_on_start")):
+            raise FlashPipeError(
+                "training asks for evaluation, but data.eval is not set. Name the file to evaluate on."
+            )
+        section = content.get("flashpipe")
+        plugin = FlashPipePlugin.or_default(None) if section is None else FlashPipePlugin.from_section(section)
+        return cls(content["model"], settings, plugin, training)
+
+    def training_arguments(self) -> TrainingArguments:
+        defaults = {
+            "logging_steps": 1,
+            "save_strategy": "steps" if "save_steps" in self.training else "no",
+            "save_only_model": True,
+            "eval_strategy": "steps" if "eval_steps" in self.training and self.data.eval else "no",
+            "eval_on_start": self.data.eval is not None,
+            "use_cpu": not torch.cuda.is_available(),
+            "dataloader_pin_memory": torch.cuda.is_available(),
+            "use_cache": True,  # the Trainer writes this into the saved config
+        }
+        try:
+            return TrainingArguments(**{**defaults, **self.training})
+        except (ValueError, TypeError) as error:
+            raise FlashPipeError(f"The recipe's training section is not valid: {error}") from error
+
+
+def apply_overrides(content: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Each is like `training.max_steps=4`, with the value in YAML."""
+    content = dict(content)
+    for override in overrides:
+        path, equals, text = override.partition("=")
+        if not equals:
+            raise FlashPipeError(f"{override!r} is not a setting. Write it as key=value, like training.max_steps=4.")
+        *sections, key = path.split(".")
+        target = content
+        for section in sections:
+            target[section] = as_mapping(target.get(section), section)
+            target = target[section]
+        target[key] = parse_yaml(text, override)
+    return content
+
+
+def _checked_section(content: dict[str, Any], section: str, schema: type) -> dict[str, Any]:
+    values = as_mapping(content.get(section), section)
+    annotations = {field.name: field.type for field in dataclasses.fields(schema) if field.init}
+    refuse_unknown_keys(values, annotations, section)
+    return {key: _checked_value(f"{section}.{key}", value, annotations[key]) for key, value in values.items()}
+
+
+_PLAIN_TYPES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", types.NoneType: "null"}
+
+
+def _checked_value(key: str, value: object, annotation: object) -> object:
+    """Checks plain types only. Richer ones are left to the class that takes them."""
+    allowed = typing.get_args(annotation) or (annotation,)
+    if value is False and str in allowed and bool not in allowed:
+        return "no"  # as in `eval_strategy: no`, which YAML reads as false
+    if type(value) in allowed or (type(value) is int and float in allowed) or not set(allowed) <= set(_PLAIN_TYPES):
+        return value
+    raise FlashPipeError(f"{key} is {value!r}. It must be {' or '.join(_PLAIN_TYPES[kind] for kind in allowed)}.")

@@ -1,0 +1,147 @@
+"""transformers' `Trainer` on a pipeline."""
+
+import functools
+import inspect
+import itertools
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from accelerate.utils import GradientAccumulationPlugin
+from torch import Tensor, nn
+from transformers import Trainer, TrainingArguments
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.batches import NO_LABEL, split_documents
+from hf_flashpipe.models.transformers_private import redo_device_setup, use_one_gpu_per_process
+from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.training.accelerator import FlashPipeAccelerator
+from hf_flashpipe.training.cutter import Cutter
+from hf_flashpipe.training.plugin import FlashPipePlugin
+from hf_flashpipe.training.processes import launched_processes, prepare_launch
+from hf_flashpipe.training.trainer_options import refuse_unsupported_options
+
+_SAMPLED_ROWS = 64
+
+
+class FlashPipeTrainer(Trainer):
+    """Takes `Trainer`'s arguments, and `flashpipe`, the plugin.
+
+    `model` is a whole model, which is cut in place, or a folder or hub name, of which each rank reads its own part.
+    `per_device_train_batch_size` is the rows that the pipeline takes per step.
+    """
+
+    model: Any
+
+    def __init__(
+        self,
+        model: nn.Module | str | os.PathLike[str] | None = None,
+        args: TrainingArguments | None = None,
+        *positional: Any,
+        flashpipe: FlashPipePlugin | None = None,
+        **keywords: Any,
+    ) -> None:
+        self.flashpipe = FlashPipePlugin.or_default(flashpipe)
+        given = inspect.signature(Trainer).bind(model, args, *positional, **keywords).arguments
+        args = args or TrainingArguments(output_dir="tmp_trainer")
+        refuse_unsupported_options(args, given)
+        if model is None:
+            raise FlashPipeError("FlashPipeTrainer needs a model. Pass one, or its folder or hub name.")
+        join_processes(self.flashpipe, args)
+        if args.save_strategy != "no" and not args.save_only_model:
+            warnings.warn("A pipeline's checkpoints hold no optimizer state, so save_only_model is set.", stacklevel=2)
+            args.save_only_model = True
+
+        workload = _sample_workload(given.get("train_dataset"), args.per_device_train_batch_size)
+        cutter = Cutter(self.flashpipe, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
+        if not isinstance(model, nn.Module):
+            model = cutter.load(model)
+        cutter.prepare(model)  # before the Trainer moves it to the device, where the whole would not fit
+        super().__init__(model, args, *positional, **keywords)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The stock method settles the options, but can only build a stock accelerator with them."""
+        super().create_accelerator_and_postprocess()
+        stock = self.accelerator
+        self.accelerator = FlashPipeAccelerator(
+            self.flashpipe,
+            mixed_precision=stock.mixed_precision,
+            dataloader_config=stock.dataloader_config,
+            gradient_accumulation_plugin=GradientAccumulationPlugin(**stock.gradient_state.plugin_kwargs),
+        )
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=self.args.eval_use_gather_object
+        )
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return super().get_total_train_batch_size(args) // args.world_size
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], int]:
+        """An update's batches, and the labelled tokens in them all: the loss of each is divided by that."""
+        batches = list(itertools.islice(epoch_iterator, num_batches))
+        return batches, sum(self._count_labels(batch) for batch in batches)
+
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Any:
+        """The stock method would multiply the loss by the number of processes, to undo DDP's mean."""
+        outputs = model(**inputs, num_items_in_batch=num_items_in_batch if model.training else None)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint:
+            raise FlashPipeError(
+                "resume_from_checkpoint is set, but this release can't resume a pipeline's optimizer state. "
+                "To go on from a checkpoint's weights, give its folder as the model."
+            )
+        return super().train(None, *args, **kwargs)
+
+    def predict(self, *_: Any, **__: Any) -> NoReturn:
+        raise FlashPipeError(
+            "predict needs logits, which a pipeline never holds. Use evaluate, or save and load whole."
+        )
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Call it on every process."""
+        folder = Path(output_dir or self.args.output_dir or ".")
+        self.accelerator.save_model(self.model, folder)
+        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        if self.args.should_save and tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        self.accelerator.wait_for_everyone()
+
+    def _count_labels(self, batch: dict[str, Any]) -> int:
+        return split_documents(batch, self.model.config.vocab_size).labelled_tokens
+
+
+def join_processes(plugin: FlashPipePlugin, args: TrainingArguments) -> None:
+    """`args` may have been built before anything told accelerate that CPU processes belong together."""
+    missed_the_others = args.world_size != launched_processes()
+    prepare_launch(plugin, use_cpu=args.use_cpu)
+    if missed_the_others:
+        redo_device_setup(args)
+    use_one_gpu_per_process(args)
+
+
+def _sample_workload(dataset: Any, rows_per_step: int) -> Workload | None:
+    """From rows spread over the data, if it is already tokenised and can be indexed."""
+    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
+        return None
+    tokens = labelled = 0
+    indices = range(0, len(dataset), -(-len(dataset) // _SAMPLED_ROWS))
+    for row in (dataset[index] for index in indices):
+        if not isinstance(row, Mapping) or "input_ids" not in row:
+            return None
+        length = int(sum(row["attention_mask"])) if "attention_mask" in row else len(row["input_ids"])
+        tokens += length
+        labelled += int((torch.as_tensor(row["labels"]) != NO_LABEL).sum()) if "labels" in row else length
+    return Workload(rows_per_step, max(1, tokens // len(indices)), min(1.0, labelled / max(1, tokens)))

@@ -1,0 +1,45 @@
+"""The Trainer's options that a pipeline can't honour."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import TrainingArguments
+
+from hf_flashpipe.errors import FlashPipeError
+
+_REASONS = {
+    "it needs whole logits, which a pipeline never holds": (
+        "compute_loss_func",
+        "compute_metrics",
+        "preprocess_logits_for_metrics",
+        "label_smoothing_factor",
+    ),
+    "it is another way to spread the model": ("deepspeed", "fsdp", "parallelism_config"),
+    "it replaces or reloads the model, which is cut into stages": (
+        "model_init",
+        "load_best_model_at_end",
+        "torch_compile",
+        "use_liger_kernel",
+    ),
+    "bf16 mixed precision is the only change of precision supported": ("fp16", "fp16_full_eval", "bf16_full_eval"),
+    "its noise depends on the padded length, and a pipeline drops padding": ("neftune_noise_alpha",),
+    "the stages would not all act on it together": ("auto_find_batch_size", "enable_jit_checkpoint"),
+    "all stages save into one shared folder": ("save_on_each_node",),
+    "a pipeline doesn't upload; use `hf upload` on the output folder": ("push_to_hub",),
+    "this release can't resume a pipeline's optimizer state": ("resume_from_checkpoint",),
+}
+
+
+def refuse_unsupported_options(args: TrainingArguments, trainer_arguments: Mapping[str, Any]) -> None:
+    in_use = [
+        (name, reason)
+        for reason, names in _REASONS.items()
+        for name in names
+        if trainer_arguments.get(name) or getattr(args, name, None)
+    ]
+    if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+        in_use.append(("train_sampling_strategy", "batch_rebalance gives each process other rows"))
+    if "lomo" in args.optim or "layerwise" in args.optim:
+        in_use.append(("optim", "this one updates weights during the backward, before the step's gradient is whole"))
+    for name, reason in in_use:
+        raise FlashPipeError(f"{name} is set, but FlashPipeTrainer can't honour it: {reason}. Leave it out.")

@@ -1,0 +1,50 @@
+"""YAML as people write it."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hf_flashpipe.errors import FlashPipeError
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would silently keep the last of two equal keys."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"found the key {key.value} twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# PyYAML would read a learning rate of 1e-4 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise FlashPipeError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise FlashPipeError(f"Can't read {path}: {error.strerror}. Give the path of a YAML file.") from error
+    return as_mapping(parse_yaml(content, os.fspath(path)), os.fspath(path))
+
+
+def as_mapping(value: object, name: str) -> dict[str, Any]:
+    """An empty section is an empty mapping."""
+    if value is not None and not isinstance(value, dict):
+        raise FlashPipeError(f"{name} must hold `key: value` pairs, not {value!r:.60}.")
+    return dict(value or {})
