@@ -52,15 +52,11 @@ def tokenize(rows: Dataset, file: str, settings: DataSettings, tokenizer: Any) -
         raise FlashPipeError("The tokenizer has no eos_token to end completions with. Set one and save the tokenizer.")
     end = [tokenizer.eos_token_id]
 
-    def encode(batch: dict[str, list[Any]], indices: list[int]) -> dict[str, list[list[int]]]:
-        prompts, completions = (
-            [_as_text(cell, file, index, column) for cell, index in zip(batch[column], indices, strict=True)]
-            for column in (settings.prompt, settings.completion)
-        )
+    def encode(batch: dict[str, list[str]]) -> dict[str, list[list[int]]]:
         encoded: dict[str, list[list[int]]] = {"input_ids": [], "labels": []}
         for prompt, completion in zip(
-            encode_prompts(prompts, tokenizer, settings.separator),
-            tokenizer(completions, add_special_tokens=False)["input_ids"],
+            encode_prompts(batch[settings.prompt], tokenizer, settings.separator),
+            tokenizer(batch[settings.completion], add_special_tokens=False)["input_ids"],
             strict=True,
         ):
             if len(prompt) < settings.max_length:
@@ -69,20 +65,13 @@ def tokenize(rows: Dataset, file: str, settings: DataSettings, tokenizer: Any) -
                 encoded["labels"].append(([_NO_LABEL] * len(prompt) + completion)[: settings.max_length])
         return encoded
 
-    tokens = rows.map(encode, batched=True, with_indices=True, remove_columns=rows.column_names, desc="Tokenising")
+    tokens = rows.map(encode, batched=True, remove_columns=rows.column_names, desc="Tokenising")
     cause = f"their prompts alone fill data.max_length ({settings.max_length} tokens)"
     if not len(tokens):
         raise FlashPipeError(f"No row of {file} is left with a label: {cause}. Raise data.max_length.")
     if len(tokens) < len(rows):
         warnings.warn(f"{len(rows) - len(tokens)} of {len(rows)} rows of {file} are left out: {cause}.", stacklevel=1)
     return tokens
-
-
-def _as_text(cell: object, file: str, index: int, column: str) -> str:
-    if isinstance(cell, str | int | float):
-        return str(cell)
-    found = "nothing" if cell is None else f"a {type(cell).__name__}"
-    raise FlashPipeError(f"Row {index + 1} of {file} has {found} in {column!r}. Put text there, or remove the row.")
 
 
 def pad_rows(rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:
