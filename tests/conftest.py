@@ -1,7 +1,36 @@
 import os
+import tempfile
 
+import pytest
 import torch
+
+from tests.ranks import Ranks
 
 # Triton reads this when it is first imported. Without a GPU the real kernels run in its interpreter.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
+_DATASETS_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(3).run(function, ...)` calls a module-level function on three processes."""
+    groups = {}
+    yield lambda count: groups.setdefault(count, Ranks(count))
+    for group in groups.values():
+        group.stop()
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """Folders of a tiny Llama with its tokenizer, by whether its head is tied."""
+    from tests.tiny import tiny_model, tiny_tokenizer
+
+    folders = {}
+    for tied in (False, True):
+        folders[tied] = tmp_path_factory.mktemp("tied" if tied else "untied")
+        tiny_model(tie_word_embeddings=tied).save_pretrained(folders[tied], max_shard_size="10GB" if tied else "60KB")
+        tiny_tokenizer().save_pretrained(folders[tied])
+    return folders

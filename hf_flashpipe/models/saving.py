@@ -10,7 +10,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime.ranks import failing_together, gather_objects, own_rank
@@ -41,19 +41,21 @@ def save_stages(model: Any, folder: Path, max_shard_size: int | str) -> None:
 
 
 def save_adapters(model: Any, folder: Path) -> None:
-    """Collective. PEFT wants one file, and adapters are small, so the first rank gathers those alone."""
-    from peft import PeftModel
+    """Collective. PEFT wants one file per adapter, and adapters are small, so those alone are gathered."""
+    from peft import get_peft_model_state_dict
 
-    adapters = {name: p.detach().cpu() for name, p in model.named_parameters() if _is_adapter(name, model)}
-    gathered = gather_objects(adapters)
-    with failing_together():
-        if own_rank() == 0:
-            state = {name: tensor for own in reversed(gathered) for name, tensor in own.items()}
-            PeftModel.save_pretrained(model, str(folder), state_dict=state, save_embedding_layers=False)
-
-
-def _is_adapter(name: str, model: Any) -> bool:
-    return not set(model.peft_config).isdisjoint(name.split("."))
+    for adapter, config in model.peft_config.items():
+        own = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+        gathered = gather_objects({name: tensor.cpu() for name, tensor in own.items()})
+        with failing_together():
+            if own_rank() == 0:
+                target = folder if adapter == "default" else folder / adapter
+                saved_config = copy.copy(config)
+                saved_config.inference_mode = True  # as PEFT saves it
+                saved_config.save_pretrained(target)
+                partial = _partial(target, ADAPTER_SAFE_WEIGHTS_NAME)
+                _write_shard({name: tensor for part in reversed(gathered) for name, tensor in part.items()}, partial)
+                partial.replace(target / ADAPTER_SAFE_WEIGHTS_NAME)
 
 
 def _own_shards(model: Any, max_shard_size: int | str) -> list[dict[str, Tensor]]:

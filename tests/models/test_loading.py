@@ -1,0 +1,99 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, GPT2Config
+
+from hf_flashpipe import FlashPipeError
+from hf_flashpipe.models.cutting import ModelStage
+from hf_flashpipe.models.families import module_names
+from hf_flashpipe.models.loading import Checkpoint
+from tests.tiny import LAYERS, assert_same_weights, tiny_config
+
+CPU = torch.device("cpu")
+
+
+def load_stage(folder, span=range(LAYERS), **options):
+    checkpoint = Checkpoint(folder, **options)
+    model = checkpoint.empty_model()
+    assert all(parameter.is_meta for parameter in model.parameters())
+    ModelStage(model, module_names(span, LAYERS), CPU)
+    checkpoint.load_into(model, CPU)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("tied", "expected"),
+    [
+        (False, {"model.layers.4", "model.norm", "lm_head"}),
+        (True, {"model.layers.4", "model.norm", "model.embed_tokens"}),
+    ],
+)
+def test_a_stage_reads_its_own_tensors_only(tied, expected, checkpoints, monkeypatch):
+    read, original = [], Checkpoint._read
+    monkeypatch.setattr(Checkpoint, "_read", lambda self, file, name: read.append(name) or original(self, file, name))
+    model = load_stage(checkpoints[tied], range(4, 5))
+    assert read == [name for name, _ in model.named_parameters()]
+    assert {".".join(name.split(".")[:3]).removesuffix(".weight") for name in read} == expected
+    assert_same_weights(model, AutoModelForCausalLM.from_pretrained(checkpoints[tied]), tolerance=0)
+
+
+def test_keywords_set_the_dtype_and_the_config(tmp_path, checkpoints):
+    AutoModelForCausalLM.from_pretrained(checkpoints[True], dtype=torch.bfloat16).save_pretrained(tmp_path)
+    assert load_stage(tmp_path).dtype == torch.float32
+    model = load_stage(tmp_path, dtype="auto", attention_dropout=0.25, trust_remote_code=False)
+    assert (model.dtype, model.config.attention_dropout) == (torch.bfloat16, 0.25)
+    assert model.model.rotary_emb.inv_freq.dtype == torch.float32
+    with pytest.raises(FlashPipeError, match="can't honour device_map"):
+        Checkpoint(tmp_path, device_map="auto")
+    with pytest.warns(UserWarning, match="not sdpa"):
+        Checkpoint(tmp_path, attn_implementation="sdpa")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (GPT2Config(), "model_type gpt2.*LlamaForCausalLM"),
+        (tiny_config(architectures=["LlamaForSequenceClassification"]), "LlamaForSequenceClassification"),
+        (tiny_config(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "rope_type is 'dynamic'"),
+        (tiny_config(quantization_config={"quant_method": "gptq"}), "quantized"),
+    ],
+    ids=["gpt2", "classifier", "dynamic rope", "quantized"],
+)
+def test_a_model_that_cannot_be_cut_exactly_is_refused_from_its_config(config, message, tmp_path):
+    config.save_pretrained(tmp_path)
+    with pytest.raises(FlashPipeError, match=message):
+        Checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model.norm.weight": None}, "no tensor model.norm.weight"),
+        ({"model.norm.weight": torch.ones(3)}, r"model.norm.weight is \(3,\)"),
+        ({"lm_head.weight": torch.ones(104, 32)}, "weights differ"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(change, message, checkpoints, tmp_path):
+    shutil.copy(checkpoints[True] / "config.json", tmp_path)
+    tensors = {**load_file(checkpoints[True] / "model.safetensors"), **change}
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, tmp_path / "model.safetensors")
+    with pytest.raises(FlashPipeError, match=message):
+        load_stage(tmp_path)
+
+
+def test_missing_and_damaged_files_are_named(checkpoints, tmp_path):
+    with pytest.raises(FlashPipeError, match=r"Can't read the model .*absent"):
+        Checkpoint(tmp_path / "absent")
+    with pytest.raises(FlashPipeError, match=r"config\.json"):
+        Checkpoint(tmp_path)
+    shutil.copy(checkpoints[False] / "config.json", tmp_path)
+    with pytest.raises(FlashPipeError, match=r"neither model\.safetensors"):
+        load_stage(tmp_path)
+    shutil.copy(checkpoints[False] / "model.safetensors.index.json", tmp_path)
+    with pytest.raises(FlashPipeError, match="lacks model-00001"):
+        load_stage(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes((checkpoints[True] / "model.safetensors").read_bytes()[:-9])
+    with pytest.raises(FlashPipeError, match="damaged"):
+        load_stage(tmp_path)

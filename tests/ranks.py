@@ -1,0 +1,83 @@
+"""Real processes, joined over loopback, that stay up and run one test after another."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+
+TIMEOUT_SECONDS = 120
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Ranks:
+    """The processes get a launcher's environment and nothing more: joining them is the product's job."""
+
+    def __init__(self, count):
+        self.count, self.processes, self.pipes = count, [], []
+
+    def run(self, function, *args, **kwargs):
+        """Call `function` on every rank, and return the results in rank order."""
+        if not self.processes:
+            self._start()
+        for pipe in self.pipes:
+            pipe.send((function, args, kwargs))
+        results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
+        try:
+            while pending := [pipe for pipe in self.pipes if pipe not in results]:
+                ready = wait(pending, deadline - time.monotonic())
+                if not ready:
+                    pytest.fail(f"Ranks {[self.pipes.index(pipe) for pipe in pending]} timed out.")
+                for pipe in ready:
+                    failure, results[pipe] = pipe.recv()
+                    if failure:
+                        pytest.fail(f"Rank {self.pipes.index(pipe)}:\n{failure}", pytrace=False)
+        except BaseException:
+            self.stop()  # the others may be stuck in a collective
+            raise
+        return [results[pipe] for pipe in self.pipes]
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.pipes = [], []
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["hf_flashpipe.training.trainer", "tests.tiny"])
+        port = free_port()
+        for rank in range(self.count):
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(rank, self.count, port, theirs), daemon=True))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+            theirs.close()
+
+
+def _serve(rank, count, port, pipe):
+    import torch
+    from accelerate.state import AcceleratorState, GradientState
+
+    os.environ.update(LOOPBACK, MASTER_PORT=str(port), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    if count > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    torch.set_num_threads(1)
+    while True:
+        function, args, kwargs = pipe.recv()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+        try:
+            pipe.send((None, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))

@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import pytest
+
+from hf_flashpipe import FlashPipeError, FlashPipePlugin
+from hf_flashpipe.training.recipe import Recipe
+
+RECIPE = """
+model: some/model
+data: {train: train.jsonl}
+flashpipe: {num_stages: 2}
+training: {output_dir: out, learning_rate: 1e-4, eval_strategy: no}
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(RECIPE)
+    return tmp_path / "recipe.yaml"
+
+
+def test_values_are_read_as_people_mean_them(recipe):
+    read = Recipe.from_file(recipe, ["training.max_steps=4", "flashpipe.partition=[2, 3]", "data.separator=' = '"])
+    assert read.training == {"output_dir": "out", "learning_rate": 1e-4, "eval_strategy": "no", "max_steps": 4}
+    assert read.flashpipe == FlashPipePlugin(num_stages=2, partition=[2, 3]) and read.data.separator == " = "
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("modle=x", r"Unknown key modle\. Did you mean model\?"),
+        ("data.colour=x", r"Unknown key data\.colour.*max_length"),
+        ("flashpipe.num_stage=2", r"Did you mean flashpipe\.num_stages\?"),
+        ("training.max_step=2", r"Did you mean training\.max_steps\?"),
+        ("training.max_steps=many", "training.max_steps is 'many'. It must be a whole number"),
+        ("training.bf16=maybe", "true or false"),
+        ("training.eval_strategy=epoch", "data.eval is not set"),
+        ("training.output_dir=", "training.output_dir"),
+        ("data=train.jsonl", "data must hold"),
+        ("data.max_length=0", "at least 2"),
+        ("max_steps", "key=value"),
+        ("lora.r=8", "no lora section"),
+        ("flashpipe.num_stages=0", "positive whole number"),
+        ("flashpipe.num_microbatches=true", "positive whole number"),
+        ("flashpipe.schedule=pipedream", "one of: 1f1b, gpipe, auto"),
+        ("flashpipe.recompute=all", "one of: auto, none, layer, stage"),
+        ("flashpipe.vertical_sync=true", "no pipedream schedule"),
+        ("flashpipe.replicas=[2, 1]", "one per stage"),
+        ("flashpipe.partition=[3, 0]", "at least one layer"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message, recipe):
+    with pytest.raises(FlashPipeError, match=message):
+        Recipe.from_file(recipe, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(RECIPE + "model: other", "key model twice"), ("a: [", "not valid YAML"), ("- a", "pairs")]
+)
+def test_a_malformed_file_is_named(text, message, recipe):
+    recipe.write_text(text)
+    with pytest.raises(FlashPipeError, match=message):
+        Recipe.from_file(recipe)
+
+
+def test_a_script_finds_the_plugin_through_the_environment(recipe, monkeypatch):
+    assert FlashPipePlugin.or_default(None) == FlashPipePlugin()
+    monkeypatch.setenv("FLASHPIPE_CONFIG", str(recipe))
+    assert FlashPipePlugin.or_default(None) == FlashPipePlugin.from_yaml(recipe) == FlashPipePlugin(num_stages=2)
+
+
+def test_the_shipped_recipes_are_valid():
+    recipes = [path for path in (Path(__file__).parents[2] / "configs").iterdir() if path.name != "accelerate.yaml"]
+    assert recipes and all(Recipe.from_file(path).model for path in recipes)

@@ -1,0 +1,83 @@
+import os
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+
+from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
+from tests.ranks import Ranks
+from tests.tiny import assert_same_weights
+from tests.training.test_accelerator import rows
+
+
+def train(source, target, *, stock=False, by_name=False, **options):
+    args = TrainingArguments(
+        output_dir=target,
+        per_device_train_batch_size=3,
+        per_device_eval_batch_size=4,
+        gradient_accumulation_steps=2,
+        num_train_epochs=2,
+        optim="sgd",
+        learning_rate=0.3,
+        logging_steps=1,
+        eval_strategy="epoch",
+        save_steps=4,
+        save_only_model=stock,
+        include_num_input_tokens_seen="non_padding",
+        disable_tqdm=True,
+        **options,
+    )
+    model = source if by_name else AutoModelForCausalLM.from_pretrained(source)
+    data = {"train_dataset": rows(14), "eval_dataset": rows(6)}
+    plugin = FlashPipePlugin(num_microbatches=2)
+    trainer = Trainer(model, args, **data) if stock else FlashPipeTrainer(model, args, **data, flashpipe=plugin)
+    trainer.train()
+    trainer.save_model()
+    keys = ("step", "loss", "grad_norm", "learning_rate", "eval_loss", "num_input_tokens_seen")
+    log = [{key: entry[key] for key in keys if key in entry} for entry in trainer.state.log_history]
+    return log, trainer.get_total_train_batch_size(args)
+
+
+@pytest.mark.parametrize(
+    ("processes", "options"),
+    [(1, {"by_name": True}), (2, {"gradient_checkpointing": True}), (3, {"by_name": True, "use_cpu": True})],
+    ids=str,
+)
+def test_it_logs_and_saves_what_the_stock_trainer_does(processes, options, ranks, checkpoints, tmp_path):
+    [(expected_log, expected_rows)] = ranks(1).run(train, checkpoints[True], tmp_path / "stock", stock=True)
+    for log, rows_per_step in ranks(processes).run(train, checkpoints[True], tmp_path / "ours", **options):
+        assert log == [pytest.approx(entry, rel=1e-5) for entry in expected_log]
+        assert rows_per_step == expected_rows == 6
+    for folder in (".", "checkpoint-4"):
+        assert_same_weights(
+            *(AutoModelForCausalLM.from_pretrained(tmp_path / run / folder) for run in ("ours", "stock"))
+        )
+
+
+def arguments_before_any_plugin(source, target):
+    assert "ACCELERATE_USE_CPU" not in os.environ and not torch.distributed.is_initialized()
+    args = TrainingArguments(target)
+    assert args.world_size == 1
+    return FlashPipeTrainer(source, args).args.world_size
+
+
+def test_cpu_processes_find_each_other_though_the_arguments_came_first(checkpoints, tmp_path):
+    fresh = Ranks(2)
+    assert fresh.run(arguments_before_any_plugin, checkpoints[True], tmp_path) == [2, 2]
+    fresh.stop()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "name"),
+    [
+        ({"label_smoothing_factor": 0.1}, {}, "label_smoothing_factor"),
+        ({"neftune_noise_alpha": 5}, {}, "neftune_noise_alpha"),
+        ({"fp16": True}, {}, "fp16"),
+        ({"optim": "lomo"}, {}, "optim"),
+        ({}, {"compute_metrics": print}, "compute_metrics"),
+        ({}, {"model_init": print}, "model_init"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(arguments, keywords, name, tmp_path):
+    with pytest.raises(FlashPipeError, match=f"^{name} is set"):
+        FlashPipeTrainer("never read", TrainingArguments(tmp_path, use_cpu=True, **arguments), **keywords)
