@@ -70,3 +70,8 @@ def assert_same_weights(ours, exact, tolerance=1e-5):
     expected = dict(exact.named_parameters())
     for name, parameter in ours.named_parameters():
         assert relative_error(parameter, expected[name]) <= tolerance, name
+
+
+def rows(count=12):
+    batch = ragged_batch([5 + 7 * index % 13 for index in range(count)], unlabelled=())
+    return [{name: values[index] for name, values in batch.items()} for index in range(count)]

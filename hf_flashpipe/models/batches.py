@@ -13,6 +13,9 @@ from hf_flashpipe.models.packing import find_documents
 
 NO_LABEL = -100
 
+_PER_TOKEN = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids")
+_IMPLIED = ("cu_seq_lens_k", "max_length_q", "max_length_k")  # by cu_seq_lens_q
+
 
 @dataclass(frozen=True)
 class Microbatch:
@@ -91,8 +94,9 @@ def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
     return Documents(tokens[:, kept].contiguous(), numbers[kept].unique_consecutive(return_counts=True)[1].tolist())
 
 
-_PER_TOKEN = ("input_ids", "labels", "shift_labels", "attention_mask", "position_ids")
-_IMPLIED = ("cu_seq_lens_k", "max_length_q", "max_length_k")  # by cu_seq_lens_q
+def count_labels(batch: dict[str, Any], vocabulary: int) -> int:
+    """The tokens that the loss covers. The batch may still hold keys that the model will never be given."""
+    return split_documents({name: batch.get(name) for name in _PER_TOKEN}, vocabulary).labelled_tokens
 
 
 def _tensors(batch: dict[str, Any]) -> dict[str, Tensor]:

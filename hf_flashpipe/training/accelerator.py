@@ -57,7 +57,9 @@ class FlashPipeAccelerator(Accelerator):
 
         Unlike there, `dtype` defaults to float32: small updates vanish in half-precision weights.
         """
-        return self.cutter.load(name, **kwargs)
+        pipeline = self.cutter.load(name, **kwargs)
+        self._pipelines.add(pipeline)
+        return pipeline.stage.model
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         for model in args:  # first, so that an optimizer that comes before its model loses the right parameters

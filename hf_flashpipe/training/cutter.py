@@ -42,13 +42,14 @@ class Cutter:
                 f"Mixed precision is {self.mixed_precision}, which a pipeline doesn't support. Use bf16 or none."
             )
 
-    def load(self, name: str | os.PathLike[str], **options: Any) -> Any:
+    def load(self, name: str | os.PathLike[str], **options: Any) -> Pipeline:
         checkpoint = Checkpoint(name, **options)
         model = checkpoint.empty_model()
-        self._cut(model)
+        pipeline = self._cut(model)
         with ranks.failing_together():
             checkpoint.load_into(model, self.device)
-        return model
+        pipeline.settle(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
+        return pipeline
 
     def prepare(self, model: nn.Module) -> Pipeline:
         """Cut the model if it is still whole, and get it ready to run."""

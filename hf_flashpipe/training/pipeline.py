@@ -51,7 +51,7 @@ class Pipeline:
         self.stage = ModelStage(model, plan.stages[ranks.own_rank()].modules, device)
         self.autocast_dtype: torch.dtype | None = None
         self._transport = connect(device)
-        self._has_dropout: bool | None = None  # known once the ranks have settled
+        self._has_dropout = False
 
         signature = inspect.signature(model.forward)
 
@@ -91,8 +91,6 @@ class Pipeline:
     def _call(
         self, *, num_items_in_batch: Tensor | int | None = None, return_dict: bool | None = None, **batch: Any
     ) -> PipelineOutput | tuple[Tensor]:
-        if self._has_dropout is None:
-            raise FlashPipeError("The model is not prepared. Pass it to accelerator.prepare before calling it.")
         microbatches = self._deal(self._agree_on(batch), num_items_in_batch)
         if torch.is_grad_enabled():
             with holding_gradients(self.stage.model.parameters()) as held:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.batches import NO_LABEL, split_documents
+from hf_flashpipe.models.batches import NO_LABEL, count_labels
 from hf_flashpipe.models.transformers_private import redo_device_setup, use_one_gpu_per_process
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.training.accelerator import FlashPipeAccelerator
@@ -57,10 +57,9 @@ class FlashPipeTrainer(Trainer):
 
         workload = _sample_workload(given.get("train_dataset"), args.per_device_train_batch_size)
         cutter = Cutter(self.flashpipe, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
-        if not isinstance(model, nn.Module):
-            model = cutter.load(model)
-        cutter.prepare(model)  # before the Trainer moves it to the device, where the whole would not fit
-        super().__init__(model, args, *positional, **keywords)
+        staged = model if isinstance(model, nn.Module) else cutter.load(model).stage.model
+        cutter.prepare(staged)  # before the Trainer moves it to the device, where the whole would not fit
+        super().__init__(staged, args, *positional, **keywords)
 
     def create_accelerator_and_postprocess(self) -> None:
         """The stock method settles the options, but can only build a stock accelerator with them."""
@@ -84,7 +83,7 @@ class FlashPipeTrainer(Trainer):
     ) -> tuple[list[Any], int]:
         """An update's batches, and the labelled tokens in them all: the loss of each is divided by that."""
         batches = list(itertools.islice(epoch_iterator, num_batches))
-        return batches, sum(self._count_labels(batch) for batch in batches)
+        return batches, sum(count_labels(batch, self.model.config.vocab_size) for batch in batches)
 
     def compute_loss(
         self,
@@ -118,9 +117,6 @@ class FlashPipeTrainer(Trainer):
         if self.args.should_save and tokenizer is not None:
             tokenizer.save_pretrained(folder)
         self.accelerator.wait_for_everyone()
-
-    def _count_labels(self, batch: dict[str, Any]) -> int:
-        return split_documents(batch, self.model.config.vocab_size).labelled_tokens
 
 
 def join_processes(plugin: FlashPipePlugin, args: TrainingArguments) -> None:

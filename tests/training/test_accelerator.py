@@ -4,21 +4,15 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, default_data_collator
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models import saving
 from hf_flashpipe.training.pipeline import Pipeline
-from tests.tiny import assert_same_weights, ragged_batch, tiny_model
-from tests.training.pipelines import accelerator_for, stage_and_whole
-from tests.training.test_gradients import with_lora
-
-
-def rows(count=12):
-    batch = ragged_batch([5 + 7 * index % 13 for index in range(count)], unlabelled=())
-    return [{name: values[index] for name, values in batch.items()} for index in range(count)]
+from tests.tiny import assert_same_weights, ragged_batch, rows, tiny_model
+from tests.training.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
 
 
 def optimizer_and_scheduler(model):
@@ -106,6 +100,19 @@ def test_a_saved_adapter_holds_every_stage(options, ranks, tmp_path):
     ranks(3).run(save_adapter, tmp_path, options)
 
 
+def adapt_a_loaded_stage(source, target):
+    accelerator = accelerator_for(num_microbatches=2)
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    stage = accelerator.prepare(get_peft_model(accelerator.load_model(source), config))
+    accelerator.save_model(stage, target)
+    whole = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(source), target, is_trainable=True)
+    assert_same_step(stage, whole, ragged_batch())
+
+
+def test_adapters_can_be_added_after_load_model(ranks, checkpoints, tmp_path):
+    ranks(3).run(adapt_a_loaded_stage, checkpoints[True], tmp_path)
+
+
 def tied_weight_from_an_unseeded_config():
     accelerator = accelerator_for()
     stage = accelerator.prepare(tiny_model(seed=accelerator.process_index, tie_word_embeddings=True))
@@ -130,10 +137,7 @@ def test_all_ranks_end_with_one_plan_and_its_file_gives_it_again(ranks, tmp_path
 
 def misuses(folder):
     accelerator = accelerator_for()
-    stage = accelerator.load_model(folder)
-    with pytest.raises(FlashPipeError, match="not prepared"):
-        stage(**ragged_batch())
-    stage = accelerator.prepare(stage)
+    stage = accelerator.prepare(accelerator.load_model(folder))
     for misuse, message in [
         (lambda: stage(**ragged_batch(seed=accelerator.process_index)), "different batches"),
         (lambda: stage.save_pretrained("unused"), "accelerator.save_model"),

@@ -5,21 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from hf_flashpipe import FlashPipeError
 from tests.kernels.reference import interpreted, needs_triton
-from tests.tiny import assert_same_gradients, ragged_batch, relative_error, tiny_model
-from tests.training.pipelines import accelerator_for, stage_and_whole
-
-
-def assert_same_step(stage, whole, batch):
-    ours, expected = stage(**batch).loss, whole(**batch).loss
-    ours.backward()
-    expected.backward()
-    torch.testing.assert_close(ours, expected)
-    return assert_same_gradients(stage, whole)
+from tests.tiny import assert_same_gradients, ragged_batch, relative_error
+from tests.training.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
 
 
 def loaded_step(folder, **plugin):
@@ -128,11 +119,6 @@ def step_with_frozen_first_stage():
 
 def test_frozen_weights_get_no_gradient(ranks):
     ranks(2).run(step_with_frozen_first_stage)
-
-
-def with_lora(**options):
-    config = LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights=False, **options)
-    return get_peft_model(tiny_model(tie_word_embeddings=True), config)
 
 
 def lora_step(options):

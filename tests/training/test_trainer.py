@@ -6,8 +6,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from tests.ranks import Ranks
-from tests.tiny import assert_same_weights
-from tests.training.test_accelerator import rows
+from tests.tiny import assert_same_weights, rows
 
 
 def train(source, target, *, stock=False, by_name=False, **options):
