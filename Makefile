@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint compile-check gpu-check
 
 install: $(INSTALLED)
 
@@ -16,6 +16,13 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+compile-check: install
+	$(BIN)/pytest -m '' tests/kernels/test_compilation.py
+
+# Installs nothing, as a GPU machine may be offline. It uses .venv if there is one, else $(PYTHON).
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

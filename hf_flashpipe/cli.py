@@ -1,4 +1,4 @@
-"""The `flashpipe` command."""
+"""The `flashpipe` command. Each subcommand imports what it needs, so `doctor` works where training would not."""
 
 import argparse
 import sys
@@ -6,9 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.training.demo import run_demo
-from hf_flashpipe.training.launch import default_processes, launch
-from hf_flashpipe.training.recipe import Recipe
 
 
 def _train(argv: Sequence[str]) -> int:
@@ -23,6 +20,10 @@ def _train(argv: Sequence[str]) -> int:
     if processes is not None and processes < 1:
         parser.error(f"--num_processes is {processes}, but must be at least 1")
 
+    from hf_flashpipe.training.demo import run_demo
+    from hf_flashpipe.training.launch import default_processes, launch
+    from hf_flashpipe.training.recipe import Recipe
+
     if recipe is None:
         return run_demo([], processes)
     if "=" in recipe and not Path(recipe).exists():
@@ -31,12 +32,21 @@ def _train(argv: Sequence[str]) -> int:
     return launch(Path(recipe), overrides, processes or default_processes(plugin))
 
 
-_COMMANDS = {"train": _train}
+def _doctor(argv: Sequence[str]) -> int:
+    description = "Print the versions and the device, and check the attention kernels on it."
+    argparse.ArgumentParser(prog="flashpipe doctor", description=description).parse_args(argv)
+
+    from hf_flashpipe.doctor import run_doctor
+
+    return run_doctor()
+
+
+_COMMANDS = {"train": _train, "doctor": _doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flashpipe", description="Pipeline-parallel fine-tuning.")
-    parser.add_argument("command", choices=_COMMANDS, help="train: fine-tune from a recipe, or run the demo")
+    parser.add_argument("command", choices=_COMMANDS, help="train from a recipe or run the demo; check this machine")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see flashpipe COMMAND --help")
     arguments = parser.parse_args(argv)
     try:

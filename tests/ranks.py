@@ -10,7 +10,6 @@ from multiprocessing.connection import wait
 
 import pytest
 
-TIMEOUT_SECONDS = 120
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
 
@@ -23,8 +22,15 @@ def free_port():
 class Ranks:
     """The processes get a launcher's environment and nothing more: joining them is the product's job."""
 
-    def __init__(self, count):
-        self.count, self.processes, self.pipes = count, [], []
+    def __init__(self, count, gpus="", timeout=120):
+        self.count, self.gpus, self.timeout = count, gpus, timeout
+        self.processes, self.pipes = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
 
     def run(self, function, *args, **kwargs):
         """Call `function` on every rank, and return the results in rank order."""
@@ -32,7 +38,7 @@ class Ranks:
             self._start()
         for pipe in self.pipes:
             pipe.send((function, args, kwargs))
-        results, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
+        results, deadline = {}, time.monotonic() + self.timeout
         try:
             while pending := [pipe for pipe in self.pipes if pipe not in results]:
                 ready = wait(pending, deadline - time.monotonic())
@@ -59,17 +65,19 @@ class Ranks:
         port = free_port()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(rank, self.count, port, theirs), daemon=True))
+            self.processes.append(
+                context.Process(target=_serve, args=(rank, self.count, port, self.gpus, theirs), daemon=True)
+            )
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
 
 
-def _serve(rank, count, port, pipe):
+def _serve(rank, count, port, gpus, pipe):
     import torch
     from accelerate.state import AcceleratorState, GradientState
 
-    os.environ.update(LOOPBACK, MASTER_PORT=str(port), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(LOOPBACK, MASTER_PORT=str(port), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=gpus)
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(1)

@@ -1,5 +1,6 @@
 """The commands, as a user types them."""
 
+import functools
 import json
 import os
 import signal
@@ -12,7 +13,7 @@ import yaml
 from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
-from hf_flashpipe import cli
+from hf_flashpipe import cli, flash_attention
 from tests.ranks import LOOPBACK, free_port
 from tests.tiny import tiny_config
 
@@ -80,6 +81,14 @@ def test_the_demo_shows_the_plan_and_answers_before_and_after(checkpoints, tmp_p
     )
     assert status == 0, output
     assert output.index("| 1 ") < output.index("Before:") < output.index("After:")
+
+
+def test_the_doctor_passes_right_kernels_and_fails_wrong_ones(monkeypatch, capsys):
+    assert cli.main(["doctor"]) == 0
+    assert capsys.readouterr().out.count(" ok\n") == 8
+    monkeypatch.setattr("hf_flashpipe.doctor.flash_attention", functools.partial(flash_attention, scale=0.1))
+    assert cli.main(["doctor"]) == 1
+    assert capsys.readouterr().out.count(" FAILED\n") == 8
 
 
 def test_a_launch_that_silently_gave_one_process_stops(project):

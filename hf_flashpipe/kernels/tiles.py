@@ -1,10 +1,18 @@
-"""Tile sizes for the Triton kernels. A fixed table, so that no new length ever triggers tuning."""
+"""Tile sizes for the Triton kernels. They come from a table, so that no new length ever triggers tuning."""
 
+import functools
+import json
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from hf_flashpipe.errors import FlashPipeError
+
+FORMAT_VERSION = 1
 MAX_HEAD_DIM = 256
+BUILT_IN_TABLE = Path(__file__).with_name("tiles.json")
 
 
 class Tile(NamedTuple):
@@ -14,27 +22,67 @@ class Tile(NamedTuple):
     inner: int
     warps: int
     stages: int
+    tma: bool = False
 
 
 class Tiles(NamedTuple):
     forward: Tile
+    decode: Tile
     query_gradient: Tile
     key_value_gradient: Tile
 
 
-# Keyed by the largest head size served. All fit the 99 KiB of shared memory that consumer cards have.
-_HALF = {
-    64: Tiles(Tile(128, 64, 8, 3), Tile(128, 32, 8, 3), Tile(128, 32, 8, 3)),
-    128: Tiles(Tile(128, 64, 8, 2), Tile(128, 32, 8, 2), Tile(128, 32, 8, 2)),
-    256: Tiles(Tile(64, 32, 8, 2), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
-}
-# Exact float32 products can't use the matrix units, and large tiles of them take minutes to compile.
-_SINGLE = {
-    128: Tiles(Tile(32, 32, 4, 1), Tile(32, 32, 8, 1), Tile(32, 32, 8, 1)),
-    256: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
-}
+Table = dict[str, dict[int, Tiles]]  # by architecture, then by the largest head size served
 
 
-def choose_tiles(head_dim: int, dtype: torch.dtype) -> Tiles:
-    table = _SINGLE if dtype == torch.float32 else _HALF
-    return table[min(size for size in table if size >= head_dim)]
+def architecture_of(backend: str, arch: int | str) -> str:
+    """The table's name for a Triton target. Unknown NVIDIA cards get the tiles that fit the least shared memory."""
+    if backend == "hip":
+        return "gfx942"
+    return "sm_80" if arch == 80 else {8: "sm_86", 9: "sm_90", 10: "sm_100"}.get(int(arch) // 10, "sm_120")
+
+
+def choose_tiles(architecture: str, head_dim: int, dtype: torch.dtype) -> Tiles:
+    if dtype == torch.float32:
+        # Exact float32 products can't use the matrix units, and large tiles of them take minutes to compile.
+        tile = Tile(32, 32, 8, 1) if head_dim <= 128 else Tile(16, 16, 4, 1)
+        return Tiles(tile, tile._replace(outer=16, warps=4), tile, tile)
+    by_size = active_table()[architecture]
+    return by_size[min(size for size in by_size if size >= head_dim)]
+
+
+def active_table() -> Table:
+    """The built-in table, overlaid with the file that FLASHPIPE_TILES names."""
+    return _overlaid_table(os.environ.get("FLASHPIPE_TILES"))
+
+
+@functools.cache
+def _overlaid_table(path: str | None) -> Table:
+    own = read_table(Path(path)) if path else {}
+    return {name: {**by_size, **own.get(name, {})} for name, by_size in read_table(BUILT_IN_TABLE).items()}
+
+
+def read_table(path: Path) -> Table:
+    try:
+        stored = json.loads(path.read_text("utf-8"))
+        if stored["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"its format_version is {stored['format_version']}, not {FORMAT_VERSION}")
+        table: Table = {}
+        for entry in stored["entries"]:
+            tiles = Tiles(*(Tile(*entry[kernel]) for kernel in Tiles._fields))
+            table.setdefault(entry["architecture"], {})[entry["head_dim"]] = tiles
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise FlashPipeError(
+            f"Can't read the tile table {path}: {error!r}. Unset FLASHPIPE_TILES, or write the table again with "
+            "the attention benchmark's --sweep."
+        ) from error
+    return table
+
+
+def write_table(table: Table, path: Path) -> None:
+    entries = ",\n".join(
+        "  " + json.dumps({"architecture": name, "head_dim": size, **tiles._asdict()})
+        for name, by_size in table.items()
+        for size, tiles in by_size.items()
+    )
+    path.write_text(f'{{"format_version": {FORMAT_VERSION}, "entries": [\n{entries}\n]}}\n', "utf-8")

@@ -8,9 +8,11 @@ import triton
 import triton.language as tl
 
 from hf_flashpipe.kernels.triton_common import (
+    SIZES,
     any_visible,
     count_edges,
     dropout_factor,
+    load_inner,
     load_ranges,
     load_tile,
     locate_edge,
@@ -39,9 +41,9 @@ def _add_query_gradient(
     DIM: tl.constexpr,
 ) -> tl.tensor:
     query, output_grad, log_sum_exp, delta, query_positions, row_and_head = owned
-    keys, key_strides, values, value_strides = walked
-    key = load_tile(keys, key_strides, first, wanted, INNER, DIM, query.shape[1])
-    value = load_tile(values, value_strides, first, wanted, INNER, DIM, query.shape[1])
+    keys, values = walked
+    key = load_inner(keys, first, wanted, INNER, DIM, query.shape[1])
+    value = load_inner(values, first, wanted, INNER, DIM, query.shape[1])
 
     scores, slope = score(query, key, scale, softcap)
     if visible is not None:
@@ -54,7 +56,7 @@ def _add_query_gradient(
     return multiply(weights * (weight_grad - delta[:, None]) * slope, key, query_grad)
 
 
-@triton.jit(do_not_specialize=["query_length", "key_length"])
+@triton.jit(do_not_specialize=SIZES)
 def query_gradient_kernel(
     queries: tl.tensor,
     query_strides: tl.tuple,
@@ -72,21 +74,23 @@ def query_gradient_kernel(
     deltas: tl.tensor,
     keys_of_query: tl.tensor,
     hidden_before: "tl.tensor | None",
+    key_descriptor: "tl.tensor_descriptor | None",
+    value_descriptor: "tl.tensor_descriptor | None",
     query_length: int,
     key_length: int,
+    heads: int,
+    group: int,
     scale: float,
     softcap: "float | None",
     dropout_p: float,
     seed: "tl.tensor | None",
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
     """Also writes `deltas`, each query's output times that output's gradient, for the key kernel."""
-    row, head, first_query = locate_program(query_length, HEADS, OUTER, LAST_FIRST=True)
+    row, head, first_query = locate_program(query_length, heads, OUTER, LAST_FIRST=True)
     positions = first_query + tl.arange(0, OUTER)
     in_bounds = positions < query_length
     start, end = load_ranges(keys_of_query, row, positions, query_length)
@@ -101,19 +105,20 @@ def query_gradient_kernel(
     output = load_tile(outputs, output_strides, first_query, start < end, OUTER, DIM, PADDED_DIM)
     output_grad = load_tile(output_grads, output_grad_strides, first_query, start < end, OUTER, DIM, PADDED_DIM)
 
-    per_query = (row * HEADS + head) * query_length + positions
+    per_query = (row * heads + head) * query_length + positions
     delta = tl.sum(output.to(tl.float32) * output_grad.to(tl.float32), 1)
     tl.store(deltas + per_query, delta, mask=in_bounds)
     log_sum_exp = tl.load(log_sum_exps + per_query, mask=in_bounds, other=0.0)
-    owned = (query, output_grad, log_sum_exp, delta, positions, row * HEADS + head)
-    keys = select_head(keys, key_strides, row, head // GROUP)
-    values = select_head(values, value_strides, row, head // GROUP)
-    walked = (keys, key_strides, values, value_strides)
+    owned = (query, output_grad, log_sum_exp, delta, positions, row * heads + head)
+    walked = (
+        (keys, key_strides, key_descriptor, row, head // group),
+        (values, value_strides, value_descriptor, row, head // group),
+    )
 
     grad = tl.zeros([OUTER, PADDED_DIM], tl.float32)
     for first in range(walk[2], walk[3], INNER):
         grad = _add_query_gradient(grad, owned, walked, scale, softcap, dropout_p, seed, first, None, None, INNER, DIM)
-    for index in range(count_edges(walk, INNER)):
+    for index in tl.range(count_edges(walk, INNER), disable_licm=True):
         edge, wanted, visible = locate_edge(index, walk, start, end, hidden_before, INNER)
         if hidden_before is None or any_visible(visible):
             grad = _add_query_gradient(
@@ -142,9 +147,9 @@ def _add_key_value_gradient(
     """Scores are (keys, queries) here, so neither product needs a transpose in registers."""
     key_grad, value_grad = grads
     key, value, key_positions = owned
-    queries, query_strides, output_grads, output_grad_strides, log_sum_exps, deltas, row_and_head = walked
-    query = load_tile(queries, query_strides, first, wanted, INNER, DIM, key.shape[1])
-    output_grad = load_tile(output_grads, output_grad_strides, first, wanted, INNER, DIM, key.shape[1])
+    queries, output_grads, log_sum_exps, deltas, row_and_head = walked
+    query = load_inner(queries, first, wanted, INNER, DIM, key.shape[1])
+    output_grad = load_inner(output_grads, first, wanted, INNER, DIM, key.shape[1])
     query_positions = first + tl.arange(0, INNER)
 
     scores, slope = score(key, query, scale, softcap)
@@ -165,7 +170,7 @@ def _add_key_value_gradient(
     return multiply(weights * (weight_grad - delta[None, :]) * slope, query, key_grad), value_grad
 
 
-@triton.jit(do_not_specialize=["query_length", "key_length"])
+@triton.jit(do_not_specialize=SIZES)
 def key_value_gradient_kernel(
     queries: tl.tensor,
     query_strides: tl.tuple,
@@ -183,20 +188,22 @@ def key_value_gradient_kernel(
     deltas: tl.tensor,
     queries_of_key: tl.tensor,
     hidden_before: "tl.tensor | None",
+    query_descriptor: "tl.tensor_descriptor | None",
+    output_grad_descriptor: "tl.tensor_descriptor | None",
     query_length: int,
     key_length: int,
+    heads: int,
+    group: int,
     scale: float,
     softcap: "float | None",
     dropout_p: float,
     seed: "tl.tensor | None",
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
-    row, key_head, first_key = locate_program(key_length, HEADS // GROUP, OUTER, LAST_FIRST=False)
+    row, key_head, first_key = locate_program(key_length, heads // group, OUTER, LAST_FIRST=False)
     positions = first_key + tl.arange(0, OUTER)
     start, end = load_ranges(queries_of_key, row, positions, key_length)
     if hidden_before is not None:
@@ -210,14 +217,12 @@ def key_value_gradient_kernel(
     owned = (key, value, positions)
 
     grads = (tl.zeros([OUTER, PADDED_DIM], tl.float32), tl.zeros([OUTER, PADDED_DIM], tl.float32))
-    for member in range(GROUP):
-        head = key_head * GROUP + member
-        row_and_head = row * HEADS + head
+    for member in tl.range(group, disable_licm=True):
+        head = key_head * group + member
+        row_and_head = row * heads + head
         walked = (
-            select_head(queries, query_strides, row, head),
-            query_strides,
-            select_head(output_grads, output_grad_strides, row, head),
-            output_grad_strides,
+            (queries, query_strides, query_descriptor, row, head),
+            (output_grads, output_grad_strides, output_grad_descriptor, row, head),
             log_sum_exps + row_and_head * query_length,
             deltas + row_and_head * query_length,
             row_and_head,
@@ -226,7 +231,7 @@ def key_value_gradient_kernel(
             grads = _add_key_value_gradient(
                 grads, owned, walked, scale, softcap, dropout_p, seed, first, None, None, INNER, DIM
             )
-        for index in range(count_edges(walk, INNER)):
+        for index in tl.range(count_edges(walk, INNER), disable_licm=True):
             edge, wanted, visible = locate_edge(index, walk, start, end, hidden_before, INNER)
             if hidden_before is None or any_visible(visible):
                 grads = _add_key_value_gradient(

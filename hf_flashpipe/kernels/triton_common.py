@@ -1,12 +1,15 @@
 """Device functions that the forward and backward kernels share.
 
 Each program owns one tile of tokens (the outer side) and walks tiles of the other, inner side. Inner tiles that
-every outer token sees whole are *dense* and need no mask. Those around them are *edge* tiles.
+every outer token sees whole are *dense* and need no mask. Those around them are *edge* tiles. Loops other than
+the dense one set `disable_licm`: addresses hoisted out of them would stay live across it, and spill registers.
 """
 
 import triton
 import triton.language as tl
 
+# Triton would compile a kernel anew for a size that is 1 or a multiple of 16.
+SIZES = ("query_length", "key_length", "heads", "group")
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -58,6 +61,24 @@ def load_tile(
 
 
 @triton.jit
+def load_inner(
+    source: tl.tuple,
+    first: tl.tensor,
+    wanted: "tl.tensor | None",
+    INNER: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> tl.tensor:
+    """`source` is a tensor, its strides, its TMA descriptor or None, a row and a head. TMA can't skip tokens."""
+    if wanted is None and source[2] is not None:
+        tile = source[2].load([source[3].to(tl.int32), source[4].to(tl.int32), first, 0]).reshape(INNER, PADDED_DIM)
+    else:
+        head = select_head(source[0], source[1], source[3], source[4])
+        tile = load_tile(head, source[1], first, wanted, INNER, DIM, PADDED_DIM)
+    return tile
+
+
+@triton.jit
 def store_tile(
     head: tl.tensor, strides: tl.tuple, first: tl.tensor, length: int, tile: tl.tensor, DIM: tl.constexpr
 ) -> None:
@@ -73,6 +94,12 @@ def load_ranges(ranges: tl.tensor, row: tl.tensor, tokens: tl.tensor, length: in
 
 
 @triton.jit
+def seen_span(start: tl.tensor, end: tl.tensor) -> tl.tuple:
+    seen_end = tl.max(tl.where(start < end, end, 0))
+    return tl.min(tl.where(start < end, start, seen_end)), seen_end
+
+
+@triton.jit
 def plan_walk(
     start: tl.tensor,
     end: tl.tensor,
@@ -82,8 +109,7 @@ def plan_walk(
     INNER: tl.constexpr,
 ) -> tl.tuple:
     """The span of inner tokens that any outer token sees, and the span of dense tiles inside it."""
-    seen_end = tl.max(tl.where(start < end, end, 0))
-    seen_start = tl.min(tl.where(start < end, start, seen_end))
+    seen_start, seen_end = seen_span(start, end)
     dense_start = tl.cdiv(tl.max(tl.where(in_bounds, start, 0)), INNER) * INNER
     dense_end = tl.min(tl.where(in_bounds, end, inner_length)) // INNER * INNER
     has_dense = dense_start < dense_end

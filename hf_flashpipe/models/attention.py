@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.attention import masked_attention
 from hf_flashpipe.models.masks import TokenLayout, describe_tokens
-from hf_flashpipe.models.transformers_private import skip_flash_attn_import
+from hf_flashpipe.models.transformers_private import accept_attention_name
 
 NAME = "flashpipe"
 
@@ -28,7 +28,7 @@ _REFUSED = {
 def register_attention() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, describe_tokens)
-    skip_flash_attn_import(NAME)
+    accept_attention_name(NAME)
 
 
 def attention_forward(

@@ -1,5 +1,6 @@
 """What a model hands its layers in place of an attention mask."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -76,10 +77,12 @@ def describe_tokens(
     attention_mask: Tensor | TokenLayout | None = None,
     local_size: int | None = None,
     use_vmap: bool = False,
+    mask_function: Callable[..., Tensor] | None = None,
     **_: Any,
 ) -> TokenLayout:
     """Our entry in `AttentionMaskInterface`. The arguments left out only tune how a dense mask is built."""
-    if use_vmap:
+    # Later releases of transformers refuse overlays themselves. In 5.17 these two signs reveal one.
+    if use_vmap or getattr(mask_function, "__name__", None) == "or_mask":
         raise FlashPipeError(
             "This model lays a mask function of its own over the attention mask, which flashpipe attention "
             'can\'t follow. Load it with attn_implementation="sdpa".'

@@ -3,22 +3,34 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
-from transformers import modeling_utils
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
+
+from hf_flashpipe.errors import FlashPipeError
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
 
-def skip_flash_attn_import(name: str) -> None:
-    """transformers takes any attention name that contains "flash" for the flash-attn package, and imports that."""
-    original = modeling_utils.lazy_import_flash_attention
+def accept_attention_name(name: str) -> None:
+    """transformers takes any name that contains "flash" for the flash-attn package.
+
+    It would import that, or swap in another kernel for models that list their own. Ours bypasses both.
+    """
+    original = PreTrainedModel._check_and_adjust_attn_implementation
 
     @functools.wraps(original)
-    def lazy_import(implementation: str | None, *args: Any, **kwargs: Any) -> Any:
-        return None if implementation == name else original(implementation, *args, **kwargs)
+    def check(model: PreTrainedModel, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        if attn_implementation != name:
+            return original(model, attn_implementation, *args, **kwargs)
+        if not model._supports_flash_attn or not model._can_set_attn_implementation():
+            raise FlashPipeError(
+                f"{type(model).__name__} has attention of its own kind, such as a bias on the scores, which {name} "
+                'attention can\'t replace. Use attn_implementation="eager".'
+            )
+        return name
 
-    modeling_utils.lazy_import_flash_attention = lazy_import
+    PreTrainedModel._check_and_adjust_attn_implementation = check  # type: ignore[method-assign, assignment]
 
 
 def find_file(name: str, file: str, **hub_options: Any) -> str | None:

@@ -21,6 +21,8 @@ class Transport:
     def __init__(self, device: torch.device) -> None:
         self.rank, self.last_rank = own_rank(), count_ranks() - 1
         self._sending: dict[int, tuple[Any, Tensor]] = {}
+        # gloo sends host memory only. Staging through it lets stages share one card, which NCCL refuses.
+        self._wire = torch.device("cpu") if self.last_rank and dist.get_backend() == "gloo" else device
         self._links: dict[tuple[int, int], Any] = {}
         for low in range(self.last_rank):
             for source, target in ((low, low + 1), (low + 1, low)):
@@ -37,16 +39,17 @@ class Transport:
         # gloo reports delivery only to `wait`. One send in flight per link bounds the buffers that are kept for it.
         if target in self._sending:
             self._sending.pop(target)[0].wait()
-        tensor = tensor.contiguous()
+        tensor = tensor.to(self._wire).contiguous()
         self._sending[target] = dist.isend(tensor, target, group=self._links[self.rank, target]), tensor
 
     def receive(self, buffer: Tensor, source: int) -> Callable[[], Tensor]:
         """Start filling `buffer`. Calling the result waits for it."""
-        work: Any = dist.irecv(buffer, source, group=self._links[source, self.rank])
+        landing = buffer if buffer.device.type == self._wire.type else torch.empty_like(buffer, device=self._wire)
+        work: Any = dist.irecv(landing, source, group=self._links[source, self.rank])
 
         def arrived() -> Tensor:
             work.wait()
-            return buffer
+            return buffer if landing is buffer else buffer.copy_(landing)
 
         return arrived
 

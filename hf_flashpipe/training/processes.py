@@ -3,6 +3,7 @@
 import os
 
 import torch
+from accelerate.utils import parse_flag_from_env
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.training.accelerate_private import forget_lone_process_state
@@ -25,12 +26,18 @@ def prepare_launch(plugin: FlashPipePlugin, *, use_cpu: bool) -> None:
     local_processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
     if use_cpu or not torch.cuda.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"  # without it, each CPU process believes that it is alone
-    elif local_processes > gpus and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true"):
+    elif local_processes > gpus and _would_use_nccl():
         raise FlashPipeError(
             f"{local_processes} processes were started on a machine with {gpus} GPU(s), and each needs its own. "
             f"Launch with --num_processes {gpus}."
         )
     forget_lone_process_state()
+
+
+def _would_use_nccl() -> bool:
+    if torch.distributed.is_initialized():
+        return torch.distributed.get_backend() != "gloo"
+    return not parse_flag_from_env("ACCELERATE_USE_CPU")
 
 
 def _check_process_count(plugin: FlashPipePlugin, processes: int) -> None:

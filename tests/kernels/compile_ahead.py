@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
@@ -16,20 +17,24 @@ from triton.backends.compiler import GPUTarget
 from hf_flashpipe.kernels import triton_backend
 from hf_flashpipe.kernels.mask import build_mask
 from hf_flashpipe.kernels.scoring import Scoring
+from hf_flashpipe.kernels.tiles import architecture_of
+
+KERNELS = ("forward_kernel", "merge_kernel", "query_gradient_kernel", "key_value_gradient_kernel")
+INSTRUCTIONS = r"\b(HMMA|HGMMA|UTCHMMA|LDGSTS|UTMALDG|v_mfma|(?:buffer|global)_load_dwordx4)"
 
 
 class AbsentGpu:
-    def __init__(self, capability):
-        self.capability = capability
+    def __init__(self, arch):
+        self.target = GPUTarget("cuda", arch, 32) if isinstance(arch, int) else GPUTarget("hip", arch, 64)
 
     def get_current_device(self):
-        return self.capability  # Triton keeps one cache per device
+        return self.target.arch  # Triton keeps one cache per device
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
+        return self.target
 
 
 class CompileOnly:
@@ -41,34 +46,45 @@ class CompileOnly:
 
 
 def describe(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return {
-        "name": kernel.name,
-        "shared_bytes": kernel.metadata.shared,
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", dump)[1]),
-        "instructions": sorted(set(re.findall(r"\b(HMMA|HGMMA|UTCHMMA|LDGSTS)\b", dump))),
-    }
+    if "amdgcn" in kernel.asm:
+        dump = kernel.asm["amdgcn"]
+        spilled = 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", dump)[1])
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+            dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        spilled = int(re.search(r"STACK:(\d+)", dump)[1])
+    instructions = sorted(
+        {name.removeprefix("buffer_").removeprefix("global_") for name in re.findall(INSTRUCTIONS, dump)}
+    )
+    return {"shared_bytes": kernel.metadata.shared, "spilled_bytes": spilled, "instructions": instructions}
 
 
-def compile_all(capability, dtype, dim, features):
-    """The three kernels, through the product's own launcher."""
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    query, key = (torch.zeros(1, heads, 300, dim, dtype=getattr(torch, dtype)) for heads in (32, 8))
-    real = torch.ones(1, 300, dtype=torch.bool) if features != "plain" else None
-    mask = build_mask(torch.arange(300)[None], 300, causal=True, real_keys=real, real_queries=real)
+def compile_launches(arch, dtype, dim, features, lengths=((300, 300),)):
+    """Every kernel that the product's own launcher would start for these (queries, keys), and for decoding."""
+    gpu, compiled = AbsentGpu(arch), []
+    triton.runtime.driver.set_active(gpu)
+    card = triton_backend.Card(architecture_of(gpu.target.backend, arch), 108)
+    replaced = {name: CompileOnly(getattr(triton_backend, name), compiled) for name in KERNELS}
     scoring = Scoring(0.1, 30.0, 0.1, torch.tensor(1)) if features == "all" else Scoring(0.1)
-    compiled.clear()
-    output, log_sum_exp = triton_backend.forward(query, key, key, mask, scoring)
-    triton_backend.backward(output, query, key, key, output, log_sum_exp, mask, scoring)
-    return [describe(kernel) for kernel in compiled]
+    with mock.patch.multiple(triton_backend, describe_card=lambda _: card, **replaced):
+        for queries, keys in lengths:
+            query, key, mask = inputs(queries, keys, dim, getattr(torch, dtype), padded=features != "plain")
+            output, log_sum_exp = triton_backend.forward(query, key, key, mask, scoring)
+            triton_backend.backward(output, query, key, key, output, log_sum_exp, mask, scoring)
+            query, key, mask = inputs(1, keys, dim, getattr(torch, dtype), padded=features != "plain")
+            triton_backend.forward(query, key, key, mask, Scoring(*scoring[:2]))
+    return list(dict.fromkeys(compiled))
+
+
+def inputs(queries, keys, dim, dtype, padded):
+    real = torch.ones(1, keys, dtype=torch.bool) if padded else None
+    real_queries = real[:, :queries] if padded else None
+    mask = build_mask(torch.arange(queries)[None], keys, causal=True, real_keys=real, real_queries=real_queries)
+    return torch.zeros(1, 32, queries, dim, dtype=dtype), torch.zeros(1, 8, keys, dim, dtype=dtype), mask
 
 
 if __name__ == "__main__":
-    compiled = []
-    for name in ("forward_kernel", "query_gradient_kernel", "key_value_gradient_kernel"):
-        setattr(triton_backend, name, CompileOnly(getattr(triton_backend, name), compiled))
-    print(json.dumps([compile_all(*case) for case in json.loads(sys.argv[1])]))
+    print(json.dumps([describe(kernel) for kernel in compile_launches(*json.loads(sys.argv[1]))]))

@@ -5,14 +5,17 @@ import torch
 from torch.profiler import profile
 
 from hf_flashpipe import FlashPipeError, flash_attention
+from hf_flashpipe.kernels import ops
+from hf_flashpipe.kernels.backends import choose_backend
 from hf_flashpipe.kernels.blocks import STRIP
+from hf_flashpipe.kernels.mask import build_mask
+from hf_flashpipe.kernels.reference import output_and_gradients
 from tests.kernels.reference import (
     BACKENDS,
     DEVICE,
     assert_exact,
     documents,
     needs_triton,
-    output_and_gradients,
     random_inputs,
 )
 
@@ -26,6 +29,11 @@ CASES = {
     "causal": ({"queries": 300, "heads": 1}, {"causal": True}),
     "grouped heads": ({"queries": 70, "batch": 2, "heads": 6, "key_heads": 2}, {"causal": True}),
     "decoding": ({"queries": 1, "keys": 150}, {"causal": True}),
+    "long cache": ({"queries": 3, "keys": 900, "heads": 8}, {"causal": True, "window": 700, "softcap": 9.0}),
+    "decoding padded": (
+        {"queries": 2, "keys": 640, "batch": 2},
+        {"causal": True, "document_ids": HOLES.repeat_interleave(4, 1)},
+    ),
     "fewer queries": ({"queries": 37, "keys": 200}, {"causal": True}),
     "more queries": ({"queries": 90, "keys": 20}, {"causal": True}),
     "cross": ({"queries": 50, "keys": 97}, {}),
@@ -39,6 +47,7 @@ CASES = {
     "negative scale": ({"queries": 40}, {"causal": True, "scale": -0.3}),
     "dim 8": ({"queries": 40, "dim": 8}, {"causal": True}),
     "dim 80": ({"queries": 70, "dim": 80}, {}),
+    "dim 96": ({"queries": 270, "heads": 1, "dim": 96}, {"causal": True}),
     "dim 256": ({"queries": 40, "dim": 256}, {"causal": True}),
 }
 
@@ -141,6 +150,53 @@ def test_it_compiles_as_one_graph(backend):
     inputs, options = random_inputs(160, batch=2), {"causal": True, "document_ids": PADDED}
     compiled = torch.compile(flash_attention, fullgraph=True, backend="aot_eager")
     assert_exact(output_and_gradients(compiled, inputs, backend=backend, **options), inputs, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_operator_passes_opcheck(backend):
+    real = (HOLES[:1, :24] >= 0).to(DEVICE)
+    mask = build_mask(torch.arange(24, device=DEVICE)[None], 24, causal=True, real_keys=real, real_queries=real)
+    inputs = [tensor.requires_grad_() for tensor in random_inputs(24)[:3]]
+    report = torch.library.opcheck(
+        ops.attention, (*inputs, *mask, 0.25, None, 0.1, torch.tensor(7, device=DEVICE), backend)
+    )
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_backward_is_deterministic(backend):
+    inputs = random_inputs(300, heads=4, dtype=torch.float16)
+    first, second = (output_and_gradients(flash_attention, inputs, causal=True, backend=backend) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "strides", [(2**31 + 64, 0, 16), (0, 2**31 + 64, 16), (0, 16, 2**23), (0, 16, 2**23 + 16)], ids=str
+)
+def test_offsets_past_2_to_the_31_are_safe(strides):
+    """Only the pages that hold a token are ever touched, so on a CPU this takes next to no memory."""
+    rows, heads = (2 if stride else 1 for stride in strides[:2])
+    inputs = random_inputs(300, batch=rows, heads=heads, key_heads=heads, dtype=torch.float16)
+    spread = torch.empty_strided(inputs[1].shape, (*strides, 1), dtype=torch.float16, device=DEVICE).copy_(inputs[1])
+    assert spread.untyped_storage().nbytes() > 2**32
+    results = output_and_gradients(flash_attention, [inputs[0], spread, *inputs[2:]], causal=True, backend="triton")
+    assert_exact(results, inputs, causal=True)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_launch_goes_to_the_device_of_the_tensors():
+    inputs = [tensor.to("cuda:1") for tensor in random_inputs(300)]
+    assert_exact(output_and_gradients(flash_attention, inputs, causal=True), inputs, causal=True)
+
+
+@needs_triton
+def test_a_gpu_older_than_ampere_gets_the_torch_path_and_a_warning(monkeypatch):
+    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
+    with pytest.warns(UserWarning, match="Tesla T4 is older than Ampere"):
+        assert choose_backend("auto", torch.device("cuda"), torch.float16, 64) == "torch"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""The interpreter accepts code that the compiler rejects, so the kernels are also compiled."""
+"""The interpreter accepts code that the compiler rejects, so the kernels are also compiled, with no GPU.
+
+`make test` compiles a sample. `make compile-check` compiles every entry of the tile table.
+"""
 
 import json
 import os
@@ -7,32 +10,68 @@ import sys
 
 import pytest
 
+from hf_flashpipe.kernels.tiles import Tiles, active_table, architecture_of
 from tests.kernels.reference import needs_triton
 
-SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
+pytestmark = needs_triton
+
+# Shared memory per block, the matrix instruction, and the asynchronous load. gfx942 has none: it must load wide.
+CARDS = {
+    80: (166_912, "HMMA", "LDGSTS"),
+    86: (101_376, "HMMA", "LDGSTS"),
+    89: (101_376, "HMMA", "LDGSTS"),
+    90: (232_448, "HGMMA", "UTMALDG"),
+    100: (232_448, "UTCHMMA", "UTMALDG"),
+    120: (101_376, "HMMA", "LDGSTS"),
+    "gfx942": (65_536, "v_mfma", "load_dwordx4"),
+}
+LAUNCHES = ("forward", "query_gradient", "key_value_gradient", "decode", "merge")
+# At head sizes 64 and 128 nothing spills registers but this kernel at 128, by these bytes per thread.
+SPILLS = {(arch, 128, "key_value_gradient"): spilled for arch, spilled in {80: 40, 86: 64, 89: 64, 120: 120}.items()}
 
 
-@needs_triton
-@pytest.mark.parametrize(
-    ("capability", "dtype", "dim", "features", "instructions"),
-    [
-        (80, "bfloat16", 128, "plain", {"HMMA", "LDGSTS"}),
-        (80, "float16", 80, "all", {"HMMA", "LDGSTS"}),
-        (80, "float32", 64, "padded", set()),
-        (89, "bfloat16", 256, "padded", {"HMMA"}),
-        (90, "bfloat16", 128, "plain", {"HGMMA", "LDGSTS"}),
-        (90, "float16", 64, "all", {"HGMMA", "LDGSTS"}),
-        (90, "float32", 128, "plain", set()),
-    ],
-)
-def test_kernels_compile_and_fit_shared_memory(capability, dtype, dim, features, instructions):
+def cases(everything, sample):
+    return [case if case in sample else pytest.param(*case, marks=pytest.mark.exhaustive) for case in everything]
+
+
+def compile_launches(*case):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.compile_ahead", json.dumps([[capability, dtype, dim, features]])]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    command = [sys.executable, "-m", "tests.kernels.compile_ahead", json.dumps(case)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
     assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
 
-    [kernels] = json.loads(result.stdout)
-    assert len(kernels) == 3
-    for kernel in kernels:
-        assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
-        assert instructions <= set(kernel["instructions"]), kernel
+
+@pytest.mark.parametrize(
+    ("arch", "dim"),
+    cases([(arch, dim) for arch in CARDS for dim in (64, 128, 256)], [(80, 128), (89, 64), (90, 128), ("gfx942", 64)]),
+)
+def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
+    shared_bytes, *instructions = CARDS[arch]
+    kernels = dict(zip(LAUNCHES, compile_launches(arch, "bfloat16", dim, "plain"), strict=True))
+    table = active_table()[architecture_of("cuda" if isinstance(arch, int) else "hip", arch)][dim]
+    for name in Tiles._fields:
+        kernel, expected = kernels[name], set(instructions)
+        if isinstance(arch, int) and getattr(table, name).outer < 64:  # too few rows for a warp group's instructions
+            expected = {"HMMA", "UTMALDG" if getattr(table, name).tma else "LDGSTS"}
+        assert kernel["shared_bytes"] <= shared_bytes, name
+        assert expected <= set(kernel["instructions"]), name
+        if dim <= 128:
+            assert kernel["spilled_bytes"] <= SPILLS.get((arch, dim, name), 0), name
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "dim"),
+    cases(
+        [(arch, "float16", dim) for arch in CARDS for dim in (16, 64, 80, 256)]
+        + [(arch, "float32", dim) for arch in CARDS for dim in (64, 128, 256)],
+        [(80, "float16", 80), (90, "float16", 64), (80, "float32", 64), (90, "float32", 64)],
+    ),
+)
+def test_it_still_fits_with_padding_soft_capping_and_dropout(arch, dtype, dim):
+    assert max(kernel["shared_bytes"] for kernel in compile_launches(arch, dtype, dim, "all")) <= CARDS[arch][0]
+
+
+def test_new_lengths_compile_nothing_new():
+    lengths = [(300, 300), (17, 17), (64, 64), (48, 1001), (1024, 1024), (4097, 4097)]
+    assert len(compile_launches(90, "bfloat16", 128, "plain", lengths)) == len(LAUNCHES)

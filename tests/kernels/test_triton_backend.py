@@ -1,18 +1,19 @@
 """What the kernels really do, seen from inside Triton's interpreter."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
 
 from hf_flashpipe import flash_attention
+from hf_flashpipe.kernels.reference import output_and_gradients, visibility
 from hf_flashpipe.kernels.tiles import Tile, Tiles
 from tests.kernels.reference import (
     assert_exact,
     documents,
     interpreted,
-    output_and_gradients,
     random_inputs,
-    visibility,
 )
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
@@ -31,9 +32,9 @@ MASKS = {
 def spy(monkeypatch, method, observe):
     original = getattr(interpreter.InterpreterBuilder, method)
 
-    def observed(builder, *args):
+    def observed(builder, *args, **kwargs):
         observe(*args)
-        return original(builder, *args)
+        return original(builder, *args, **kwargs)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, method, observed)
 
@@ -45,7 +46,7 @@ def tiles_with_a_visible_pair(visible, outer, inner):
 @pytest.mark.parametrize("mask", MASKS)
 def test_tiles_that_the_mask_hides_are_never_visited(mask, monkeypatch):
     tile = Tile(outer=64, inner=32, warps=4, stages=1)
-    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.choose_tiles", lambda *_: Tiles(tile, tile, tile))
+    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.choose_tiles", lambda *_: Tiles(*[tile] * 4))
     products = []
     spy(monkeypatch, "create_dot", lambda *_: products.append(1))
     visible = visibility(300, 300, **MASKS[mask])[0]
@@ -60,7 +61,8 @@ def test_tiles_that_the_mask_hides_are_never_visited(mask, monkeypatch):
 
 
 @pytest.mark.parametrize("mask", MASKS)
-def test_no_kernel_reads_or_writes_outside_its_tensors(mask, monkeypatch):
+@pytest.mark.parametrize("queries", [3, 203])
+def test_no_kernel_reads_or_writes_outside_its_tensors(mask, queries, monkeypatch):
     spans = []
     launch = interpreter.GridExecutor._init_args_hst
 
@@ -77,9 +79,17 @@ def test_no_kernel_reads_or_writes_outside_its_tensors(mask, monkeypatch):
     monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", record_spans)
     spy(monkeypatch, "create_masked_load", lambda pointers, wanted, *_: assert_inside(pointers, wanted))
     spy(monkeypatch, "create_masked_store", lambda pointers, _, wanted, *__: assert_inside(pointers, wanted))
-    inputs = random_inputs(203, 300, heads=1, dim=24, dtype=torch.float16)
+    inputs = random_inputs(queries, 300, heads=1, dim=24, dtype=torch.float16)
     output_and_gradients(flash_attention, inputs, backend="triton", **MASKS[mask])
     assert spans
+
+
+def test_decoding_shares_the_seen_keys_out_evenly_and_reads_them_once_per_group(monkeypatch):
+    products = Counter()
+    spy(monkeypatch, "create_dot", lambda *_: products.update([interpreter.interpreter_builder.grid_idx]))
+    query, key, value, _ = random_inputs(1, 2048, heads=4)
+    flash_attention(query, key, value, causal=True, window=1024, backend="triton")
+    assert list(products.values()) == [2 * 1024 // 32 // 8] * 8  # two products per tile of 32, in 8 shares
 
 
 @pytest.fixture

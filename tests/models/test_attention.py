@@ -81,15 +81,16 @@ def test_padded_batches_match_eager(family, backend):
 
 
 @pytest.mark.parametrize("signal", ["positions", "positions and ones", "positions and cache", "cu_seq_lens"])
-def test_packed_documents_match_eager_on_each_alone(signal, backend):
-    (ours, eager), input_ids, lengths = ours_and_eager("mistral"), token_ids(2, 12), [8, 1, 3, 5, 7]
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_documents_match_eager_on_each_alone(family, signal, backend):
+    (ours, eager), input_ids, lengths = ours_and_eager(family), token_ids(2, 12), [6, 1, 5, 5, 7]  # around the window
     inputs = {"position_ids": torch.cat([torch.arange(length) for length in lengths]).view(2, 12).to(DEVICE)}
     inputs["use_cache"] = signal == "positions and cache"
     if signal == "positions and ones":
         inputs["attention_mask"] = torch.ones_like(input_ids)
     if signal == "cu_seq_lens":  # over the flattened rows, padded with empty sequences
         boundaries = torch.tensor([0, *lengths, 0, 0]).cumsum(0).int().to(DEVICE)
-        inputs = {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": 8, "max_length_k": 8}
+        inputs = {"cu_seq_lens_q": boundaries, "cu_seq_lens_k": boundaries, "max_length_q": 7, "max_length_k": 7}
     alone = torch.cat([eager(document[None]).logits[0] for document in input_ids.flatten().split(lengths)])
     assert_same_logits_and_gradients(ours, eager, ours(input_ids, **inputs).logits.flatten(0, 1), alone)
 
@@ -99,6 +100,7 @@ def test_packed_documents_match_eager_on_each_alone(signal, backend):
 def test_generate_matches_eager(family, cache, backend):
     padding = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]], device=DEVICE)
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    options["disable_compile"] = True  # on a GPU a static cache would compile each model
     ours, eager = (
         model.eval().generate(token_ids(2, 4), attention_mask=padding, cache_implementation=cache, **options)
         for model in ours_and_eager(family)
@@ -107,12 +109,13 @@ def test_generate_matches_eager(family, cache, backend):
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
-def test_chunked_prefill_with_no_mask_ignores_the_unused_tail_of_the_cache(kind, backend):
-    (ours, eager), input_ids = ours_and_eager(), token_ids(1, 13)
+def test_chunked_prefill_with_no_mask_ignores_the_unused_tail_of_the_cache(family, kind, backend):
+    (ours, eager), input_ids = ours_and_eager(family), token_ids(1, 13)
     cache = DynamicCache(config=ours.config) if kind == "dynamic" else StaticCache(ours.config, max_cache_len=40)
     logits = []
-    for chunk in input_ids.split([5, 7, 1], dim=1):
+    for chunk in input_ids.split([3, 2, 7, 1], dim=1):
         logits.append(ours(chunk, past_key_values=cache).logits)
         for layer in cache.layers:
             layer.keys[:, :, cache.get_seq_length() :] = layer.values[:, :, cache.get_seq_length() :] = torch.nan
@@ -125,7 +128,9 @@ def test_an_encoder_matches_eager(backend):
         torch.manual_seed(0)
         config = BertConfig(vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=2, num_attention_heads=2)
         model = AutoModel.from_config(config, attn_implementation=name).to(DEVICE).eval()
-        outputs.append(model(token_ids(*PADDING.shape), attention_mask=PADDING).last_hidden_state)
+        output = model(token_ids(*PADDING.shape), attention_mask=PADDING).last_hidden_state
+        output.logsumexp(-1).sum().backward()
+        outputs.append([output, {name: parameter.grad for name, parameter in model.encoder.named_parameters()}])
     torch.testing.assert_close(*outputs, rtol=1e-5, atol=1e-5)
 
 
@@ -143,5 +148,30 @@ def test_what_it_cannot_compute_is_refused_by_name():
         ours(input_ids, output_attentions=True)
     with pytest.raises(FlashPipeError, match="sinks"):
         ours(input_ids, s_aux=torch.zeros(2))
-    with pytest.raises(ValueError, match=r"overlays|mask function"):
-        create_causal_mask(ours.config, torch.zeros(1, 6, 16), None, None, or_mask_function=lambda *_: True)
+    with pytest.raises(FlashPipeError, match="continuous batching"):
+        ours(input_ids, read_index=[])
+    for overlay in ({"or_mask_function": lambda *_: True}, {"block_sequence_ids": torch.zeros(1, 6).long()}):
+        with pytest.raises(ValueError, match=r"overlays|mask function"):
+            create_causal_mask(ours.config, torch.zeros(1, 6, 16), None, None, **overlay)
+
+
+def test_a_model_with_another_kind_of_attention_is_refused_and_gets_no_other_kernel():
+    with pytest.raises(FlashPipeError, match="BloomForCausalLM"):
+        tiny_model("bloom", attention="flashpipe")
+    with pytest.raises(FlashPipeError, match="sinks"):
+        tiny_model("gpt_oss", attention="flashpipe", num_local_experts=4)(token_ids(1, 6).cpu())
+
+
+def test_a_whole_model_compiles_as_one_graph(backend):
+    (ours, eager), input_ids = ours_and_eager("qwen2"), token_ids(*PADDING.shape)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    logits = [model(input_ids, attention_mask=PADDING, use_cache=False).logits for model in (compiled, eager)]
+    assert_same_logits_and_gradients(ours, eager, *(each[PADDING.cumsum(1) > 0] for each in logits))
+
+
+def test_describing_the_mask_never_reads_a_tensor_on_the_host():
+    """Meta tensors have no values, so any such read would raise."""
+    meta = torch.device("meta")
+    padding, positions = torch.ones(2, 9, device=meta).bool(), torch.zeros(2, 5, device=meta).long()
+    layout = masks.describe_tokens(2, 5, 20, device=meta, q_offset=torch.tensor(4, device=meta), attention_mask=padding)
+    assert layout.mask(True, 3, positions, None).keys_of_query.shape == (2, 2, 5)

@@ -61,9 +61,8 @@ def arguments_before_any_plugin(source, target):
 
 
 def test_cpu_processes_find_each_other_though_the_arguments_came_first(checkpoints, tmp_path):
-    fresh = Ranks(2)
-    assert fresh.run(arguments_before_any_plugin, checkpoints[True], tmp_path) == [2, 2]
-    fresh.stop()
+    with Ranks(2) as fresh:
+        assert fresh.run(arguments_before_any_plugin, checkpoints[True], tmp_path) == [2, 2]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,139 @@
+"""The attention problems that are measured, and the contenders that solve them."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from benchmarks.measure import DEVICE
+from hf_flashpipe.kernels.attention import masked_attention
+from hf_flashpipe.kernels.mask import Mask, build_mask
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+KINDS = ("dense", "packed", "window", "decode")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One causal row. The heads are Llama-3-8B's unless given."""
+
+    kind: str
+    tokens: int
+    document: int = 256
+    window: int = 512
+    heads: int = 32
+    key_heads: int = 8
+    dim: int = 128
+    dtype: torch.dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+
+    @property
+    def queries(self) -> int:
+        return 1 if self.kind == "decode" else self.tokens
+
+    def inputs(self) -> list[Tensor]:
+        """Query, key, value and the output's gradient, stored token by token as in a model."""
+        sizes = [(self.queries, self.heads), *[(self.tokens, self.key_heads)] * 2, (self.queries, self.heads)]
+        return [torch.randn(1, *size, self.dim, device=DEVICE, dtype=self.dtype).transpose(1, 2) for size in sizes]
+
+    def mask(self) -> Mask:
+        positions = torch.arange(self.tokens, device=DEVICE)[None]
+        return build_mask(
+            positions[:, -self.queries :],
+            self.tokens,
+            causal=True,
+            window=self.window if self.kind == "window" else None,
+            documents=positions // self.document if self.kind == "packed" else None,
+        )
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        """The same mask by its definition, for the peers."""
+        query = query + (self.tokens - self.queries)
+        if self.kind == "packed":
+            return (key <= query) & (key // self.document == query // self.document)
+        return (key <= query) & (query - key < self.window) if self.kind == "window" else key <= query
+
+    def square_mask(self) -> Tensor:
+        return self.sees(torch.arange(self.queries, device=DEVICE)[:, None], torch.arange(self.tokens, device=DEVICE))
+
+    def forward_flops(self) -> int:
+        """Two products over the visible pairs. The backward counts as 2.5 times that, as FlashAttention's papers do."""
+        start, end = self.mask().keys_of_query[0].long()
+        return 4 * self.heads * self.dim * int((end - start).sum())
+
+
+# Each contender prepares its mask outside the timed call, as a model does once for all its layers.
+
+
+def _flashpipe(case: Case) -> Attention:
+    return functools.partial(masked_attention, mask=case.mask())
+
+
+def _eager(case: Case) -> Attention:
+    if case.heads * case.queries * case.tokens > 2**31:
+        raise NotImplementedError("its scores would take over 8 GiB")
+    hidden = ~case.square_mask()
+
+    def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        key, value = (tensor.repeat_interleave(case.heads // case.key_heads, 1) for tensor in (key, value))
+        scores = (query @ key.mT * case.dim**-0.5).masked_fill(hidden, -torch.inf)
+        return scores.softmax(-1, dtype=torch.float32).to(query.dtype) @ value
+
+    return attention
+
+
+def _sdpa(case: Case, backend: SDPBackend | None = None) -> Attention:
+    """Without `backend`, this is what transformers' sdpa path does: a square mask unless plain causality serves."""
+    square = case.square_mask() if case.kind in ("packed", "window") else None
+
+    def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if square is not None:  # the GPU kernels that take a mask don't take grouped heads
+            key, value = (tensor.repeat_interleave(case.heads // case.key_heads, 1) for tensor in (key, value))
+        with sdpa_kernel(backend) if backend is not None else contextlib.nullcontext():
+            return scaled_dot_product_attention(
+                query, key, value, square, is_causal=case.kind == "dense", enable_gqa=square is None
+            )
+
+    return attention
+
+
+def _flex(case: Case) -> Attention:
+    torch.compiler.reset()  # past a few shapes, torch would fall back to an unfused path
+    blocks = create_block_mask(lambda _, __, query, key: case.sees(query, key), 1, 1, case.queries, case.tokens, DEVICE)
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    return functools.partial(compiled, block_mask=None if case.kind == "decode" else blocks, enable_gqa=True)
+
+
+def _flash_attn(case: Case) -> Attention:
+    import flash_attn
+
+    boundaries = torch.tensor([*range(0, case.tokens, case.document), case.tokens], device=DEVICE, dtype=torch.int32)
+
+    def attention(*inputs: Tensor) -> Tensor:
+        query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
+        if case.kind == "packed":
+            lengths = (boundaries, boundaries, case.document, case.document)
+            output = flash_attn.flash_attn_varlen_func(query[0], key[0], value[0], *lengths, causal=True)[None]
+        else:
+            window = (case.window - 1, 0) if case.kind == "window" else (-1, -1)
+            output = flash_attn.flash_attn_func(query, key, value, causal=True, window_size=window)
+        return output.transpose(1, 2)
+
+    return attention
+
+
+CONTENDERS: dict[str, Callable[[Case], Attention]] = {
+    "flashpipe": _flashpipe,
+    "eager": _eager,
+    "sdpa": _sdpa,
+    "sdpa-flash": functools.partial(_sdpa, backend=SDPBackend.FLASH_ATTENTION),
+    "sdpa-cudnn": functools.partial(_sdpa, backend=SDPBackend.CUDNN_ATTENTION),
+    "flex": _flex,
+    "flash-attn": _flash_attn,
+}

@@ -1,0 +1,47 @@
+"""The benchmarks run and report; how fast anything is belongs to them, not here."""
+
+import json
+
+import torch
+
+from benchmarks import attention, training_step
+from benchmarks.attention_cases import KINDS, Case
+from benchmarks.measure import DEVICE, peak_bytes
+from hf_flashpipe.kernels.tiles import active_table, read_table
+from tests.kernels.reference import interpreted, needs_triton
+
+TOY = ["--tokens", "40", "--document", "16", "--window", "9", "--heads", "2", "--key_heads", "1", "--rounds", "1"]
+
+
+def test_operations_are_counted_over_visible_pairs_only():
+    for kind in KINDS:
+        case = Case(kind, 40, document=16, window=9)
+        assert case.forward_flops() == 4 * 32 * 128 * case.square_mask().sum()
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    assert peak_bytes(lambda: [torch.empty(2**18, device=DEVICE).numel() for _ in range(3)]) == 2**20
+
+
+def test_the_attention_benchmark_gives_a_ratio_for_each_case_and_pass(tmp_path):
+    attention.main([*TOY, "--contenders", "eager", "sdpa", "--json", str(tmp_path / "rows.json")])
+    rows = json.loads((tmp_path / "rows.json").read_text())
+    assert len(rows) == 7 * 3 and all(row["time_over_ours"] > 0 for row in rows)
+
+
+@needs_triton
+@interpreted
+def test_a_sweep_writes_the_tiles_that_it_timed_fastest(tmp_path, monkeypatch):
+    def fewer_warps_win(works, rounds):
+        return {"": sum(tile.warps for tile in works[""].args[-1])}
+
+    monkeypatch.setattr("benchmarks.tile_sweep.median_seconds", fewer_warps_win)
+    attention.main([*TOY, "--cases", "dense", "decode", "--dim", "16", "--sweep", str(tmp_path / "tiles.json")])
+    expected = tuple(tile._replace(warps=4) for tile in active_table()["sm_90"][64])
+    assert read_table(tmp_path / "tiles.json") == {"sm_90": {64: expected}}
+
+
+def test_the_training_benchmark_finds_the_same_loss_under_both_attentions(tmp_path):
+    training_step.main(["--toy", "--layers", "1", "--tokens", "32", "--json", str(tmp_path / "rows.json")])
+    ours, sdpa, *_ = json.loads((tmp_path / "rows.json").read_text())
+    assert abs(ours["loss"] - sdpa["loss"]) < 0.01
