@@ -4,6 +4,7 @@ On a CPU each block goes through torch's fused attention. That has neither dropo
 or on another device, the scores of one strip at a time are spelled out.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,14 +19,14 @@ from hf_flashpipe.kernels.torch_private import fused_cpu_attention, fused_cpu_at
 
 def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """The output, and each query's natural log-sum-exp."""
-    output, log_sum_exp = empty_heads(query).zero_(), empty_per_query(query).zero_()
-    method = _choose_method(query, scoring)
+    dtype, method = query.dtype, _choose_method(query, scoring)
     query, key, value = map(_widen, (query, key, value))
+    output, log_sum_exp = _Sum(empty_heads, query), _Sum(empty_per_query, query)
     for block in cut_blocks(mask, strips_only=isinstance(method, _Spelled)):
-        part, part_log_sum_exp = method.forward(block, block.of_queries(query), *map(block.of_keys, (key, value)))
-        output[block.rows, :, block.queries] = part.to(output.dtype)
-        log_sum_exp[block.rows, :, block.queries] = part_log_sum_exp
-    return output, log_sum_exp
+        parts = method.forward(block, block.of_queries(query), block.of_keys(key), block.of_keys(value))
+        output.add(block.rows, block.queries, parts[0])
+        log_sum_exp.add(block.rows, block.queries, parts[1])
+    return output.total().to(dtype), log_sum_exp.total()
 
 
 def backward(
@@ -40,7 +41,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     dtype, method = query.dtype, _choose_method(query, scoring)
     output_grad, query, key, value, output = map(_widen, (output_grad, query, key, value, output))
-    query_grad, key_grad, value_grad = (empty_heads(tensor).zero_() for tensor in (query, key, value))
+    query_grad, key_grad, value_grad = (_Sum(empty_heads, tensor) for tensor in (query, key, value))
     for block in cut_blocks(mask, strips_only=isinstance(method, _Spelled)):
         query_part, key_part, value_part = method.backward(
             block,
@@ -48,10 +49,32 @@ def backward(
             *map(block.of_keys, (key, value)),
             *map(block.of_queries, (output, log_sum_exp)),
         )
-        query_grad[block.rows, :, block.queries] = query_part
-        key_grad[block.rows, :, block.keys] += key_part
-        value_grad[block.rows, :, block.keys] += value_part
-    return query_grad.to(dtype), key_grad.to(dtype), value_grad.to(dtype)
+        query_grad.add(block.rows, block.queries, query_part)
+        key_grad.add(block.rows, block.keys, key_part)
+        value_grad.add(block.rows, block.keys, value_part)
+    return query_grad.total().to(dtype), key_grad.total().to(dtype), value_grad.total().to(dtype)
+
+
+class _Sum:
+    """Adds up the blocks' results. Dense attention is one block, whose result is taken without a copy."""
+
+    def __init__(self, empty: Callable[[Tensor], Tensor], like: Tensor) -> None:
+        self._layout, self._device = empty(like.to("meta")), like.device
+        self._tensor: Tensor | None = None
+
+    def add(self, rows: slice, tokens: slice | Tensor, part: Tensor) -> None:
+        if self._tensor is None and (part.shape, part.stride()) == (self._layout.shape, self._layout.stride()):
+            self._tensor = part
+        elif isinstance(tokens, slice):
+            self.total()[rows, :, tokens].add_(part)
+        else:
+            self.total()[rows].index_add_(2, tokens, part)
+
+    def total(self) -> Tensor:
+        if self._tensor is None:
+            layout = self._layout
+            self._tensor = layout.new_empty_strided(layout.shape, layout.stride(), device=self._device).zero_()
+        return self._tensor
 
 
 def _widen(tensor: Tensor) -> Tensor:
