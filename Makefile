@@ -1,5 +1,5 @@
-PYTHON ?= python3
 BIN := .venv/bin
+PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
 INSTALLED := .venv/.installed
 
 .PHONY: install demo test lint compile-check gpu-check
@@ -20,9 +20,9 @@ test: install
 compile-check: install
 	$(BIN)/pytest -m '' tests/kernels/test_compilation.py
 
-# Installs nothing, as a GPU machine may be offline. It uses .venv if there is one, else $(PYTHON).
+# Installs nothing, as a GPU machine may be offline.
 gpu-check:
-	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -110,7 +110,7 @@ def test_two_processes_print_one_message_and_no_traceback(project):
         ("training.max_step=1", "Unknown key training.max_step. Did you mean training.max_steps?"),
         ("training.lr_scheduler_type=wobbly", "wobbly"),
         ("data.eval=absent.jsonl", "data.eval is absent.jsonl, but there is no such file"),
-        ("data.prompt=question", "no such column. Set it to one of: q, a"),
+        ("data.prompt=question", "no such column. Set it to one of: 'q', 'a'"),
         ("model=gpt2-folder", "can't cut into stages"),
         ("model=config-only", "tokenizer"),
         ("training.output_dir=rows.jsonl", "Can't create training.output_dir"),

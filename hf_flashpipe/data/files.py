@@ -49,7 +49,7 @@ def _texts(path: Path, columns: dict[str, str], digest: str) -> Iterator[dict[st
         for key, column in columns.items():
             if count == 1 and column not in row:
                 raise FlashPipeError(
-                    f"{key} is {column!r}, but {path} has no such column. Set it to one of: {', '.join(row)}."
+                    f"{key} is {column!r}, but {path} has no such column. Set it to one of: {', '.join(map(repr, row))}."
                 )
         yield {column: _as_text(row.get(column), f"{path}, {place},", column) for column in columns.values()}
     if not count:

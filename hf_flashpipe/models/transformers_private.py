@@ -38,12 +38,6 @@ def find_file(name: str, file: str, **hub_options: Any) -> str | None:
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
 
 
-def redo_device_setup(args: "TrainingArguments") -> None:
-    """`TrainingArguments` looks for other processes once, when it is built. Make it look again."""
-    args.__dict__.pop("_setup_devices", None)
-    _ = args.device
-
-
 def use_one_gpu_per_process(args: "TrainingArguments") -> None:
     """A lone process that sees several GPUs would multiply the batch size and use `nn.DataParallel`."""
     args._n_gpu = min(args.n_gpu, 1)

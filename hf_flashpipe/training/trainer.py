@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from accelerate import PartialState
 from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.batches import NO_LABEL, count_labels
-from hf_flashpipe.models.transformers_private import redo_device_setup, use_one_gpu_per_process
+from hf_flashpipe.models.transformers_private import use_one_gpu_per_process
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.training.accelerator import FlashPipeAccelerator
 from hf_flashpipe.training.cutter import Cutter
 from hf_flashpipe.training.plugin import FlashPipePlugin
-from hf_flashpipe.training.processes import launched_processes, prepare_launch
+from hf_flashpipe.training.processes import prepare_launch
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
 
 _SAMPLED_ROWS = 64
@@ -50,7 +51,9 @@ class FlashPipeTrainer(Trainer):
         refuse_unsupported_options(args, given)
         if model is None:
             raise FlashPipeError("FlashPipeTrainer needs a model. Pass one, or its folder or hub name.")
-        join_processes(self.flashpipe, args)
+        prepare_launch(self.flashpipe, use_cpu=args.use_cpu)
+        PartialState(cpu=args.device.type == "cpu")  # `args` shares this state, which the line above may have reset
+        use_one_gpu_per_process(args)
         if args.save_strategy != "no" and not args.save_only_model:
             warnings.warn("A pipeline's checkpoints hold no optimizer state, so save_only_model is set.", stacklevel=2)
             args.save_only_model = True
@@ -117,15 +120,6 @@ class FlashPipeTrainer(Trainer):
         if self.args.should_save and tokenizer is not None:
             tokenizer.save_pretrained(folder)
         self.accelerator.wait_for_everyone()
-
-
-def join_processes(plugin: FlashPipePlugin, args: TrainingArguments) -> None:
-    """`args` may have been built before anything told accelerate that CPU processes belong together."""
-    missed_the_others = args.world_size != launched_processes()
-    prepare_launch(plugin, use_cpu=args.use_cpu)
-    if missed_the_others:
-        redo_device_setup(args)
-    use_one_gpu_per_process(args)
 
 
 def _sample_workload(dataset: Any, rows_per_step: int) -> Workload | None:

@@ -77,7 +77,11 @@ def test_rows_that_truncation_leaves_without_labels_are_counted(tmp_path):
         ("rows.jsonl", "", "no rows"),
         ("rows.csv", "prompt,completion\n", "no rows"),
         ("rows.jsonl", '{"prompt": "a", "completion": "b"}\n{"prompt": ', "line 2, is not valid JSON"),
-        ("rows.jsonl", '{"question": "a", "completion": "b"}', "data.prompt is 'prompt'.*one of: question, completion"),
+        (
+            "rows.jsonl",
+            '{"question": "a", "completion": "b"}',
+            "data.prompt is 'prompt'.*one of: 'question', 'completion'",
+        ),
         ("rows.jsonl", '{"prompt": "a", "completion": "b"}\n{"prompt": "c"}', "line 2, has nothing in 'completion'"),
         ("rows.jsonl", '{"prompt": ["a"], "completion": "b"}', "line 1, has a list in 'prompt'"),
         ("rows.csv", "prompt,completion\na,b, and c\n", "line 2.*3 cells"),

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
+from hf_flashpipe.training.pipeline import Pipeline
 from tests.ranks import Ranks
 from tests.tiny import assert_same_weights, rows
 
@@ -57,7 +58,7 @@ def arguments_before_any_plugin(source, target):
     assert "ACCELERATE_USE_CPU" not in os.environ and not torch.distributed.is_initialized()
     args = TrainingArguments(target)
     assert args.world_size == 1
-    return FlashPipeTrainer(source, args).args.world_size
+    return len(Pipeline.of(FlashPipeTrainer(source, args).model).plan.stages)
 
 
 def test_cpu_processes_find_each_other_though_the_arguments_came_first(checkpoints, tmp_path):
