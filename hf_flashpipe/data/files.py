@@ -48,9 +48,8 @@ def _texts(path: Path, columns: dict[str, str], digest: str) -> Iterator[dict[st
             raise FlashPipeError(f'{path}, {place}, is not an object. Write each row as {{"column": "text"}}.')
         for key, column in columns.items():
             if count == 1 and column not in row:
-                raise FlashPipeError(
-                    f"{key} is {column!r}, but {path} has no such column. Set it to one of: {', '.join(map(repr, row))}."
-                )
+                found = ", ".join(map(repr, row))
+                raise FlashPipeError(f"{key} is {column!r}, but {path} has no such column. Set it to one of: {found}.")
         yield {column: _as_text(row.get(column), f"{path}, {place},", column) for column in columns.values()}
     if not count:
         raise FlashPipeError(f"{path} has no rows. Add some, or name another file.")
