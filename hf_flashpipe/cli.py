@@ -32,6 +32,28 @@ def _train(argv: Sequence[str]) -> int:
     return launch(Path(recipe), overrides, processes or default_processes(plugin))
 
 
+def _preview(argv: Sequence[str]) -> int:
+    description = "Tokenise a recipe's data, and show its first rows with the trained tokens marked, and its lengths."
+    parser = argparse.ArgumentParser(prog="flashpipe preview", description=description)
+    parser.add_argument("recipe", help="a YAML file")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for example data.max_length=512")
+    parser.add_argument("--rows", type=int, default=3, help="how many to show; 3 by default")
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.rows < 0:
+        parser.error(f"--rows is {arguments.rows}, but can't be negative")
+
+    from hf_flashpipe.data.corpus import load_corpus
+    from hf_flashpipe.data.preview import preview
+    from hf_flashpipe.data.tokenizer import load_tokenizer
+    from hf_flashpipe.models.loading import Checkpoint
+    from hf_flashpipe.training.recipe import Recipe
+
+    recipe = Recipe.from_file(arguments.recipe, arguments.overrides)
+    vocabulary, tokenizer = Checkpoint(recipe.model).config.vocab_size, load_tokenizer(recipe.model)
+    print(preview(load_corpus(recipe.data, tokenizer, vocabulary), tokenizer, arguments.rows))
+    return 0
+
+
 def _doctor(argv: Sequence[str]) -> int:
     description = "Print the versions and the device, and check the attention kernels on it."
     argparse.ArgumentParser(prog="flashpipe doctor", description=description).parse_args(argv)
@@ -41,12 +63,14 @@ def _doctor(argv: Sequence[str]) -> int:
     return run_doctor()
 
 
-_COMMANDS = {"train": _train, "doctor": _doctor}
+_COMMANDS = {"train": _train, "preview": _preview, "doctor": _doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flashpipe", description="Pipeline-parallel fine-tuning.")
-    parser.add_argument("command", choices=_COMMANDS, help="train from a recipe or run the demo; check this machine")
+    parser.add_argument(
+        "command", choices=_COMMANDS, help="train from a recipe or run the demo; preview its data; check this machine"
+    )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see flashpipe COMMAND --help")
     arguments = parser.parse_args(argv)
     try:

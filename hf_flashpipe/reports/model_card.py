@@ -33,7 +33,7 @@ def write_model_card(
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {name}, fine-tuned",
-        "Trained with hf_flashpipe on prompt and completion pairs, with the loss on the completions.",
+        "Trained with hf_flashpipe.",
         "## Settings",
         _table(("setting", "value"), list(settings.items())),
         "## Plan",

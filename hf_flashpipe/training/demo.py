@@ -8,7 +8,6 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_flashpipe.data.completions import encode_prompts
 from hf_flashpipe.data.shipping_orders import shipping_orders
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.training.launch import default_processes, launch
@@ -62,7 +61,7 @@ def _answer(name: str, prompts: list[str], separator: str) -> list[str]:
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation=NAME)
     model.to(device)
     answers = []
-    for ids in encode_prompts(prompts, tokenizer, separator):
+    for ids in tokenizer([prompt + separator for prompt in prompts])["input_ids"]:
         prompt = torch.tensor([ids], device=device)
         generated = model.generate(
             prompt,

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
-from transformers import AutoTokenizer, TrainingArguments
+from transformers import TrainingArguments
 
-from hf_flashpipe.data.completions import pad_rows, tokenize
+from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.padding import pad_rows
+from hf_flashpipe.data.preview import summarise
+from hf_flashpipe.data.tokenizer import load_tokenizer
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.loading import Checkpoint
 from hf_flashpipe.reports.model_card import write_model_card
@@ -30,14 +32,14 @@ def finetune(recipe: Recipe) -> None:
     """Everything that can be checked is checked before a weight is read."""
     prepare_launch(recipe.flashpipe, use_cpu=recipe.training.get("use_cpu", False))
     args, folder = recipe.training_arguments(), Path(recipe.training["output_dir"])
-    if args.local_process_index:
-        datasets.disable_progress_bars()
-    with args.main_process_first():  # the others then find the downloads and the tokens cached
-        rows = recipe.data.read()
-        fixed_plan(recipe.flashpipe, Checkpoint(recipe.model).config.num_hidden_layers, launched_processes())
-        tokenizer = _load_tokenizer(recipe.model)
-        tokens = {split: tokenize(rows[split], getattr(recipe.data, split), recipe.data, tokenizer) for split in rows}
-        _make_folder(folder)
+    config = Checkpoint(recipe.model).config
+    fixed_plan(recipe.flashpipe, config.num_hidden_layers, launched_processes())
+    tokenizer = load_tokenizer(recipe.model)
+    corpus = load_corpus(recipe.data, tokenizer, config.vocab_size)
+    tokens = {name: part.tokens for name, part in corpus.parts.items()}
+    _make_folder(folder)
+    if args.should_save:
+        print(summarise(corpus), flush=True)
 
     trainer = FlashPipeTrainer(
         recipe.model,
@@ -48,6 +50,7 @@ def finetune(recipe: Recipe) -> None:
         processing_class=tokenizer,
         flashpipe=recipe.flashpipe,
     )
+    _stop_generating_at(trainer.model.generation_config, corpus.end_token_ids)
     if args.should_save:
         metrics = MetricsWriter(folder)
         trainer.add_callback(metrics)
@@ -63,17 +66,12 @@ def finetune(recipe: Recipe) -> None:
         print(f"Saved the model to {folder}", flush=True)
 
 
-def _load_tokenizer(name: str) -> Any:
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise FlashPipeError(
-            f"Can't load the tokenizer of {name}. Save one beside the model. The cause: {' '.join(str(error).split())}"
-        ) from error
-    # With no files to read, transformers may return a tokenizer that has special tokens only.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise FlashPipeError(f"{name} has no tokenizer files. Save the model's tokenizer beside it.")
-    return tokenizer
+def _stop_generating_at(generation: Any, tokens: list[int]) -> None:
+    """A base model doesn't know a borrowed template's end of turn."""
+    known = generation.eos_token_id
+    known = [known] if isinstance(known, int) else list(known or ())
+    if not set(tokens) <= set(known):
+        generation.eos_token_id = list(dict.fromkeys(known + tokens))
 
 
 def _make_folder(folder: Path) -> None:
@@ -90,7 +88,7 @@ def _write_card(recipe: Recipe, args: TrainingArguments, trainer: FlashPipeTrain
     settings = {
         "training data": Path(data.train).name,
         "held-out data": Path(data.eval).name if data.eval else "none",
-        "text": f"`{data.prompt}`, then `{data.separator!r}`, then `{data.completion}`; up to {data.max_length} tokens",
+        "longest row": f"{data.max_length} tokens",
         "steps": trainer.state.global_step,
         "rows per step": trainer.get_total_train_batch_size(args),
         "learning rate": args.learning_rate,

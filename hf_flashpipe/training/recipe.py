@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from transformers import TrainingArguments
 
-from hf_flashpipe.data.completions import DataSettings
+from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.errors import FlashPipeError, refuse_unknown_keys
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.yaml_files import as_mapping, parse_yaml, read_mapping
@@ -35,14 +35,12 @@ class Recipe:
         training = _checked_section(content, "training", TrainingArguments)
         for key, value, meaning in (
             ("model", content.get("model"), "a hub name or a folder"),
-            ("data.train", data.get("train"), "the file to train on"),
+            ("data.train", data.get("train"), "the file or dataset to train on"),
             ("training.output_dir", training.get("output_dir"), "the folder for the result"),
         ):
             if not value or not isinstance(value, str):
                 raise FlashPipeError(f"The recipe gives no text for {key}. Set it to {meaning}.")
         settings = DataSettings(**data)
-        if settings.max_length < 2:
-            raise FlashPipeError(f"data.max_length is {settings.max_length}. A prompt and a label need at least 2.")
         if settings.eval is None and (training.get("eval_strategy", "no") != "no" or training.get("eval_on_start")):
             raise FlashPipeError(
                 "training asks for evaluation, but data.eval is not set. Name the file to evaluate on."

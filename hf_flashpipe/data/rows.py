@@ -1,0 +1,29 @@
+"""What every reader yields, and the limits and errors that they share."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from hf_flashpipe.errors import FlashPipeError
+
+Rows = Iterator[tuple[str, Any]]  # where each row stands, such as "line 3", and the row
+
+# About a million tokens of English. A tokenizer takes seconds and hundreds of megabytes for that much.
+MAX_ROW_CHARACTERS = 4_000_000
+TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for one row. Split it, or remove it."
+
+
+class BadRow(Exception):
+    """What is wrong with a row, worded to follow its place: "has nothing in 'answer'. Put text there." """
+
+
+def row_error(source: object, place: str, problem: object) -> FlashPipeError:
+    return FlashPipeError(f"{source}, {place}, {problem}")
+
+
+@contextlib.contextmanager
+def naming_the_row(source: object, place: str) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as problem:
+        raise row_error(source, place, problem) from None

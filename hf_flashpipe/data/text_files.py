@@ -1,0 +1,63 @@
+"""Text files as people save them: any Unicode encoding and any line ending."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from hf_flashpipe.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Rows, row_error
+
+# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+# No decoder yields a lone surrogate, so one can stand for bad bytes until their line is known.
+_UNDECODED = "\udcff"
+codecs.register_error("flashpipe.mark", lambda error: (_UNDECODED, error.end))
+
+
+def open_text(path: Path, encoding: str | None) -> TextIO:
+    """A byte-order mark overrules `encoding`. Pass what is read to `check_decoded`."""
+    with path.open("rb") as file:
+        start = file.read(4)
+    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+    return path.open(encoding=marked or encoding or _unmarked_encoding(start), errors="flashpipe.mark")
+
+
+def _unmarked_encoding(start: bytes) -> str:
+    """Text holds no zero bytes, except in UTF-16's form of ASCII."""
+    if re.fullmatch(rb"([^\0]\0)+", start):
+        return "utf-16-le"
+    return "utf-16-be" if re.fullmatch(rb"(\0[^\0])+", start) else "utf-8"
+
+
+def check_decoded(text: str, path: Path, first_line: int) -> None:
+    if (position := text.find(_UNDECODED)) >= 0:
+        line = first_line + text.count("\n", 0, position)
+        raise row_error(
+            path,
+            f"line {line}",
+            "has bytes that are not text in the file's encoding. Save the file as UTF-8, or name its encoding in "
+            "data.encoding, such as cp1252 for Western European Excel.",
+        )
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Never holds more than a row's limit, however long a line is."""
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise row_error(path, f"line {number}", TOO_LARGE)
+            check_decoded(line, path, number)
+            yield line.lstrip("\ufeff")  # files that were joined keep their marks
+
+
+def text_rows(path: Path, encoding: str | None) -> Rows:
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if line.strip():
+            yield f"line {number}", {"text": line.removesuffix("\n")}

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+from datasets import Dataset
+
+from hf_flashpipe import FlashPipeError
+from tests.data.marked import call, chat, marked, pair, write_jsonl
+
+EXCHANGES = (
+    "<s>### System:\nS\n\n### User:\nQ\n\n### Assistant:\n⟦A</s>⟧\n\n### User:\nR\n\nI\n\n### Assistant:\n⟦4</s>⟧\n\n"
+)
+TURNS = chat("Q", "A", "R\n\nI", "4")["messages"]
+
+
+def sharegpt(*turns):
+    return [{"from": role, "value": text} for role, text in turns]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"messages": [{"role": "system", "content": "S"}, *TURNS], "prompt": "Q"}, {}),
+        ({"Messages": json.dumps(TURNS), "System": "S", "tools": ""}, {}),
+        ({"dialogue": TURNS, "persona": "S"}, {"messages": "dialogue", "system": "persona"}),
+        (chat("Q", {"Role": "Assistant", "Content": [{"type": "text", "text": "A"}]}, *TURNS[2:], system="S"), {}),
+        (
+            {"conversations": sharegpt(("system", "S"), ("Human", "Q"), ("GPT", "A"), ("human", "R\n\nI"), ("gpt", 4))},
+            {},
+        ),
+        ({"instruction": "R", "input": "I", "output": 4, "system": "S", "history": [["Q", "A"]], "text": "no"}, {}),
+    ],
+    ids=["messages", "JSON in a cell", "named columns", "parts", "ShareGPT", "Alpaca"],
+)
+def test_every_form_of_a_chat_gives_the_same_tokens(row, settings, tmp_path):
+    assert marked(write_jsonl(tmp_path, row), **settings) == [EXCHANGES]
+
+
+def test_named_columns_choose_the_format(tmp_path):
+    path = write_jsonl(tmp_path, {"q": "Q", "a": "A"})
+    assert marked(path, prompt="q", completion="a", separator="=") == ["<s>Q=⟦A</s>⟧"]
+    assert marked(path, instruction="q", output="a") == ["<s>### User:\nQ\n\n### Assistant:\n⟦A</s>⟧\n\n"]
+    assert marked(path, text="a") == ["<s>⟦A</s>⟧"]
+    with pytest.raises(FlashPipeError, match=r"data\.input is 'context', but .* has no such column"):
+        marked(path, instruction="q", output="a", input="context")
+
+
+def test_a_bos_and_an_end_token_in_the_text_are_not_doubled(tmp_path):
+    assert marked(write_jsonl(tmp_path, pair("<s>a", "b</s>"))) == ["<s>a\n⟦b</s>⟧"]
+    assert marked(write_jsonl(tmp_path, {"text": "<s>a</s>"})) == ["<s>⟦a</s>⟧"]
+
+
+def test_turns_of_weight_zero_and_those_in_a_prompt_are_context(tmp_path):
+    expected = [EXCHANGES.replace("⟦A</s>⟧", "A</s>")]
+    assert marked(write_jsonl(tmp_path, chat("Q", TURNS[1] | {"weight": 0}, *TURNS[2:], system="S"))) == expected
+    assert marked(write_jsonl(tmp_path, pair(TURNS[:3], TURNS[3:]) | {"system": "S"})) == expected
+
+
+def test_ready_ids_keep_their_labels_and_lose_their_padding(tmp_path):
+    ids = [1, 13, 14, 2, 2]  # <s>ab</s>, padded with </s>
+    path = write_jsonl(
+        tmp_path,
+        {"input_ids": ids, "attention_mask": [1, 1, 1, 1, 0]},
+        {"input_ids": ids[:4], "labels": [-100, -100, 14, 2]},
+        {"input_ids": ids[:4], "completion_mask": [0, 0, 0, 1]},
+    )
+    assert marked(path) == ["<s>⟦ab</s>⟧", "<s>a⟦b</s>⟧", "<s>ab⟦</s>⟧"]
+
+
+def test_tool_calls_render_alike_however_they_are_stored(tmp_path):
+    arguments, tool = {"x": 1, "y": [2.5]}, {"name": "add", "description": "Adds."}
+    result, wrapped = {"role": "tool", "content": '{"sum": 3.5}'}, [{"type": "function", "function": tool}]
+    as_object = chat("Q", call("add", arguments), result, "A", tools=wrapped)
+    as_text = chat("Q", call("add", json.dumps(arguments, indent=1)), result | {"content": {"sum": 3.5}}, "A")
+    function_call = json.dumps({"name": "add", "arguments": arguments})
+    turns = sharegpt(("human", "Q"), ("function_call", function_call), ("observation", result["content"]), ("gpt", "A"))
+    [expected] = marked(write_jsonl(tmp_path, as_object))
+    assert f"⟦<tool_call>{function_call}</tool_call></s>⟧\n\n### Tool:\n" in expected and "Adds." in expected
+    assert marked(write_jsonl(tmp_path, as_text | {"tools": json.dumps(wrapped)})) == [expected]
+    assert marked(write_jsonl(tmp_path, {"conversations": turns, "tools": json.dumps([tool])})) == [expected]
+
+    # Arrow gives each call the other's arguments, as nulls.
+    rows = Dataset.from_list([as_object, chat("Q", call("stop", {"z": "now"}), tools=wrapped)])
+    rows.to_parquet(tmp_path / "rows.parquet")
+    assert marked(tmp_path / "rows.parquet")[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (chat("Q", {"role": "narrator", "content": "A"}), "role is 'narrator'"),
+        (chat("Q", {"role": "assistant"}), "nothing in 'content'"),
+        (chat("Q", {"role": "assistant", "content": "A", "weight": 0.5}), "weight is 0.5"),
+        (chat({"role": "user", "content": [{"type": "image"}]}, "A"), "part of type 'image'"),
+        (chat("Q", call("add", "{x: 1}")), "'arguments' that is not valid JSON"),
+        (chat("Q", call(None, {})), "tool call with no name"),
+        ({"messages": ["Q", "A"]}, "'Q' in the list 'messages'"),
+        ({"instruction": "Q", "output": "A", "history": [["Q"]]}, "not a .question, answer. pair"),
+        ({"input_ids": [5, 6], "labels": [6]}, "2 ids but 1 values in 'labels'"),
+        ({"input_ids": [5, 999]}, "token id 999"),
+        ({"input_ids": [5, 6], "labels": [5, -1]}, "token id -1"),
+        ({"input_ids": [5, 6, 7], "position_ids": [0, 1, 0]}, "is packed"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_named_with_its_line(row, message, tmp_path):
+    with pytest.raises(FlashPipeError, match=rf"rows\.jsonl, line 1, .*{message}"):
+        marked(write_jsonl(tmp_path, row))
