@@ -1,4 +1,4 @@
-"""The steps that a schedule is made of. Stage `s` runs on rank `s`."""
+"""The steps that a schedule is made of."""
 
 from dataclasses import dataclass
 
@@ -17,9 +17,17 @@ class Backward(Compute):
     """Add the micro-batch's gradients to the stage's parameters, and free its activations."""
 
 
+class InputBackward(Compute):
+    """The part of a backward that the stage before is waiting for."""
+
+
+class WeightBackward(Compute):
+    """The rest of it, which nothing but the optimizer waits for."""
+
+
 @dataclass(frozen=True)
 class Transfer:
-    """What `source` computed, on its way to `target`."""
+    """What `source` computed, on its way to `target` on another rank."""
 
     source: Compute
     target: Compute
@@ -33,4 +41,28 @@ class Receive(Transfer):
     """Start receiving. The target waits for it."""
 
 
-Action = Compute | Transfer
+@dataclass(frozen=True)
+class SyncGradients:
+    """Start summing the stage's gradients over its replicas. Its one backward that is left, if any, overlaps that."""
+
+    stage: int
+
+
+Action = Compute | Transfer | SyncGradients
+
+
+def producer(action: Compute, stages: int) -> Compute | None:
+    """The neighbouring stage's action whose result this one takes."""
+    return _along(action, -1, stages)
+
+
+def consumer(action: Compute, stages: int) -> Compute | None:
+    """The neighbouring stage's action that takes this one's result."""
+    return _along(action, +1, stages)
+
+
+def _along(action: Compute, step: int, stages: int) -> Compute | None:
+    stage = action.stage + (step if isinstance(action, Forward) else -step)
+    if isinstance(action, WeightBackward) or not 0 <= stage < stages:
+        return None
+    return type(action)(stage, action.microbatch)

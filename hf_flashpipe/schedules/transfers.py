@@ -1,38 +1,71 @@
-"""Adds sends and receives to a schedule's compute actions."""
+"""Adds sends, receives and gradient syncs to a schedule's compute actions.
 
-import functools
+Under NCCL a posted transfer is a running kernel, and loading a new kernel or freeing cached memory waits for it. So
+a rank may stall on any transfer that it has posted. To be safe even then, all ranks' actions are put in one sequence,
+and both ends of a transfer are posted at the same point of it.
+"""
 
-from hf_flashpipe.schedules.actions import Action, Compute, Forward, Receive, Send
-from hf_flashpipe.schedules.orders import Order
+import graphlib
+from collections.abc import Sequence
+from itertools import pairwise
+
+from hf_flashpipe.schedules.actions import Action, Compute, Forward, Receive, Send, SyncGradients, consumer, producer
+from hf_flashpipe.schedules.layout import Layout
+
+_Event = Compute | SyncGradients
 
 
-@functools.lru_cache(maxsize=256)
-def build_schedule(order: Order, stages: int, microbatches: int) -> tuple[tuple[Action, ...], ...]:
-    """Every rank's actions, transfers included."""
-    return tuple(add_transfers(order(stage, stages, microbatches), stages) for stage in range(stages))
+def add_transfers(orders: Sequence[list[Compute]], layout: Layout, *, sync: bool) -> tuple[tuple[Action, ...], ...]:
+    """`orders` is by rank. With `sync`, replicas also sum their gradients."""
+    synced = [stage for stage in range(layout.stages) if sync and len(layout.ranks(stage)) > 1]
+
+    def sequence(overlap: bool) -> list[_Event]:
+        own = ([stage for stage in synced if rank in layout.ranks(stage)] for rank in range(layout.workers))
+        return _in_sequence([_with_syncs(*pair, overlap) for pair in zip(orders, own, strict=True)], layout)
+
+    try:
+        events = sequence(overlap=True)
+    except graphlib.CycleError:  # one replica's last backward waits, through the pipeline, for another's
+        events = sequence(overlap=False)
+
+    actions: list[list[Action]] = [[] for _ in orders]
+    for event in events:
+        if isinstance(event, SyncGradients):
+            for rank in layout.ranks(event.stage):
+                actions[rank].append(event)
+            continue
+        rank, target = layout.rank_of(event), consumer(event, layout.stages)
+        actions[rank].append(event)
+        if target is not None and layout.rank_of(target) != rank:
+            actions[rank].append(Send(event, target))
+            actions[layout.rank_of(target)].append(Receive(event, target))
+    return tuple(map(tuple, actions))
 
 
-def add_transfers(computes: list[Compute], stages: int) -> tuple[Action, ...]:
-    """Send right after computing, and receive each activation one action early, so that both overlap compute.
+def _with_syncs(order: list[Compute], stages: list[int], overlap: bool) -> list[_Event]:
+    events: list[_Event] = list(order)
+    for stage in reversed(stages):
+        last = next((action for action in reversed(order) if action.stage == stage), None)
+        overlaps = overlap and not isinstance(last, Forward)
+        events.insert(events.index(last) if last and overlaps else len(events), SyncGradients(stage))
+    return events
 
-    Gradients are not received early. Under NCCL a posted transfer is a running kernel, and loading a new kernel or
-    freeing cached memory waits for it. If two neighbours each awaited the other's next result, both could hang.
+
+def _in_sequence(orders: Sequence[list[_Event]], layout: Layout) -> list[_Event]:
+    """By start time if all stages were balanced, lower ranks first.
+
+    Under 1F1B that posts an activation's receive one action early, so it overlaps compute.
     """
-    receives: list[list[Action]] = [[] for _ in computes]
-    for index, action in enumerate(computes):
-        if source := _neighbour(action, -1, stages):
-            early = isinstance(action, Forward) and index > 0
-            receives[index - early].append(Receive(source, action))
+    needs: dict[_Event, list[_Event]] = {event: [] for order in orders for event in order}
+    for order in orders:
+        for earlier, event in pairwise([None, *order]):
+            if earlier is not None:
+                needs[event].append(earlier)
+            if isinstance(event, Compute) and (source := producer(event, layout.stages)) in needs:
+                # A sync's buckets leave during the backward after it, so it too waits for that one's input.
+                needs[earlier if earlier == SyncGradients(event.stage) else event].append(source)
 
-    actions: list[Action] = []
-    for posted, action in zip(receives, computes, strict=True):
-        actions += [*posted, action]
-        if target := _neighbour(action, +1, stages):
-            actions.append(Send(action, target))
-    return tuple(actions)
-
-
-def _neighbour(action: Compute, step: int, stages: int) -> Compute | None:
-    """The same action one stage further along its own direction of travel, or one stage back."""
-    stage = action.stage + (step if isinstance(action, Forward) else -step)
-    return type(action)(stage, action.microbatch) if 0 <= stage < stages else None
+    starts: dict[_Event, int] = {}
+    for event in graphlib.TopologicalSorter(needs).static_order():
+        starts[event] = max((starts[need] + len(layout.ranks(need.stage)) for need in needs[event]), default=0)
+    return sorted(starts, key=lambda event: (starts[event], layout.positions[event.stage]))

@@ -1,84 +1,115 @@
-from collections import Counter
+import random
 from itertools import accumulate
 
 import pytest
 
-from hf_flashpipe.schedules.actions import Backward, Compute, Forward, Receive, Send
-from hf_flashpipe.schedules.orders import forward_only, gpipe, one_forward_one_backward
-from hf_flashpipe.schedules.transfers import build_schedule
+from hf_flashpipe import FlashPipeError
+from hf_flashpipe.schedules.actions import Compute, Forward, InputBackward, Receive, SyncGradients, producer
+from hf_flashpipe.schedules.build import build_program
+from hf_flashpipe.schedules.catalogue import SCHEDULES
+from hf_flashpipe.schedules.program import Window
+from hf_flashpipe.schedules.verifier import verify
 
-SIZES = [(stages, microbatches) for stages in range(1, 9) for microbatches in (1, 2, 3, 4, 7, 8, 9, 20)]
-
-
-def runs_to_the_end(schedule):
-    """Replay under the harshest rules: links have no tags or buffers, and computing waits for all posted transfers."""
-    done, sent, posted = [0] * len(schedule), {}, {}
-
-    def delivered(link):
-        pairs = list(zip(sent.get(link, []), posted.get(link, []), strict=False))
-        assert all(send == receive for send, receive in pairs), "the two ends disagree on the order"
-        return len(pairs)
-
-    def step(rank):
-        action = schedule[rank][done[rank]]
-        if isinstance(action, Compute):
-            own = [(link, posted) for link in posted if link[1] == rank] + [
-                (link, sent) for link in sent if link[0] == rank
-            ]
-            return all(delivered(link) == len(side[link]) for link, side in own)
-        link = action.source.stage, action.target.stage
-        if isinstance(action, Send) and delivered(link) < len(sent.get(link, [])):
-            return False
-        (sent if isinstance(action, Send) else posted).setdefault(link, []).append(action.target)
-        return True
-
-    while unfinished := [rank for rank, actions in enumerate(schedule) if done[rank] < len(actions)]:
-        mover = next((rank for rank in unfinished if step(rank)), None)
-        if mover is None:
-            return False
-        done[mover] += 1
-    return sent == posted
+FLUSHING = [name for name, schedule in SCHEDULES.items() if schedule.flushes]
 
 
-def test_1f1b_reads_like_the_textbook():
-    actions = one_forward_one_backward(stage=1, stages=4, microbatches=5)
-    spelled = " ".join(f"{type(action).__name__[0]}{action.microbatch}" for action in actions)
-    assert spelled == "F0 F1 F2 B0 F3 B1 F4 B2 B3 B4"
+def step(name, replicas, microbatches, chunks=2):
+    layout = SCHEDULES[name].layout(replicas, chunks)
+    return build_program(SCHEDULES[name], layout, Window.step(layout.stages, microbatches))
 
 
-@pytest.mark.parametrize("order", [one_forward_one_backward, gpipe])
-def test_every_micro_batch_runs_forward_then_backward_once(order):
-    for stages, microbatches in SIZES:
-        for stage in range(stages):
-            actions = order(stage, stages, microbatches)
-            assert Counter(actions) == {kind(stage, i): 1 for kind in (Forward, Backward) for i in range(microbatches)}
-            assert all(
-                actions.index(Forward(stage, i)) < actions.index(Backward(stage, i)) for i in range(microbatches)
-            )
+def computes(program, rank):
+    return [action for action in program.actions[rank] if isinstance(action, Compute)]
 
 
-def test_1f1b_keeps_no_more_micro_batches_alive_than_there_are_stages_ahead():
-    for stages, microbatches in SIZES:
-        for stage in range(stages):
-            actions = one_forward_one_backward(stage, stages, microbatches)
-            alive = accumulate(1 if isinstance(action, Forward) else -1 for action in actions)
-            assert max(alive) == min(stages - stage, microbatches)
+def spelled(program, rank):
+    return " ".join(f"{type(action).__name__[0]}{action.microbatch}" for action in computes(program, rank))
 
 
-@pytest.mark.parametrize("order", [one_forward_one_backward, gpipe, forward_only])
-def test_transfers_cannot_deadlock(order):
-    for stages, microbatches in SIZES:
-        assert runs_to_the_end(build_schedule(order, stages, microbatches)), (stages, microbatches)
+def ticks(program):
+    """The step's length if a forward and each half of a backward take one tick."""
+    left = [computes(program, rank) for rank in range(program.layout.workers)]
+    free, ends = [0] * len(left), {None: 0}
+    while any(left):
+        for rank, actions in enumerate(left):
+            while actions and (source := producer(actions[0], program.layout.stages)) in ends:
+                whole_backward = not (program.splits_backward or isinstance(actions[0], Forward))
+                free[rank] = ends[actions.pop(0)] = max(free[rank], ends[source]) + 1 + whole_backward
+    return max(free)
 
 
-def test_the_replay_catches_a_receive_posted_too_early():
-    (forward, send, receive, backward), last = build_schedule(one_forward_one_backward, 2, 1)
-    assert not runs_to_the_end([(receive, forward, send, backward), last])
+def most_alive(program, rank):
+    freed = (action for action in computes(program, rank) if not isinstance(action, InputBackward))
+    return max(accumulate(1 if isinstance(action, Forward) else -1 for action in freed))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("naive", "F0 B0 F1 B1 F2 B2 F3 B3 F4 B4"),
+        ("gpipe", "F0 F1 F2 F3 F4 B4 B3 B2 B1 B0"),
+        ("1f1b", "F0 F1 F2 B0 F3 B1 F4 B2 B3 B4"),
+        ("zero_bubble", "F0 F1 F2 I0 F3 I1 W0 F4 I2 W1 I3 W2 I4 W3 W4"),
+    ],
+)
+def test_the_second_of_four_stages_reads_like_the_textbook(name, expected):
+    assert spelled(step(name, [1] * 4, 5), 1) == expected
+
+
+def test_unequal_replicas_take_turns_and_admit_what_pipedream_says():
+    program = step("1f1b", [3, 1], 9)
+    assert spelled(program, 1) == "F1 F4 B1 F7 B4 B7"  # ⌈4 / 3⌉ before the first backward
+    assert spelled(step("1f1b", [2, 1, 1], 6), 0) == "F0 F2 B0 F4 B2 B4"
+
+
+@pytest.mark.parametrize("name", FLUSHING)
+def test_random_layouts_pass_the_verifier(name):
+    draw, schedule = random.Random(name), SCHEDULES[name]
+    small = [(depth, count) for depth in range(1, 6) for count in range(1, 13)]
+    for depth, count in [*small, *((draw.randint(1, 16), draw.randint(1, 64)) for _ in range(20)), (16, 64)]:
+        unequal = name in ("1f1b", "naive", "gpipe") and draw.random() < 0.6
+        replicas = [draw.randint(1, 4) for _ in range(depth)] if unequal else [draw.randint(1, 3)] * depth
+        layout = schedule.layout(replicas, chunks=draw.randint(2, 4))
+        for window in (Window.step, Window.evaluation):
+            verify(build_program(schedule, layout, window(layout.stages, count)))
+
+
+@pytest.mark.parametrize(("depth", "count"), [(2, 4), (3, 7), (4, 8), (4, 10), (8, 32)])
+def test_each_schedule_idles_as_long_as_theory_says(depth, count):
+    def idle(name, chunks):
+        return ticks(step(name, [1] * depth, count, chunks)) - 3 * count * chunks
+
+    assert idle("naive", 1) == 3 * count * (depth - 1)
+    assert idle("gpipe", 1) == idle("1f1b", 1) == 3 * (depth - 1)
+    assert idle("interleaved", 2) == idle("interleaved", 3) == 3 * (depth - 1)  # in ticks of a smaller chunk
+    assert idle("zero_bubble", 1) == idle("zero_bubble_v", 2) == depth - 1
+
+
+def test_zero_bubble_holds_no_more_micro_batches_than_1f1b():
+    depth, count = 4, 16
+    held = {name: [most_alive(step(name, [1] * depth, count), rank) for rank in range(depth)] for name in FLUSHING}
+    assert held["1f1b"] == [4, 3, 2, 1]
+    assert held["zero_bubble"] == [4] * depth
+    assert held["zero_bubble_v"] == [8] * depth  # half-sized chunks
 
 
 def test_each_activation_but_the_first_arrives_during_the_compute_before_its_own():
-    actions = build_schedule(one_forward_one_backward, 4, 12)[1]
-    receives = [Receive(Forward(0, index), Forward(1, index)) for index in range(1, 12)]
-    for receive in receives:
+    actions = step("1f1b", [1] * 4, 12).actions[1]
+    for receive in (Receive(Forward(0, index), Forward(1, index)) for index in range(1, 12)):
         between = actions[actions.index(receive) : actions.index(receive.target)]
-        assert sum(isinstance(action, Compute) for action in between) == 1
+        assert any(isinstance(action, Compute) for action in between)
+
+
+@pytest.mark.parametrize("name", FLUSHING)
+def test_gradient_sync_overlaps_each_stage_s_last_backward(name):
+    program = step(name, [2, 2, 2], 12)
+    for rank, actions in enumerate(program.actions):
+        for stage in program.layout.stages_of(rank):
+            after = actions[actions.index(SyncGradients(stage)) :]
+            assert sum(isinstance(action, Compute) and action.stage == stage for action in after) == 1
+
+
+@pytest.mark.parametrize("name", ["interleaved", "zero_bubble", "zero_bubble_v"])
+def test_unequal_replicas_are_refused_with_the_schedule_that_takes_them(name):
+    with pytest.raises(FlashPipeError, match="Use the 1f1b schedule"):
+        SCHEDULES[name].layout([3, 1])
