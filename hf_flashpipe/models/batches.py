@@ -1,6 +1,7 @@
 """From an ordinary padded batch to micro-batches of whole documents."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,15 @@ class Documents:
     @property
     def labelled_tokens(self) -> int:
         return int((self.tokens[2] != NO_LABEL).sum())
+
+    @property
+    def real_tokens(self) -> int:
+        return int(self.tokens[3].sum())
+
+    @classmethod
+    def join(cls, batches: Sequence["Documents"]) -> "Documents":
+        lengths = [length for batch in batches for length in batch.lengths]
+        return cls(torch.cat([batch.tokens for batch in batches], dim=1), lengths)
 
     def fingerprint(self) -> int:
         return zlib.crc32(self.tokens.numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))

@@ -4,9 +4,10 @@ import torch
 from transformers import PreTrainedConfig
 
 from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
-from hf_flashpipe.models.cutting import ModelStage
+from hf_flashpipe.models.cutting import keep_only
 from hf_flashpipe.models.empty import build_empty_model, fill
 from hf_flashpipe.models.families import EMBEDDING, HEAD, LAYER, NORM
+from hf_flashpipe.models.stage import ModelStage
 from hf_flashpipe.planner.profile import Profile, Timing, Workload
 from hf_flashpipe.runtime.profiler import time_stage
 from hf_flashpipe.runtime.ranks import private_randomness
@@ -24,6 +25,7 @@ def profile_model(
 
     def time_part(*modules: str) -> Timing:
         stage = ModelStage(build_empty_model(config, dtype), modules, device)
+        keep_only(stage.model, modules)
         stage.autocast_dtype = autocast_dtype
         for parameter in stage.model.parameters():
             fill(parameter, torch.empty_like(parameter, device=device).uniform_(-0.02, 0.02))

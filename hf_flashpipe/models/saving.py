@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_flashpipe.errors import FlashPipeError
@@ -59,9 +59,10 @@ def save_adapters(model: Any, folder: Path) -> None:
 
 
 def _own_shards(model: Any, max_shard_size: int | str) -> list[dict[str, Tensor]]:
-    tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    named = model.state_dict().items() if isinstance(model, nn.Sequential) else model.named_parameters()
+    tensors = {name: tensor.detach() for name, tensor in named}
     for earlier in gather_objects(list(tensors))[: own_rank()]:
-        for name in earlier:  # a tied weight is written once
+        for name in earlier:  # a tied or replicated weight is written once
             tensors.pop(name, None)
     split = split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size)
     return [{name: tensors[name] for name in names} for names in split.filename_to_tensors.values()]
@@ -82,10 +83,11 @@ def _publish(model: Any, folder: Path, sizes_by_file: dict[str, dict[str, int]])
     for file in sizes_by_file:
         if not _partial(folder, file).exists():
             raise FlashPipeError(f"Rank 0 can't see {file} in {folder}. Save to a folder that all machines share.")
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.save_pretrained(folder)
-    model.generation_config.save_pretrained(folder)
+    if not isinstance(model, nn.Sequential):
+        config = copy.deepcopy(model.config)
+        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        config.save_pretrained(folder)
+        model.generation_config.save_pretrained(folder)
 
     for file in sizes_by_file:
         _partial(folder, file).replace(folder / file)

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 
-Cost = Callable[[range], float]
+Cost = Callable[[int, range], float]  # of a stage, by its number and its layers
 
 
 def balanced_partition(layers: int, stages: int, cost: Cost) -> list[range]:
     """The cut whose slowest stage is fastest and, among those, the most even. No stage is empty."""
     slowest, _ = _best_cut(layers, stages, cost, max)
-    _, cut = _best_cut(layers, stages, lambda span: cost(span) ** 2 if cost(span) <= slowest else math.inf, _add)
-    return cut
+
+    def squared(stage: int, span: range) -> float:
+        return cost(stage, span) ** 2 if cost(stage, span) <= slowest else math.inf
+
+    return _best_cut(layers, stages, squared, _add)[1]
 
 
 def even_partition(layers: int, stages: int) -> list[range]:
@@ -36,7 +39,7 @@ def _best_cut(
         best = {
             end: min(
                 (
-                    (combine(total, cost(range(start, end))), [*cut, range(start, end)])
+                    (combine(total, cost(stage, range(start, end))), [*cut, range(start, end)])
                     for start, (total, cut) in best.items()
                     if start < end
                 ),

@@ -1,78 +1,177 @@
 """The one loop that runs any schedule."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from hf_flashpipe.runtime import trace
+from hf_flashpipe.runtime.gradient_sync import GradientSync
+from hf_flashpipe.runtime.linear import WeightGradient, WeightGradientRouter
+from hf_flashpipe.runtime.network import Network
+from hf_flashpipe.runtime.ranks import private_randomness
+from hf_flashpipe.runtime.recompute import recomputing
 from hf_flashpipe.runtime.stage import Stage
-from hf_flashpipe.runtime.transport import Transport
-from hf_flashpipe.schedules.actions import Action, Backward, Compute, Forward, Receive, Send
+from hf_flashpipe.schedules.actions import (
+    Action,
+    Backward,
+    Compute,
+    Forward,
+    InputBackward,
+    Receive,
+    Send,
+    SyncGradients,
+    WeightBackward,
+    producer,
+)
+from hf_flashpipe.schedules.program import Program
 
-Microbatch = TypeVar("Microbatch")
+
+@dataclass
+class Flight:
+    """A micro-batch on its way through this rank. Without a flush, it outlives the call that admitted it."""
+
+    microbatch: Any
+    seed: int | None = None  # of its dropout
+    weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # puts its version in place
+    loss: Tensor | None = None
+    # All by stage: what it takes, what its backward starts from, and what its split backward has put off.
+    activations: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    gradients: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
+    kept: dict[int, tuple[Tensor | None, Tensor | None]] = field(default_factory=dict)  # input and output
+    put_off: dict[int, list[WeightGradient]] = field(default_factory=dict)
+
+    def inbox(self, action: Compute) -> dict[int, Callable[[], Tensor]]:
+        return self.activations if isinstance(action, Forward) else self.gradients
 
 
-class Executor(Generic[Microbatch]):
-    """Runs one step on one rank. Gradients are added to the parameters' `.grad`.
+class Executor:
+    """Runs this rank's part of a program. Gradients are added to the parameters' `.grad`.
 
-    With `recompute_stage`, a micro-batch keeps only the stage's input until its backward.
+    `tied` are the parameters that another rank holds too; summing their gradients is the caller's job.
     """
 
-    def __init__(
-        self, stage: Stage[Microbatch], microbatches: Sequence[Microbatch], transport: Transport, recompute_stage: bool
-    ) -> None:
-        self.stage, self.microbatches, self.transport = stage, microbatches, transport
-        self.recompute_stage = recompute_stage and torch.is_grad_enabled()
-        self._incoming: dict[Compute, Callable[[], Tensor]] = {}
-        self._outgoing: dict[Compute, Tensor] = {}
-        self._alive: dict[int, tuple[Tensor | None, Tensor]] = {}  # input and output, by micro-batch
-        self._losses: list[Tensor] = []
+    def __init__(self, stages: Mapping[int, Stage[Any]], network: Network, tied: Sequence[Tensor] = ()) -> None:
+        self.stages, self.network, self.tied = stages, network, tied
+        self.router = WeightGradientRouter()
+        self.recompute_stages = False  # keep only a stage's input until its backward
+        self._syncs: dict[int, GradientSync] = {}
+        self._first = 0
 
-    def run(self, actions: Sequence[Action]) -> list[Tensor]:
-        """Each micro-batch's loss on the last stage; nothing on the others."""
-        computes = [action for action in actions if isinstance(action, Compute)]
-        following = dict(pairwise(computes))
-        for action in actions:
+    def run(self, program: Program, flights: Mapping[int, Flight], first: int = 0) -> None:
+        """`first` is what a trace calls micro-batch 0."""
+        self._first, self._syncs = first, {}
+        # The stages set autocast for their forward passes. The caller's must not reach the backward ones.
+        with torch.autocast(self.network.transport.device.type, enabled=False):
+            self._run_actions(program.actions[self.network.transport.rank], flights)
+        for sync in self._syncs.values():
+            with trace.span("sync", "gradient sync"):
+                sync.wait()
+
+    def _run_actions(self, actions: Sequence[Action], flights: Mapping[int, Flight]) -> None:
+        layout, transport = self.network.layout, self.network.transport
+        following = dict(pairwise(action for action in actions if isinstance(action, Compute)))
+        for place, action in enumerate(actions):
             match action:
                 case Receive(source, target):
-                    buffer = self.stage.empty_activation(self.microbatches[target.microbatch])
-                    self._incoming[target] = self.transport.receive(buffer, source.stage)
-                case Send(source, target):
-                    self.transport.send(self._outgoing.pop(source), target.stage)
-                case Forward(stage, index):
+                    flight, stage = flights[target.microbatch], self.stages[target.stage]
+                    empty = stage.empty_input if isinstance(target, Forward) else stage.empty_output
+                    delivery = transport.receive(empty(flight.microbatch), layout.rank_of(source))
+                    flight.inbox(target)[target.stage] = delivery
+                case Send(_, target):
+                    result = flights[target.microbatch].inbox(target).pop(target.stage)
+                    transport.send(result(), layout.rank_of(target))
+                case SyncGradients(number):
+                    self._start_sync(number)
+                    if not any(isinstance(later, Compute) and later.stage == number for later in actions[place:]):
+                        self._syncs[number].send_the_rest()
+                case Forward(number, index):
                     # Recomputing saves no memory when the micro-batch's backward comes next.
-                    self._forward(action, self.recompute_stage and following.get(action) != Backward(stage, index))
-                case Backward():
-                    self._backward(action)
-        self.transport.finish_sends()
-        return self._losses
+                    at_once = following.get(action) in (Backward(number, index), InputBackward(number, index))
+                    self._forward(action, flights[index], recompute=self.recompute_stages and not at_once)
+                case Backward() | InputBackward():
+                    self._backward(action, flights[action.microbatch])
+                case WeightBackward():
+                    self._weight_backward(action, flights[action.microbatch])
 
-    def _forward(self, action: Forward, recompute: bool) -> None:
-        microbatch, training = self.microbatches[action.microbatch], torch.is_grad_enabled()
-        activation = self._incoming.pop(action)().requires_grad_(training) if action in self._incoming else None
-        if recompute:
-            output = checkpoint(self.stage.forward, microbatch, activation, use_reentrant=False)
-        else:
-            output = self.stage.forward(microbatch, activation)
-        if training:
-            self._alive[action.microbatch] = activation, output
+    def _forward(self, action: Compute, flight: Flight, recompute: bool) -> None:
+        number, stage, training = action.stage, self.stages[action.stage], torch.is_grad_enabled()
+        activation = self._take_input(action, flight).requires_grad_(training) if number else None
+        with flight.weights(), trace.span("compute", action, self._first):
+            with torch.set_grad_enabled(training and not recompute):
+                output = self._run_layers(number, flight, activation)
+            if training:
+                flight.kept[number] = activation, None if recompute else output
+            if not stage.is_last:
+                flight.activations[number + 1] = _at_hand(output.detach())
+                return
+            flight.loss, output_grad = stage.loss(flight.microbatch, output)
+            if output_grad is not None:
+                flight.gradients[number] = _at_hand(output_grad)
 
-        if not self.stage.is_last:
-            self._outgoing[action] = output.detach()
-            return
-        loss, output_grad = self.stage.loss(microbatch, output)
-        self._losses.append(loss)
-        if output_grad is not None:
-            self._incoming[Backward(action.stage, action.microbatch)] = lambda: output_grad
-
-    def _backward(self, action: Backward) -> None:
-        activation, output = self._alive.pop(action.microbatch)
-        output_grad = self._incoming.pop(action)()
-        if output.requires_grad:  # a first stage may be wholly frozen
-            output.backward(output_grad)
+    def _backward(self, action: Compute, flight: Flight) -> None:
+        number = action.stage
+        activation, output = flight.kept.pop(number)
+        with flight.weights():
+            if output is None:  # before the wait for the gradient, whose time it may fill
+                with recomputing():
+                    output = self._run_layers(number, flight, activation)
+            output_grad = self._take_input(action, flight)
+            with trace.span("compute", action, self._first), self._routing_weight_gradients(action, flight):
+                if output.requires_grad:  # a first stage may be wholly frozen
+                    output.backward(output_grad)
         if activation is not None:
             assert activation.grad is not None
-            self._outgoing[action] = activation.grad
+            flight.gradients[number - 1] = _at_hand(activation.grad)
+
+    def _weight_backward(self, action: Compute, flight: Flight) -> None:
+        left, sync = flight.put_off.pop(action.stage)[::-1], self._syncs.get(action.stage)
+        with trace.span("compute", action, self._first):
+            while left:
+                left.pop().accumulate()
+                if sync:
+                    sync.mark_ready(sync.awaited - {gradient.weight for gradient in left})
+            if sync:
+                sync.send_the_rest()
+
+    def _run_layers(self, number: int, flight: Flight, activation: Tensor | None) -> Tensor:
+        """Dropout depends on the micro-batch and the stage alone, not on the schedule or on recomputation."""
+        if flight.seed is None:
+            return self.stages[number].forward(flight.microbatch, activation)
+        with private_randomness(flight.seed + number, self.network.transport.device):
+            return self.stages[number].forward(flight.microbatch, activation)
+
+    def _take_input(self, action: Compute, flight: Flight) -> Tensor:
+        with trace.span("wait", producer(action, self.network.layout.stages) or "loss", self._first):
+            return flight.inbox(action).pop(action.stage)()
+
+    def _start_sync(self, number: int) -> None:
+        stage, tied = self.stages[number], set(self.tied)
+        in_order = [*stage.loss_parameters(), *reversed(stage.parameters())]
+        synced = [parameter for parameter in in_order if parameter.requires_grad and parameter not in tied]
+        self._syncs[number] = GradientSync(synced, self.network.replicas)
+
+    @contextlib.contextmanager
+    def _routing_weight_gradients(self, action: Compute, flight: Flight) -> Iterator[None]:
+        if isinstance(action, InputBackward):
+            with self.router.routing(flight.put_off.setdefault(action.stage, []).append):
+                yield
+        elif sync := self._syncs.get(action.stage):
+            # Autograd alone knows when a weight has had its last use, so the last backward is left to it.
+            sync.mark_ready(self.stages[action.stage].loss_parameters())
+            with contextlib.ExitStack() as hooks, self.router.routing(WeightGradient.compute):
+                for parameter in sync.awaited:
+                    hooks.callback(parameter.register_post_accumulate_grad_hook(lambda p: sync.mark_ready([p])).remove)
+                yield
+            sync.send_the_rest()
+        else:
+            yield
+
+
+def _at_hand(tensor: Tensor) -> Callable[[], Tensor]:
+    """A delivery that needs no waiting."""
+    return lambda: tensor

@@ -1,7 +1,7 @@
-"""Makes a schedule's gradients behave like those of one model: deferred until `backward`, tied, and clipped."""
+"""Makes a schedule's gradients behave like those of one model: deferred until `backward`, and clipped together."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,73 +9,61 @@ from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime.ranks import gather_scalars
-from hf_flashpipe.runtime.transport import Transport
 
-HeldGradients = list[tuple[Tensor, Tensor]]  # parameter and gradient
+HeldGradients = dict[Tensor, Tensor]  # by parameter
 
 
 @contextlib.contextmanager
-def holding_gradients(parameters: Iterable[Tensor]) -> Iterator[HeldGradients]:
-    """Divert the gradients computed inside into the yielded list, and leave each `.grad` as it was.
+def holding_gradients(parameters: Iterable[Tensor], held: HeldGradients) -> Iterator[None]:
+    """Add the gradients computed inside to `held`, and leave each `.grad` as it was.
 
     A schedule runs its backward passes during the user's forward call, before it is known whether the loss will be
     scaled, dropped or preceded by `zero_grad`.
     """
     earlier = [(parameter, parameter.grad) for parameter in parameters]
     for parameter, _ in earlier:
-        parameter.grad = None
-    held: HeldGradients = []
+        parameter.grad = held.pop(parameter, None)
     try:
-        yield held
+        yield
     finally:
         for parameter, gradient in earlier:
             if parameter.grad is not None:
-                held.append((parameter, parameter.grad))
+                held[parameter] = parameter.grad
             parameter.grad = gradient
 
 
-def release_on_backward(loss: Tensor, held: HeldGradients) -> Tensor:
-    """The loss, as a tensor whose backward adds the held gradients to `.grad`, scaled by the chain rule."""
-    return _Release.apply(loss.detach().requires_grad_(), held)
+def release(held: HeldGradients, scale: Tensor) -> None:
+    while held:
+        parameter, gradient = held.popitem()
+        gradient.mul_(scale)
+        parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
 
 
-class _Release(torch.autograd.Function):
+def call_on_backward(loss: Tensor, callback: Callable[[Tensor], None]) -> Tensor:
+    """The loss, as a tensor whose backward hands the chain rule's scale to `callback`."""
+    return _OnBackward.apply(loss.detach().requires_grad_(), callback)
+
+
+class _OnBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, held: HeldGradients) -> Tensor:
-        ctx.held = held
+    def forward(ctx: Any, loss: Tensor, callback: Callable[[Tensor], None]) -> Tensor:
+        ctx.callback = callback
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[None, None]:
-        if ctx.held is None or torch.is_grad_enabled():
+        if ctx.callback is None or torch.is_grad_enabled():
             raise FlashPipeError(
                 "A pipeline's loss allows one backward, without create_graph: its activations are already freed. "
                 "Add up your loss terms first, or call the model again."
             )
-        held, ctx.held = ctx.held, None
-        while held:
-            parameter, gradient = held.pop()
-            gradient.mul_(scale)
-            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        callback, ctx.callback = ctx.callback, None
+        callback(scale)
         return None, None
 
 
-def sum_tied_gradients(tied: Iterable[Tensor], transport: Transport) -> None:
-    """The first and last stage each hold a copy. Given the same sum, their optimizers keep the copies equal."""
-    for parameter in tied:
-        if parameter.requires_grad:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            transport.sum_between_ends(parameter.grad)
-
-
-def clip_by_global_norm(
-    parameters: Sequence[Tensor], max_norm: float, norm_type: float, *, copies: Iterable[Tensor], device: torch.device
-) -> Tensor:
-    """Clip by the norm over all ranks, and return it. `copies` are clipped here but counted on another rank."""
-    counted_elsewhere = set(copies)
-    gradients = [p.grad for p in parameters if p.grad is not None and p not in counted_elsewhere]
+def global_norm(parameters: Sequence[Tensor], norm_type: float, device: torch.device) -> Tensor:
+    """Collective: the norm of the gradients that all ranks name. Each must be named by one rank only."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     own_norm = torch.nn.utils.get_total_norm(gradients, norm_type).to(device, torch.float32)
-    norm = torch.linalg.vector_norm(gather_scalars(own_norm), norm_type)
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
-    return norm
+    return torch.linalg.vector_norm(gather_scalars(own_norm), norm_type)

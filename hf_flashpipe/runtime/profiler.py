@@ -19,7 +19,7 @@ def time_stage(stage: Stage[Microbatch], microbatch: Microbatch, *, is_first: bo
 
     The loss counts as forward time, gradient included: that is when the executor computes it.
     """
-    output_grad = stage.empty_activation(microbatch).normal_(std=1e-3)
+    output_grad = stage.empty_output(microbatch).normal_(std=1e-3)
 
     def now() -> float:
         if output_grad.is_cuda:
@@ -28,7 +28,7 @@ def time_stage(stage: Stage[Microbatch], microbatch: Microbatch, *, is_first: bo
 
     runs = []
     for _ in range(_REPEATS):
-        activation = None if is_first else stage.empty_activation(microbatch).normal_().requires_grad_()
+        activation = None if is_first else stage.empty_input(microbatch).normal_().requires_grad_()
         start = now()
         output = stage.forward(microbatch, activation)
         gradient = stage.loss(microbatch, output)[1] if stage.is_last else output_grad

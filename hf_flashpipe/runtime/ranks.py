@@ -54,6 +54,11 @@ def failing_together() -> Iterator[None]:
             raise FlashPipeError(f"Rank {rank}: {message}")
 
 
+def draw_seed() -> int:
+    """One draw per step keeps the ranks' generators, which also shuffle the data, in step."""
+    return int(torch.randint(2**62, ()))
+
+
 @contextlib.contextmanager
 def private_randomness(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from `seed`, and leave torch's generators as they were."""

@@ -1,5 +1,6 @@
 """What the executor and the profiler need from a piece of a model."""
 
+from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
 from torch import Tensor
@@ -11,8 +12,17 @@ class Stage(Protocol[Microbatch_contra]):
     @property
     def is_last(self) -> bool: ...
 
-    def empty_activation(self, microbatch: Microbatch_contra) -> Tensor:
-        """A buffer for what crosses a cut, either way. Every rank knows the micro-batch, so no shape is sent."""
+    def parameters(self) -> Sequence[Tensor]:
+        """Those that `forward` uses, in the model's order."""
+
+    def loss_parameters(self) -> Sequence[Tensor]:
+        """Those that only `loss` uses. Their gradients are complete before the last backward starts."""
+
+    def empty_input(self, microbatch: Microbatch_contra) -> Tensor:
+        """A buffer for what enters the stage. Every rank knows the micro-batch, so no shape is sent."""
+
+    def empty_output(self, microbatch: Microbatch_contra) -> Tensor:
+        """A buffer for the gradient of what leaves it."""
 
     def forward(self, microbatch: Microbatch_contra, activation: Tensor | None) -> Tensor:
         """Run the stage's layers. The first stage gets no activation."""

@@ -7,7 +7,6 @@ and both ends of a transfer are posted at the same point of it.
 
 import graphlib
 from collections.abc import Sequence
-from itertools import pairwise
 
 from hf_flashpipe.schedules.actions import Action, Compute, Forward, Receive, Send, SyncGradients, consumer, producer
 from hf_flashpipe.schedules.layout import Layout
@@ -58,12 +57,14 @@ def _in_sequence(orders: Sequence[list[_Event]], layout: Layout) -> list[_Event]
     """
     needs: dict[_Event, list[_Event]] = {event: [] for order in orders for event in order}
     for order in orders:
-        for earlier, event in pairwise([None, *order]):
+        for earlier, event in zip([None, *order], order, strict=False):
             if earlier is not None:
                 needs[event].append(earlier)
-            if isinstance(event, Compute) and (source := producer(event, layout.stages)) in needs:
+            source = producer(event, layout.stages) if isinstance(event, Compute) else None
+            if source is not None and source in needs:
                 # A sync's buckets leave during the backward after it, so it too waits for that one's input.
-                needs[earlier if earlier == SyncGradients(event.stage) else event].append(source)
+                sync = SyncGradients(event.stage)
+                needs[sync if earlier == sync else event].append(source)
 
     starts: dict[_Event, int] = {}
     for event in graphlib.TopologicalSorter(needs).static_order():

@@ -10,27 +10,31 @@ from typing import Any, NoReturn
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import prepare_data_loader
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import DynamoBackend, recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.cutting import is_on_another_stage
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.saving import save_adapters, save_stages
-from hf_flashpipe.runtime.gradients import clip_by_global_norm
+from hf_flashpipe.runtime import trace
+from hf_flashpipe.runtime.cut_model import is_on_another_stage
+from hf_flashpipe.runtime.network import Network
+from hf_flashpipe.runtime.sequential import LossFunction
 from hf_flashpipe.training.accelerate_private import is_prepared, remember
 from hf_flashpipe.training.cutter import Cutter
 from hf_flashpipe.training.pipeline import Pipeline
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.processes import prepare_launch
+from hf_flashpipe.training.tracing import tracing
 
 _OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
 class FlashPipeAccelerator(Accelerator):
-    """All processes see the same batches and the same loss, so to the training loop they act as one.
+    """The processes of one pipeline see the same batches, and all see the same loss.
 
     Args:
         plugin: the pipeline's settings; by default those in the file that FLASHPIPE_CONFIG names, if it is set.
@@ -42,7 +46,14 @@ class FlashPipeAccelerator(Accelerator):
         prepare_launch(self.plugin, use_cpu=kwargs.get("cpu", False))
         super().__init__(**kwargs)
         self.cutter = Cutter(self.plugin, self.device, self.mixed_precision)
+        self._network = Network(self.cutter.arrangement.layout, self.device)
         self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+        self._stock_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        if self.gradient_accumulation_steps > 1 and not self.cutter.arrangement.schedule.flushes:
+            raise FlashPipeError(
+                f"gradient_accumulation_steps is {self.gradient_accumulation_steps}, but the {self.plugin.schedule} "
+                "schedule updates after every batch. Multiply the batch size by that number, or use the 1f1b schedule."
+            )
         for setting, in_use in {
             str(self.distributed_type.value): self.distributed_type in _OTHER_ENGINES,
             "parallelism_config": self.parallelism_config is not None,
@@ -52,6 +63,15 @@ class FlashPipeAccelerator(Accelerator):
             if in_use:
                 raise FlashPipeError(f"{setting} can't be combined with a flashpipe pipeline. Turn it off.")
 
+    @property
+    def num_pipelines(self) -> int:
+        """The batches in a step: one for each of a number of equal replicas, else one."""
+        return self.cutter.arrangement.pipelines
+
+    @property
+    def pipeline_index(self) -> int:
+        return self.process_index % self.num_pipelines
+
     def load_model(self, name: str | os.PathLike[str], **kwargs: Any) -> Any:
         """Plan the stages and read this rank's weights only. Takes `from_pretrained`'s keywords.
 
@@ -59,7 +79,7 @@ class FlashPipeAccelerator(Accelerator):
         """
         pipeline = self.cutter.load(name, **kwargs)
         self._pipelines.add(pipeline)
-        return pipeline.stage.model
+        return pipeline.model
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         for model in args:  # first, so that an optimizer that comes before its model loses the right parameters
@@ -77,6 +97,22 @@ class FlashPipeAccelerator(Accelerator):
         remember(self, "models", model)
         return model
 
+    def prepare_sequential(
+        self, model: nn.Sequential, loss_fn: LossFunction = nn.functional.cross_entropy, example: Tensor | None = None
+    ) -> nn.Module:
+        """Cut it between its children, in place. `model(input, labels).loss` then runs a step.
+
+        Args:
+            loss_fn: of the output and the labels. It must give the mean over rows.
+            example: one micro-batch's input, to profile with.
+        """
+        if not isinstance(model, nn.Sequential) or Pipeline.of(model) is not None:
+            raise FlashPipeError(
+                "prepare_sequential takes an nn.Sequential that is still whole. Otherwise use prepare."
+            )
+        self.cutter.cut_sequential(model, loss_fn, example)
+        return self.prepare_model(model)
+
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         """An optimizer built on the whole model lets go of the other stages' parameters."""
         for group in optimizer.param_groups:
@@ -85,6 +121,10 @@ class FlashPipeAccelerator(Accelerator):
                 group[key] = [group[key][index] for index in kept]
         for parameter in list(filter(is_on_another_stage, optimizer.state)):
             del optimizer.state[parameter]
+        stock = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        self._stock_optimizers.add(stock)
+        for pipeline in self._holding(parameter for group in stock.param_groups for parameter in group["params"]):
+            pipeline.runner.use(stock)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(
@@ -93,13 +133,15 @@ class FlashPipeAccelerator(Accelerator):
         device_placement: bool | None = None,
         slice_fn_for_dispatch: Callable[..., Any] | None = None,
     ) -> Any:
-        """Every stage gets every batch. Each epoch starts from the first rank's random state, so all shuffle alike."""
+        """Shards by pipeline. Each epoch starts from the first rank's random state, so all shuffle alike."""
         if not is_prepared(data_loader):
             data_loader = prepare_data_loader(
                 data_loader,
                 self.device,
-                num_processes=1,
-                process_index=0,
+                num_processes=self.num_pipelines,
+                process_index=self.pipeline_index,
+                split_batches=self.split_batches,
+                even_batches=self.even_batches,
                 put_on_device=self.device_placement if device_placement is None else device_placement,
                 rng_types=["torch"],
                 dispatch_batches=False,
@@ -118,26 +160,44 @@ class FlashPipeAccelerator(Accelerator):
         return prepared
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
-        """Clip by the norm over all stages, with a tied weight counted once, and return that norm."""
-        stages = [pipeline.stage for pipeline in self._pipelines]
-        copies = [parameter for stage in stages if stage.is_last for parameter in stage.tied_parameters]
+        """Clip by the norm over all stages, and return it. Without a flush, each stage goes by its own norm."""
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        return clip_by_global_norm(listed, max_norm, float(norm_type), copies=copies, device=self.device)
+        holders = self._holding(listed) or list(self._pipelines)
+        if not holders:
+            raise FlashPipeError("clip_grad_norm_ came before any model was cut. Call load_model or prepare first.")
+        with trace.span("optimizer", "clip"):
+            return holders[-1].runner.clip(listed, max_norm, float(norm_type))
 
     def gather(self, tensor: Any) -> Any:
-        """There is one copy of the model, so its values are already all there."""
-        return recursively_apply(torch.atleast_1d, tensor, error_on_other_type=True)
+        """Joins the values of the pipelines. The stages of one pipeline all have the same, so it counts once."""
+        return recursively_apply(self._gather_tensor, tensor, error_on_other_type=True)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """As `gather`, but for any object. The last batch's remainder is dropped as accelerate drops it."""
+        """As `gather`, but also for lists of any objects. The rows that evened out the last batch are dropped."""
         if not use_gather_object:
             with contextlib.suppress(TypeError):  # not all tensors
-                return super().gather_for_metrics(self.gather(input_data))
-        return input_data
+                return super().gather_for_metrics(
+                    recursively_apply(torch.atleast_1d, input_data, error_on_other_type=True)
+                )
+        if self.num_pipelines == 1:
+            return input_data
+        joined = [item for items in self._gather_objects(input_data) for item in items]
+        state = self.gradient_state
+        return joined[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else joined
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        """Any reduction over the one copy of the model is its own value."""
-        return recursively_apply(lambda value: value.clone() if scale == 1 else value * scale, tensor)
+        """Over the pipelines."""
+        reductions: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+        if reduction not in (*reductions, "none"):
+            raise FlashPipeError(f"reduction is {reduction!r}. Use one of: {', '.join(reductions)}, none.")
+
+        def reduced(value: Tensor) -> Tensor:
+            if self.num_pipelines > 1 and reduction != "none":
+                values = self._gather_tensor(value[None])
+                value = reductions[reduction](values * 1.0 if reduction == "mean" else values, 0)
+            return value.clone() if scale == 1 else value * scale
+
+        return recursively_apply(reduced, tensor)
 
     def save_model(
         self,
@@ -152,6 +212,7 @@ class FlashPipeAccelerator(Accelerator):
             raise FlashPipeError("The model is not cut into stages. Use its own save_pretrained, or prepare it first.")
         if not safe_serialization:
             raise FlashPipeError("safe_serialization is False, but a pipeline writes safetensors only. Leave it out.")
+        pipeline.drain()
         if without_adapters(model) is not model:
             save_adapters(model, folder)
         elif hasattr(model, "peft_config"):
@@ -162,6 +223,22 @@ class FlashPipeAccelerator(Accelerator):
             pipeline.plan.save(folder / "plan.json")
         self.wait_for_everyone()
 
+    def drain(self) -> None:
+        """Finish and apply the batches that a PipeDream schedule has in flight. Call it on every process.
+
+        Saving, evaluating and `end_training` do this themselves.
+        """
+        for pipeline in self._pipelines:
+            pipeline.drain()
+
+    def end_training(self) -> None:
+        self.drain()
+        super().end_training()
+
+    def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
+        """Write the steps inside as a Chrome or Perfetto trace, and print where each rank's time went."""
+        return tracing(Path(path), self._stock_optimizers, self.device)
+
     def get_state_dict(self, *_: Any, **__: Any) -> NoReturn:
         raise FlashPipeError("No rank holds the whole state dict. Call save_model(model, folder) on every process.")
 
@@ -170,3 +247,16 @@ class FlashPipeAccelerator(Accelerator):
 
     def load_state(self, *_: Any, **__: Any) -> NoReturn:
         raise FlashPipeError("This release can't resume a pipeline's optimizer state. Use load_model for the weights.")
+
+    def _holding(self, parameters: Iterable[Tensor]) -> list[Pipeline]:
+        given = set(parameters)
+        return [pipeline for pipeline in self._pipelines if not given.isdisjoint(pipeline.model.parameters())]
+
+    def _gather_tensor(self, tensor: Tensor) -> Tensor:
+        if self.num_pipelines == 1:
+            return torch.atleast_1d(tensor)
+        return torch.cat(self._gather_objects(torch.atleast_1d(tensor.detach().cpu()))).to(tensor.device)
+
+    def _gather_objects(self, value: Any) -> list[Any]:
+        """Among the replicas of one stage, so that it stalls no pipeline."""
+        return self._network.gather_over_replicas(value)

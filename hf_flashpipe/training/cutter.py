@@ -2,27 +2,31 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.models.cutting import CutLanguageModel
 from hf_flashpipe.models.families import check_architecture, check_config, without_adapters
 from hf_flashpipe.models.loading import Checkpoint
+from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.reports.plan_table import format_plan
 from hf_flashpipe.runtime import ranks
+from hf_flashpipe.runtime.sequential import CutSequential, LossFunction, check_sequential, child_names
+from hf_flashpipe.runtime.sequential_profile import profile_sequential
+from hf_flashpipe.training.arrangement import arrange
 from hf_flashpipe.training.pipeline import (
     Pipeline,
     checkpointing_enabled,
     recompute_mode,
     refuse_whole_model_methods,
-    schedule_name,
 )
-from hf_flashpipe.training.planning import fixed_plan, profiled_plan
+from hf_flashpipe.training.planning import balanced_plan, fixed_plan, profiled_plan
 from hf_flashpipe.training.plugin import FlashPipePlugin
 
 
@@ -41,6 +45,7 @@ class Cutter:
             raise FlashPipeError(
                 f"Mixed precision is {self.mixed_precision}, which a pipeline doesn't support. Use bf16 or none."
             )
+        self.arrangement = arrange(self.plugin, ranks.count_ranks())
 
     def load(self, name: str | os.PathLike[str], **options: Any) -> Pipeline:
         checkpoint = Checkpoint(name, **options)
@@ -54,6 +59,8 @@ class Cutter:
     def prepare(self, model: nn.Module) -> Pipeline:
         """Cut the model if it is still whole, and get it ready to run."""
         pipeline = Pipeline.of(model)
+        if pipeline is None and isinstance(model, nn.Sequential):
+            pipeline = self.cut_sequential(model, nn.functional.cross_entropy, None)
         if pipeline is None:
             whole = without_adapters(model)
             name = type(whole).__name__
@@ -67,12 +74,31 @@ class Cutter:
             whole.set_attn_implementation(NAME)
         refuse_whole_model_methods(model)
         pipeline.settle(self._autocast_dtype(), master_weights=self.mixed_precision == "bf16")
+        pipeline.make_replicas_equal()
         return pipeline
+
+    def cut_sequential(self, model: nn.Sequential, loss_fn: LossFunction, example: Tensor | None) -> Pipeline:
+        check_sequential(model)
+        children, plugin, layout = child_names(model), self.plugin, self.arrangement.layout
+        recompute = recompute_mode(plugin, gradient_checkpointing=False)
+
+        def names(span: range, _: int) -> tuple[str, ...]:
+            return tuple(children[span.start : span.stop])
+
+        if plugin.partition == "profile" and example is None:
+            warnings.warn("With no example input to profile, the nn.Sequential is cut evenly.", stacklevel=1)
+            plugin = replace(plugin, partition="even")
+        plan = fixed_plan(plugin, len(children), layout.workers, names)
+        if plan is None:
+            assert example is not None
+            plan = balanced_plan(profile_sequential(model, example, self.device), layout, recompute, names)
+        cut = CutSequential(model, self._announce(plan, recompute), loss_fn, self.device)
+        return Pipeline(cut, self.plugin, plan, self.arrangement, self.device, lambda input, labels: None)
 
     def _cut(self, model: Any) -> Pipeline:
         recompute = recompute_mode(self.plugin, self.gradient_checkpointing or checkpointing_enabled(model))
         plan = fixed_plan(self.plugin, model.config.num_hidden_layers, ranks.count_ranks()) or profiled_plan(
-            self.plugin,
+            self.arrangement,
             model.config,
             self.workload,
             recompute=recompute,
@@ -80,13 +106,18 @@ class Cutter:
             autocast_dtype=self._autocast_dtype(),
             device=self.device,
         )
+        cut = CutLanguageModel(model, self._announce(plan, recompute), self.device)
+        return Pipeline(cut, self.plugin, plan, self.arrangement, self.device, model.forward)
+
+    def _announce(self, plan: Plan, recompute: str) -> dict[int, tuple[str, ...]]:
+        """Print the plan, and return the modules of this rank's stages."""
         if ranks.own_rank() == 0:
             settings = (
-                f"schedule {schedule_name(self.plugin)}, micro-batches {self.plugin.num_microbatches}, "
+                f"schedule {self.arrangement.schedule.name}, micro-batches {self.plugin.num_microbatches}, "
                 f"recompute {recompute}, on {self.device.type}"
             )
             print(f"flashpipe plan: {settings}\n{format_plan(plan)}", flush=True)
-        return Pipeline(model, self.plugin, plan, self.device)
+        return {stage: plan.stages[stage].modules for stage in self.arrangement.layout.stages_of(ranks.own_rank())}
 
     def _autocast_dtype(self) -> torch.dtype | None:
         if self.mixed_precision == "no":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from hf_flashpipe.errors import FlashPipeError, refuse_unknown_keys
-from hf_flashpipe.schedules.orders import SCHEDULES
+from hf_flashpipe.schedules.catalogue import SCHEDULES
 from hf_flashpipe.training.yaml_files import as_mapping, read_mapping
 
 
@@ -15,13 +15,16 @@ class FlashPipePlugin:
     """How a model is cut into stages and run.
 
     Attributes:
-        num_stages: one per process, which is also the default and what "auto" gives.
-        num_microbatches: per step, and never more than the step's documents. "auto" follows each batch's size.
-        schedule: "1f1b" or "gpipe". "auto" gives "1f1b".
-        vertical_sync: belongs to the PipeDream schedule, which this release lacks, so it must be false.
+        num_stages: by default one per process. With fewer, the other processes become replicas.
+        num_microbatches: per pipeline and step, and never more than the step's documents. "auto" follows each batch.
+        schedule: a name in `SCHEDULES`. "auto" gives "1f1b".
+        vertical_sync: with "pipedream", gives a batch the same weight version on every stage.
         partition: "profile", "even", a list of layers per stage, or the path of a plan file.
-        replicas: per stage. This release runs one of each.
-        recompute: "none", "layer", or "stage" to keep only the stage's input. "auto" gives "layer".
+        replicas: a number for each stage. By default they are equal.
+        recompute: "none", "layer", or "stage" to keep only the stage's input. "auto" gives "layer", or for "gpipe"
+            "stage".
+        num_chunks: per rank, with "interleaved". By default 2.
+        trace_steps: the steps, from 1, that the Trainer traces into its output folder.
     """
 
     num_stages: int | str | None = None
@@ -31,6 +34,8 @@ class FlashPipePlugin:
     partition: str | os.PathLike[str] | list[int] = "profile"
     replicas: list[int] | str | None = None
     recompute: str = "auto"
+    num_chunks: int | None = None
+    trace_steps: list[int] | None = None
 
     def __post_init__(self) -> None:
         count = 'a positive whole number or "auto"'
@@ -38,14 +43,20 @@ class FlashPipePlugin:
         self._require("num_microbatches", self.num_microbatches == "auto" or _is_count(self.num_microbatches), count)
         self._require_one_of("schedule", [*SCHEDULES, "auto"])
         self._require_one_of("recompute", ["auto", "none", "layer", "stage"])
-        self._require("vertical_sync", not self.vertical_sync, "false, as this release has no pipedream schedule")
+        self._require("vertical_sync", isinstance(self.vertical_sync, bool), "true or false")
+        self._require_schedule("vertical_sync", "pipedream")
+        self._require("num_chunks", self.num_chunks is None or _is_count(self.num_chunks), "a positive whole number")
+        self._require_schedule("num_chunks", "interleaved")
+        self._require("trace_steps", self.trace_steps is None or _is_list_of_counts(self.trace_steps), "like [3, 4]")
         self._require(
             "partition",
             isinstance(self.partition, str | os.PathLike) or _is_list_of_counts(self.partition),
             '"profile", "even", a plan file, or a list with at least one layer per stage',
         )
-        one_each = _is_list_of_counts(self.replicas) and set(self.replicas or ()) == {1}
-        self._require("replicas", self.replicas in (None, "auto") or one_each, "one per stage in this release")
+        if self.replicas not in (None, "auto"):
+            self._require("replicas", _is_list_of_counts(self.replicas), '"auto" or a list of positive whole numbers')
+            fits = self.num_stages in (None, "auto", len(self.replicas or ()))
+            self._require("replicas", fits, f"one number for each of the {self.num_stages} stages")
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
@@ -74,6 +85,13 @@ class FlashPipePlugin:
         if not holds:
             raise FlashPipeError(f"flashpipe.{name} is {getattr(self, name)!r}. It must be {expected}.")
 
+    def _require_schedule(self, name: str, schedule: str) -> None:
+        if getattr(self, name) and self.schedule != schedule:
+            raise FlashPipeError(
+                f"flashpipe.{name} is set, but belongs to the {schedule} schedule, not to {self.schedule}. "
+                f"Set flashpipe.schedule to {schedule}, or leave it out."
+            )
+
     def _require_one_of(self, name: str, choices: Collection[str]) -> None:
         self._require(name, getattr(self, name) in choices, f"one of: {', '.join(choices)}")
 
@@ -83,4 +101,4 @@ def _is_count(value: object) -> bool:
 
 
 def _is_list_of_counts(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(map(_is_count, value))
+    return isinstance(value, list | tuple) and len(value) > 0 and all(map(_is_count, value))

@@ -7,6 +7,7 @@ from accelerate.utils import parse_flag_from_env
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.training.accelerate_private import forget_lone_process_state
+from hf_flashpipe.training.arrangement import arrange
 from hf_flashpipe.training.plugin import FlashPipePlugin
 
 
@@ -49,9 +50,4 @@ def _check_process_count(plugin: FlashPipePlugin, processes: int) -> None:
             "distributed_type MULTI_CPU or NO, and with no config on a CPU. Launch with --multi_gpu or "
             "--config_file configs/accelerate.yaml, which serve CPUs too, or set flashpipe.num_stages to 1."
         )
-    if isinstance(plugin.num_stages, int) and plugin.num_stages != processes:
-        started = "1 process was" if processes == 1 else f"{processes} processes were"
-        raise FlashPipeError(
-            f"flashpipe.num_stages is {plugin.num_stages}, but {started} started. "
-            f"Launch with --num_processes {plugin.num_stages}, or set num_stages to {processes}."
-        )
+    arrange(plugin, processes)  # refuses a number of processes that the stages and replicas don't fit

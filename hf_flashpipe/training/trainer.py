@@ -23,12 +23,14 @@ from hf_flashpipe.training.accelerator import FlashPipeAccelerator
 from hf_flashpipe.training.cutter import Cutter
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.processes import prepare_launch
+from hf_flashpipe.training.tracing import TraceSteps
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
+from hf_flashpipe.training.trainer_private import LogsWithoutWaiting
 
 _SAMPLED_ROWS = 64
 
 
-class FlashPipeTrainer(Trainer):
+class FlashPipeTrainer(LogsWithoutWaiting):
     """Takes `Trainer`'s arguments, and `flashpipe`, the plugin.
 
     `model` is a whole model, which is cut in place, or a folder or hub name, of which each rank reads its own part.
@@ -60,9 +62,11 @@ class FlashPipeTrainer(Trainer):
 
         workload = _sample_workload(given.get("train_dataset"), args.per_device_train_batch_size)
         cutter = Cutter(self.flashpipe, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
-        staged = model if isinstance(model, nn.Module) else cutter.load(model).stage.model
+        staged = model if isinstance(model, nn.Module) else cutter.load(model).model
         cutter.prepare(staged)  # before the Trainer moves it to the device, where the whole would not fit
         super().__init__(staged, args, *positional, **keywords)
+        if self.flashpipe.trace_steps:
+            self.add_callback(TraceSteps(self.flashpipe.trace_steps, self.accelerator))
 
     def create_accelerator_and_postprocess(self) -> None:
         """The stock method settles the options, but can only build a stock accelerator with them."""
@@ -79,14 +83,15 @@ class FlashPipeTrainer(Trainer):
         )
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return super().get_total_train_batch_size(args) // args.world_size
+        return super().get_total_train_batch_size(args) // args.world_size * self.accelerator.num_pipelines
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], int]:
         """An update's batches, and the labelled tokens in them all: the loss of each is divided by that."""
         batches = list(itertools.islice(epoch_iterator, num_batches))
-        return batches, sum(count_labels(batch, self.model.config.vocab_size) for batch in batches)
+        labelled = sum(count_labels(batch, self.model.config.vocab_size) for batch in batches)
+        return batches, int(self.accelerator.reduce(torch.tensor(labelled)))
 
     def compute_loss(
         self,
@@ -105,7 +110,9 @@ class FlashPipeTrainer(Trainer):
                 "resume_from_checkpoint is set, but this release can't resume a pipeline's optimizer state. "
                 "To go on from a checkpoint's weights, give its folder as the model."
             )
-        return super().train(None, *args, **kwargs)
+        output = super().train(None, *args, **kwargs)
+        self.accelerator.drain()
+        return output
 
     def predict(self, *_: Any, **__: Any) -> NoReturn:
         raise FlashPipeError(

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GPT2Config
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.models.cutting import ModelStage
+from hf_flashpipe.models.cutting import keep_only
 from hf_flashpipe.models.families import module_names
 from hf_flashpipe.models.loading import Checkpoint
 from tests.tiny import LAYERS, assert_same_weights, tiny_config
@@ -18,7 +18,7 @@ def load_stage(folder, span=range(LAYERS), **options):
     checkpoint = Checkpoint(folder, **options)
     model = checkpoint.empty_model()
     assert all(parameter.is_meta for parameter in model.parameters())
-    ModelStage(model, module_names(span, LAYERS), CPU)
+    keep_only(model, module_names(span, LAYERS))
     checkpoint.load_into(model, CPU)
     return model
 

@@ -8,7 +8,7 @@ from hf_flashpipe.planner.profile import Profile, Timing
 
 
 def cut(profile, stages, recompute="none"):
-    return balanced_partition(len(profile.layers), stages, lambda span: profile.stage_seconds(span, recompute))
+    return balanced_partition(len(profile.layers), stages, lambda _, span: profile.stage_seconds(span, recompute))
 
 
 @pytest.mark.parametrize("recompute", ["none", "layer", "stage"])

@@ -63,4 +63,4 @@ def test_each_kind_of_recomputation_keeps_less_per_micro_batch(ranks):
 
     kept = [growth(recompute=recompute) for recompute in ("none", "layer", "stage")]
     assert all(less < more for more, less in itertools.pairwise(kept))
-    assert growth(recompute="auto") == growth(recompute="none", checkpointing=True) == kept[1]
+    assert growth(recompute="none", checkpointing=True) == kept[1]

@@ -1,0 +1,97 @@
+"""Runs one stage of a transformers model, through the model's own forward."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_flashpipe.kernels.loss import chunked_cross_entropy
+from hf_flashpipe.models.batches import Microbatch
+from hf_flashpipe.models.families import EMBEDDING, HEAD, NORM
+from hf_flashpipe.runtime.cut_model import OnAnotherStage
+from hf_flashpipe.runtime.recompute import checkpointed
+
+_SKIPPED = OnAnotherStage()
+
+
+class ModelStage:
+    """The part of `model` that is named in `modules`. `held` names those of all the stages on this rank."""
+
+    def __init__(self, model: Any, modules: Sequence[str], device: torch.device, held: Collection[str] = ()) -> None:
+        self.model, self.modules, self.device = model, modules, device
+        self.is_first, self.is_last = EMBEDDING in modules, HEAD in modules
+        self.activation_dtype: torch.dtype = model.get_input_embeddings().weight.dtype
+        self.autocast_dtype: torch.dtype | None = None
+        self.recomputed_layers = 0
+        self._beside_embedding = self.is_first or EMBEDDING in held
+        self._other_chunks = [name for name in held if name not in (*modules, EMBEDDING, HEAD)]
+        for index, name in enumerate(name for name in modules if name not in (EMBEDDING, NORM, HEAD)):
+            layer = model.get_submodule(name)
+            layer.forward = functools.partial(self._run_layer, index, layer, layer.forward)
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [p for name in self.modules if name != HEAD for p in self.model.get_submodule(name).parameters()]
+
+    def loss_parameters(self) -> list[nn.Parameter]:
+        if not self.is_last:
+            return []
+        embedding = set(self.model.get_submodule(EMBEDDING).parameters() if self._beside_embedding else ())
+        return [parameter for parameter in self.model.get_submodule(HEAD).parameters() if parameter not in embedding]
+
+    def empty_input(self, microbatch: Microbatch) -> Tensor:
+        shape = (*microbatch.input_ids.shape, self.model.config.hidden_size)
+        return torch.empty(shape, dtype=self.activation_dtype, device=self.device)
+
+    empty_output = empty_input
+
+    def forward(self, microbatch: Microbatch, activation: Tensor | None) -> Tensor:
+        with self._autocast(), self._without_other_chunks():
+            output = self.model.model(
+                input_ids=microbatch.input_ids if activation is None else None,
+                inputs_embeds=activation,
+                position_ids=microbatch.position_ids,
+                attention_mask=microbatch.layout,
+                use_cache=False,
+                return_dict=True,
+            ).last_hidden_state
+        return output if self.is_last else output.to(self.activation_dtype)
+
+    def loss(self, microbatch: Microbatch, output: Tensor) -> tuple[Tensor, Tensor | None]:
+        loss, gradient = chunked_cross_entropy(
+            self._logits,
+            output.detach()[0, microbatch.labelled],
+            microbatch.targets,
+            vocabulary=self.model.config.vocab_size,
+            weight=microbatch.loss_weight,
+        )
+        if gradient is None:
+            return loss, None
+        return loss, torch.zeros_like(output).index_copy_(1, microbatch.labelled, gradient[None])
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with self._autocast():
+            return self.model.get_submodule(HEAD)(hidden)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
+
+    @contextlib.contextmanager
+    def _without_other_chunks(self) -> Iterator[None]:
+        others = {name: self.model.get_submodule(name) for name in self._other_chunks}
+        for name in others:
+            self.model.set_submodule(name, _SKIPPED)
+        try:
+            yield
+        finally:
+            for name, module in others.items():
+                self.model.set_submodule(name, module)
+
+    def _run_layer(self, index: int, layer: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        # transformers' own checkpointing, where the user turned it on, acts in training mode only.
+        checkpoints_itself = layer.gradient_checkpointing and layer.training
+        if index < self.recomputed_layers and torch.is_grad_enabled() and not checkpoints_itself:
+            return checkpointed(forward, *args, **kwargs)
+        return forward(*args, **kwargs)

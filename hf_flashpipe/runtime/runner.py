@@ -1,0 +1,127 @@
+"""Trains and evaluates a batch at a time, under a schedule that flushes."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.runtime import ranks, trace
+from hf_flashpipe.runtime.executor import Executor, Flight
+from hf_flashpipe.runtime.gradients import HeldGradients, call_on_backward, global_norm, holding_gradients, release
+from hf_flashpipe.runtime.network import Network
+from hf_flashpipe.runtime.stage import Stage
+from hf_flashpipe.schedules.build import verified_program
+from hf_flashpipe.schedules.catalogue import Schedule
+from hf_flashpipe.schedules.program import Window
+
+
+@dataclass(frozen=True)
+class Batch:
+    microbatches: Sequence[Any]
+    fingerprint: int = 0  # of the data, which must be the same on all ranks
+    seed: int | None = None  # of its dropout
+    tokens: int = 0
+    on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank
+
+
+class Runner:
+    """Every method is collective."""
+
+    def __init__(self, schedule: Schedule, stages: Mapping[int, Stage[Any]], network: Network) -> None:
+        self.schedule, self.network, self.layout = schedule, network, network.layout
+        self.device, self.is_first = network.transport.device, 0 in stages
+        self.executor = Executor(stages, network)
+        self.tied: Sequence[Tensor] = ()
+        self._ends = None
+        self._microbatches_run = 0
+
+    def tie(self, parameters: Sequence[Tensor]) -> None:
+        """Name the parameters that both the first and the last stage hold, on different ranks."""
+        self._ends = self.network.ends()
+        self.tied = self.executor.tied = parameters
+        self._copy_tied_from_first()  # a model made from a config differs from rank to rank
+
+    def parameters(self) -> list[Tensor]:
+        stages = self.executor.stages.values()
+        own = [parameter for stage in stages for parameter in (*stage.parameters(), *stage.loss_parameters())]
+        return [parameter for parameter in dict.fromkeys([*own, *self.tied]) if parameter.requires_grad]
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        self.drain()
+        return self._run_whole(batch, Window.evaluation)
+
+    def train(self, batch: Batch) -> Tensor:
+        """The loss. Its backward puts the gradients in `.grad`."""
+        held: HeldGradients = {}
+        with holding_gradients(self.parameters(), held):
+            loss = self._run_whole(batch, Window.step)
+            self._sum_tied_gradients()
+        return call_on_backward(loss, functools.partial(release, held))
+
+    def use(self, optimizer: Optimizer) -> None:
+        """Name an optimizer of these stages. Not collective."""
+
+    def drain(self) -> None:
+        """Finish the batches in flight. With a flush there are none."""
+
+    def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
+        """Clip by the norm over all stages, and return that."""
+        norm = global_norm(self.counted_here(parameters), norm_type, self.device)
+        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
+
+    def counted_here(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Without those that an earlier rank holds too."""
+        copies = set(() if self.is_first else self.tied)
+        return [parameter for parameter in parameters if not self.network.replica and parameter not in copies]
+
+    def _run_whole(self, batch: Batch, window: Callable[[int, int], Window]) -> Tensor:
+        self._agree_on(batch)
+        flights = self._flights(batch)
+        program = verified_program(self.schedule, self.layout, window(self.layout.stages, len(flights)))
+        self.executor.run(program, dict(enumerate(flights)), self._microbatches_run)
+        self.network.transport.finish()
+        self._microbatches_run += len(flights)
+        batch.on_finish()
+        return ranks.gather_scalars(self._own_loss(flights)).sum()
+
+    def _flights(self, batch: Batch) -> list[Flight]:
+        return [
+            Flight(microbatch, None if batch.seed is None else batch.seed + index * self.layout.stages)
+            for index, microbatch in enumerate(batch.microbatches)
+        ]
+
+    def _own_loss(self, flights: Iterable[Flight]) -> Tensor:
+        losses = (flight.loss for flight in flights if flight.loss is not None)
+        return sum(losses, torch.zeros((), device=self.device)).float()
+
+    def _agree_on(self, batch: Batch) -> None:
+        require_one_batch(ranks.gather_scalars(torch.tensor(batch.fingerprint, device=self.device)).tolist())
+
+    def _sum_tied_gradients(self) -> None:
+        """Given the same sum, the optimizers of the first and the last stage keep their copies equal."""
+        for parameter in self.tied:
+            if parameter.requires_grad:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                with trace.span("sync", "tied gradient"):
+                    dist.all_reduce(parameter.grad, group=self._ends)
+
+    def _copy_tied_from_first(self) -> None:
+        for parameter in self.tied:
+            dist.broadcast(parameter.data, src=0, group=self._ends)
+
+
+def require_one_batch(fingerprints: Iterable[float]) -> None:
+    """Ranks with different batches would train the last stage's labels on the first stage's inputs."""
+    if len(set(fingerprints)) > 1:
+        raise FlashPipeError(
+            "The stages were given different batches, but each needs the same one. Pass the data loader through "
+            "accelerator.prepare, use no DistributedSampler, and call set_seed if the data is drawn at random."
+        )

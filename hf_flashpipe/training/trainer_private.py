@@ -1,0 +1,31 @@
+"""The private parts of the Trainer that we override."""
+
+from typing import Any
+
+from transformers import Trainer
+from transformers.training_args import ParallelMode
+
+
+class LogsWithoutWaiting(Trainer):
+    """To log, the Trainer averages the loss over all ranks, which would stall a pipeline that doesn't flush.
+
+    Every rank has the same loss already.
+    """
+
+    _logging_alone = False
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if not self.control.should_log or self.control.should_evaluate or self.control.should_save:
+            return super()._maybe_log_save_evaluate(*args, **kwargs)
+        stock = type(self.args)
+        self.args.__class__ = type(stock.__name__, (stock,), {"parallel_mode": ParallelMode.NOT_DISTRIBUTED})
+        self._logging_alone = True
+        try:
+            return super()._maybe_log_save_evaluate(*args, **kwargs)
+        finally:
+            self.args.__class__, self._logging_alone = stock, False
+
+    def store_flos(self) -> None:
+        """Its sum over the ranks waits for the next save or the end."""
+        if not self._logging_alone:
+            super().store_flos()

@@ -1,0 +1,60 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from hf_flashpipe.runtime.linear import WeightGradientRouter
+from hf_flashpipe.runtime.recompute import checkpointed
+
+INPUT = torch.randn(2, 7, 6, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def models():
+    torch.manual_seed(0)
+    shared = nn.Linear(4, 4, bias=False)
+    stock = nn.Sequential(nn.Linear(6, 4), nn.ReLU(inplace=True), shared, nn.Tanh(), shared)
+    routed, router = copy.deepcopy(stock), WeightGradientRouter()
+    router.take_over(routed)
+    return stock, routed, router
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def flops(work):
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_gradients_are_added_in_place_and_equal_autograd_s(autocast, models):
+    stock, routed, _ = models
+    places = set()
+    for _ in range(2):
+        for model in (stock, routed):
+            with torch.autocast("cpu", enabled=autocast, cache_enabled=False):
+                output = model(INPUT)
+            output.square().sum().backward()
+        places.add(routed[0].weight.grad.data_ptr())
+    torch.testing.assert_close(gradients(routed), gradients(stock))
+    assert len(places) == 1
+
+
+@pytest.mark.parametrize("run", [lambda model, input: model(input), checkpointed], ids=["kept", "checkpointed"])
+def test_the_two_halves_of_a_split_backward_add_up_to_one_backward(run, models):
+    stock, routed, router = models
+    whole, put_off = flops(run(stock, INPUT).sum().backward), []
+    with router.routing(put_off.append):
+        first_half = flops(run(routed, INPUT).sum().backward)
+    assert routed[0].weight.grad is None
+
+    weight_flops = 2 * 14 * (6 * 4 + 2 * 4 * 4)
+    assert flops(lambda: [gradient.compute() for gradient in put_off]) == weight_flops == whole - first_half
+    for gradient in put_off:
+        gradient.accumulate()
+    torch.testing.assert_close(gradients(routed), gradients(stock))
