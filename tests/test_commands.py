@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 from hf_flashpipe import cli, flash_attention
 from tests.ranks import LOOPBACK, free_port
 from tests.tiny import tiny_config
+from tests.training.runs import read_lines
 
 ROOT, BIN = Path(__file__).parents[1], Path(sys.executable).parent
 
@@ -35,10 +36,6 @@ def run(*command, cwd):
 def launch(*options, overrides=(), cwd):
     launcher = [BIN / "accelerate", "launch", *options, "--num_processes", 2, "--main_process_port", free_port()]
     return run(*launcher, ROOT / "scripts/finetune.py", "recipe.yaml", *overrides, cwd=cwd)
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 @pytest.fixture

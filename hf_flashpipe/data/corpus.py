@@ -41,6 +41,11 @@ class Part:
     tokens: Dataset  # encoding.FEATURES
     left_out: tuple[str, ...]  # a sentence for each cause
 
+    def special_tokens(self, tokenizer: Any) -> list[int]:
+        """Those in the first rows, which show all that a template adds."""
+        used = {token for ids in self.tokens[:_ROWS_PER_BATCH]["input_ids"] for token in ids}
+        return sorted(used & set(tokenizer.added_tokens_decoder))
+
     def column(self, name: str) -> np.ndarray:
         return _column(self.tokens, name)
 

@@ -12,7 +12,7 @@ _OPEN, _CLOSE = "⟦", "⟧"
 
 
 def summarise(corpus: Corpus) -> str:
-    lines = [f"{label}: {part.name}, as {part.format}: {_sizes(part)}" for label, part in corpus.parts.items()]
+    lines = [f"{label}: {part.name}, as {part.format}: {describe_sizes(part)}" for label, part in corpus.parts.items()]
     if corpus.template is not None:
         lines.append(f"Chats are rendered with {corpus.template}.")
     return "\n".join(lines + [f"Warning: {warning}" for warning in corpus.warnings])
@@ -37,7 +37,7 @@ def mark_trained(row: dict[str, Any], tokenizer: Any) -> str:
     return "".join(marked)
 
 
-def _sizes(part: Part) -> str:
+def describe_sizes(part: Part) -> str:
     lengths, uncut = part.column("length"), part.column("uncut_length")
     median, most = np.percentile(uncut, [50, 95], method="nearest")
     return (

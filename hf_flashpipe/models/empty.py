@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.models.slow_bfloat16 import multiply_in_float32
 
 
 def build_empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
@@ -16,6 +17,7 @@ def build_empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, attn_implementation=NAME)
     model.tie_weights()  # each assignment above made a new parameter
+    multiply_in_float32(model)
     return model.eval()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError, safe_open
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
@@ -85,10 +86,8 @@ class Checkpoint:
         try:
             stored, _ = PreTrainedConfig.get_config_dict(self.name, **self._hub_options)
         except (OSError, ValueError) as error:
-            raise FlashPipeError(
-                f"Can't read the model {self.name}. Give a folder with a config.json, or a hub name that you have "
-                f"access to. The cause: {' '.join(str(error).split())}"
-            ) from error
+            advice = "Give a folder with a config.json, or a hub name that you have access to"
+            raise self._unreadable(error, advice) from error
         if not stored:
             raise FlashPipeError(f"{self.name} has no config.json. Give a folder that save_pretrained wrote.")
         # Before AutoConfig, which would offer to run an unknown architecture's remote code.
@@ -101,8 +100,20 @@ class Checkpoint:
     def _find(self, file: str) -> str | None:
         """The file's local path, after downloading it if need be, or None if the checkpoint has no such file."""
         if file not in self._paths:
-            self._paths[file] = find_file(self.name, file, **self._hub_options)
+            try:
+                self._paths[file] = find_file(self.name, file, **self._hub_options)
+            except OSError as error:
+                raise self._unreadable(error, f"Check the connection and the free space for {file}") from error
         return self._paths[file]
+
+    def _unreadable(self, error: Exception, advice: str) -> FlashPipeError:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            return FlashPipeError(
+                f"{self.name} is gated, and you have no access yet. Accept its licence at "
+                f"https://huggingface.co/{self.name} and wait for the approval. Then run `hf auth login`, or set "
+                "HF_TOKEN, on every machine. A fine-grained token must allow reading gated repositories."
+            )
+        return FlashPipeError(f"Can't read the model {self.name}. {advice}. The cause: {' '.join(str(error).split())}")
 
     def _files_by_tensor(self) -> dict[str, str]:
         if self._find(SAFE_WEIGHTS_NAME) is not None:

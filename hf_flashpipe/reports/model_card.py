@@ -1,54 +1,94 @@
-"""The model card of a finished run."""
+"""The model card of a run."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.reports.loss_curve import Curve, draw_losses
 from hf_flashpipe.reports.plan_table import format_plan
 
-_PACKAGES = ("hf_flashpipe", "torch", "transformers", "accelerate")
+_PACKAGES = ("hf_flashpipe", "torch", "transformers", "accelerate", "datasets")
+_PICTURE = "loss.svg"
+_LOSS_ROWS = 12
 
 
-def write_model_card(
-    folder: Path, *, base_model: str, settings: Mapping[str, object], plan: Plan, log: Sequence[Mapping[str, Any]]
-) -> None:
-    """`log` is the Trainer's history. Cards get published, so a local model is named without its path."""
-    is_local = Path(base_model).is_dir()
-    name = Path(base_model).resolve().name if is_local else base_model
+@dataclass(frozen=True)
+class Run:
+    """What a card tells. Cards get published, so nothing here should hold a local path or a secret."""
+
+    base_model: str
+    is_on_hub: bool
+    kind: str  # "full", "adapter" or "merged"
+    data: Sequence[str]  # a sentence each
+    settings: Mapping[str, object]
+    plan: Plan
+    recipe: Mapping[str, Any]
+    command: str  # that runs the recipe, saved as recipe.yaml
+    hub_datasets: Sequence[str] = ()
+    log: Sequence[Mapping[str, Any]] = field(default_factory=list)  # the Trainer's history
+    notice: str | None = None  # stands above all else
+
+
+def write_model_card(folder: Path, run: Run) -> None:
+    is_lora = run.kind != "full"
     metadata = ModelCardData(
-        base_model=None if is_local else name,
-        library_name="transformers",
+        base_model=run.base_model if run.is_on_hub else None,
+        base_model_relation=("adapter" if run.kind == "adapter" else "finetune") if run.is_on_hub else None,
+        datasets=list(run.hub_datasets) or None,
+        library_name="peft" if run.kind == "adapter" else "transformers",
         pipeline_tag="text-generation",
-        tags=["flashpipe"],
+        tags=["flashpipe", "sft", *["lora"] * is_lora],
     )
-    losses = [
-        (f"{label}, step {entry['step']}", f"{entry[key]:.4f}")
-        for key, label in (("loss", "training"), ("eval_loss", "held out"))
-        for entry in _first_and_last([entry for entry in log if key in entry])
-    ]
+    package, loader = ("peft", "AutoPeftModel") if run.kind == "adapter" else ("transformers", "AutoModel")
+    recipe = yaml.safe_dump(dict(run.recipe), sort_keys=False, allow_unicode=True)
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {name}, fine-tuned",
-        "Trained with hf_flashpipe.",
+        f"# {run.base_model}, fine-tuned{' with LoRA' * is_lora}",
+        *([f"> {run.notice}"] if run.notice else []),
+        "Supervised fine-tuning in pipeline stages, with hf_flashpipe. The terms of the base model and the data apply.",
+        f"```python\nfrom {package} import {loader}ForCausalLM\n\n"
+        f'model = {loader}ForCausalLM.from_pretrained("path/to/this/folder")\n```',
+        "## Data",
+        "\n".join(f"- {sentence}" for sentence in run.data),
         "## Settings",
-        _table(("setting", "value"), list(settings.items())),
+        _table(("setting", "value"), list(run.settings.items())),
         "## Plan",
-        format_plan(plan),
-        "## Loss",
-        _table(("data", "loss"), losses),
+        format_plan(run.plan),
+        *_loss_section(folder, run.log),
         "## Versions",
-        ", ".join(f"{package} {version(package)}" for package in _PACKAGES),
+        ", ".join(f"{package} {version(package)}" for package in (*_PACKAGES, *["peft"] * is_lora)),
+        "## To repeat it",
+        "Save this as `recipe.yaml`. Absolute paths are cut to their last part, so put those files beside it.",
+        f"```yaml\n{recipe}```",
+        f"```sh\n{run.command}\n```",
     ]
     ModelCard("\n\n".join(sections) + "\n").save(folder / "README.md")
 
 
-def _first_and_last(entries: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    return entries[:1] + entries[1:][-1:]
+def _loss_section(folder: Path, log: Sequence[Mapping[str, Any]]) -> list[str]:
+    curves: dict[str, Curve] = {
+        name: [(entry["step"], entry[key]) for entry in log if key in entry]
+        for name, key in (("training", "loss"), ("held-out", "eval_loss"))
+    }
+    if (picture := draw_losses(curves)) is None:
+        return []
+    (folder / _PICTURE).write_text(picture, "utf-8")
+    losses = {name: dict(curve) for name, curve in curves.items() if curve}
+    steps = sorted({step for curve in losses.values() for step in _spread(list(curve))})
+    rows = [(step, *(f"{curve[step]:.4f}" if step in curve else "" for curve in losses.values())) for step in steps]
+    return ["## Loss", f"![The loss by step]({_PICTURE})", _table(("step", *losses), rows)]
 
 
-def _table(header: tuple[str, str], rows: Sequence[tuple[str, object]]) -> str:
-    return "\n".join(f"| {left} | {right} |" for left, right in [header, ("---", "---"), *rows])
+def _spread(steps: list[int]) -> list[int]:
+    """The first, the last, and a few evenly between."""
+    return [steps[round(row * (len(steps) - 1) / (_LOSS_ROWS - 1))] for row in range(_LOSS_ROWS)]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])

@@ -12,6 +12,7 @@ from hf_flashpipe.data.shipping_orders import shipping_orders
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.training.launch import default_processes, launch
 from hf_flashpipe.training.recipe import Recipe, apply_overrides
+from hf_flashpipe.training.results import refuse_to_overwrite
 
 _FOLDER = Path("outputs/demo")
 _TRAIN_ROWS, _EVAL_ROWS, _SHOWN_ROWS = 480, 32, 2
@@ -22,6 +23,7 @@ def run_demo(overrides: list[str], processes: int | None) -> int:
     content = apply_overrides(_recipe(folder), overrides)  # again, so that the data moves with an overridden folder
     recipe = Recipe.from_mapping(content)
 
+    refuse_to_overwrite(folder, recipe)  # before the data is written beside that result
     orders = shipping_orders(_TRAIN_ROWS + _EVAL_ROWS)
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in (("train", orders[:_TRAIN_ROWS]), ("eval", orders[_TRAIN_ROWS:])):
@@ -43,6 +45,7 @@ def _recipe(folder: Path) -> dict[str, Any]:
     return {
         "model": "HuggingFaceTB/SmolLM2-135M",
         "data": {"train": str(folder / "train.jsonl"), "eval": str(folder / "eval.jsonl")},
+        "overwrite": folder == _FOLDER,  # the demo's own folder, so that it can be run again
         "training": {
             "output_dir": str(folder),
             "per_device_train_batch_size": 16,

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,23 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.corpus import Corpus, load_corpus
 from hf_flashpipe.data.padding import pad_rows
 from hf_flashpipe.data.preview import summarise
 from hf_flashpipe.data.tokenizer import load_tokenizer
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.loading import Checkpoint
+from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.reports.model_card import write_model_card
+from hf_flashpipe.training import results
+from hf_flashpipe.training.cards import describe_run
 from hf_flashpipe.training.metrics import MetricsWriter
-from hf_flashpipe.training.pipeline import Pipeline
 from hf_flashpipe.training.planning import fixed_plan
 from hf_flashpipe.training.processes import launched_processes, prepare_launch
 from hf_flashpipe.training.recipe import Recipe
+from hf_flashpipe.training.stages import load_stage
 from hf_flashpipe.training.trainer import FlashPipeTrainer
+from hf_flashpipe.training.trainer_options import refuse_unsupported_options
 
 _SECONDS_FOR_FIRST_RANK = 30
 
@@ -32,38 +37,63 @@ def finetune(recipe: Recipe) -> None:
     """Everything that can be checked is checked before a weight is read."""
     prepare_launch(recipe.flashpipe, use_cpu=recipe.training.get("use_cpu", False))
     args, folder = recipe.training_arguments(), Path(recipe.training["output_dir"])
+    results.refuse_to_overwrite(folder, recipe)
+    refuse_unsupported_options(args, {})
     config = Checkpoint(recipe.model).config
     fixed_plan(recipe.flashpipe, config.num_hidden_layers, launched_processes())
+    if recipe.lora:
+        recipe.lora.check(config)
     tokenizer = load_tokenizer(recipe.model)
     corpus = load_corpus(recipe.data, tokenizer, config.vocab_size)
-    tokens = {name: part.tokens for name, part in corpus.parts.items()}
     _make_folder(folder)
     if args.should_save:
         print(summarise(corpus), flush=True)
 
     trainer = FlashPipeTrainer(
-        recipe.model,
+        _load_model(recipe, args, corpus, tokenizer),
         args,
         data_collator=pad_rows,
-        train_dataset=tokens["train"],
-        eval_dataset=tokens.get("eval"),
+        train_dataset=corpus.parts["train"].tokens,
+        eval_dataset=corpus.parts["eval"].tokens if "eval" in corpus.parts else None,
         processing_class=tokenizer,
         flashpipe=recipe.flashpipe,
     )
-    _stop_generating_at(trainer.model.generation_config, corpus.end_token_ids)
     if args.should_save:
+        results.remove_other_checkpoints(folder, recipe)
         metrics = MetricsWriter(folder)
         trainer.add_callback(metrics)
         trainer.model.register_forward_pre_hook(metrics.count_tokens, with_kwargs=True)
-    trainer.train()
-    trainer.save_model()
+    trainer.train(args.resume_from_checkpoint)
+    trainer.save_model(str(folder / results.MERGED_ADAPTER if recipe.kind == "merged" else folder))
 
     evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
-    if "eval" in tokens and trainer.state.global_step not in evaluated:
+    if "eval" in corpus.parts and trainer.state.global_step not in evaluated:
         trainer.evaluate()
+    run = describe_run(recipe, corpus, trainer)
+    if recipe.kind == "merged":
+        trainer.model = trainer.model.merge_and_unload()
+        trainer.save_model()
     if args.should_save:
-        _write_card(recipe, args, trainer, folder)
-        print(f"Saved the model to {folder}", flush=True)
+        if recipe.kind == "adapter":  # PEFT leaves it to the base model, which may not stop where the template does
+            trainer.model.generation_config.save_pretrained(folder)
+        results.remove_other_weights(folder, recipe)
+        write_model_card(folder, run)
+        print(f"Saved the {'adapter' if recipe.kind == 'adapter' else 'model'} to {folder}", flush=True)
+
+
+def _load_model(recipe: Recipe, args: TrainingArguments, corpus: Corpus, tokenizer: Any) -> Any:
+    rows, lora = corpus.parts["train"], recipe.lora
+    lengths = rows.column("length")
+    labelled_share = float(rows.column("trained").sum() / lengths.sum())
+    workload = Workload(args.per_device_train_batch_size, round(float(lengths.mean())), labelled_share)
+    dtype = torch.bfloat16 if lora and args.bf16 else torch.float32
+    model = load_stage(recipe.model, args, recipe.flashpipe, workload, lora.config() if lora else None, dtype=dtype)
+    _stop_generating_at(model.generation_config, corpus.end_token_ids)
+    if lora and args.process_index == 0:  # which holds the embedding
+        warning = lora.untrained_tokens_warning(model, tokenizer, rows.special_tokens(tokenizer))
+        if warning is not None:
+            warnings.warn(warning, stacklevel=1)
+    return model
 
 
 def _stop_generating_at(generation: Any, tokens: list[int]) -> None:
@@ -79,24 +109,6 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise FlashPipeError(f"Can't create training.output_dir {folder}: {error.strerror}. Choose another.") from error
-
-
-def _write_card(recipe: Recipe, args: TrainingArguments, trainer: FlashPipeTrainer, folder: Path) -> None:
-    data, pipeline = recipe.data, Pipeline.of(trainer.model)
-    assert pipeline is not None
-    device = torch.cuda.get_device_name() if args.device.type == "cuda" else "CPU process"
-    settings = {
-        "training data": Path(data.train).name,
-        "held-out data": Path(data.eval).name if data.eval else "none",
-        "longest row": f"{data.max_length} tokens",
-        "steps": trainer.state.global_step,
-        "rows per step": trainer.get_total_train_batch_size(args),
-        "learning rate": args.learning_rate,
-        "precision": "bf16 mixed" if pipeline.autocast_dtype else "float32",
-        "devices": f"{args.world_size} x {device}",
-    }
-    log = trainer.state.log_history
-    write_model_card(folder, base_model=recipe.model, settings=settings, plan=pipeline.plan, log=log)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

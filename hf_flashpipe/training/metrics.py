@@ -22,8 +22,11 @@ class MetricsWriter(TrainerCallback):
             self._tokens += int(batch["attention_mask"].sum())
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.training_file.write_text("")
-        self.evaluation_file.unlink(missing_ok=True)
+        self.training_file.write_text(_lines_up_to(self.training_file, state.global_step), "utf-8")
+        if evaluations := _lines_up_to(self.evaluation_file, state.global_step):
+            self.evaluation_file.write_text(evaluations, "utf-8")
+        else:
+            self.evaluation_file.unlink(missing_ok=True)
         self._since = time.perf_counter()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -35,6 +38,12 @@ class MetricsWriter(TrainerCallback):
             now = time.perf_counter()
             _append(self.training_file, {**logs, "tokens": self._tokens, "seconds": round(now - self._since, 4)})
             self._tokens, self._since = 0, now
+
+
+def _lines_up_to(path: Path, step: int) -> str:
+    """What a run that resumes at `step` keeps. The run that was killed may have left half a line."""
+    lines = path.read_text("utf-8").splitlines(keepends=True) if step and path.exists() else []
+    return "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step)
 
 
 def _append(path: Path, line: dict[str, Any]) -> None:

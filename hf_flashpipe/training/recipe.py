@@ -11,8 +11,11 @@ from transformers import TrainingArguments
 
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.errors import FlashPipeError, refuse_unknown_keys
+from hf_flashpipe.training.lora import LoraSettings
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.yaml_files import as_mapping, parse_yaml, read_mapping
+
+_KEYS = ("model", "data", "lora", "flashpipe", "training", "overwrite")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Recipe:
     data: DataSettings
     flashpipe: FlashPipePlugin
     training: dict[str, Any]  # building TrainingArguments joins the processes, so that waits until all is checked
+    lora: LoraSettings | None
+    overwrite: bool
+    content: dict[str, Any]  # as it was written
 
     @classmethod
     def from_file(cls, path: str, overrides: Sequence[str] = ()) -> Self:
@@ -28,9 +34,7 @@ class Recipe:
 
     @classmethod
     def from_mapping(cls, content: dict[str, Any]) -> Self:
-        if "lora" in content:
-            raise FlashPipeError("This release's recipes have no lora section. Pass a PEFT model to FlashPipeTrainer.")
-        refuse_unknown_keys(content, [field.name for field in dataclasses.fields(cls)])
+        refuse_unknown_keys(content, _KEYS)
         data = _checked_section(content, "data", DataSettings)
         training = _checked_section(content, "training", TrainingArguments)
         for key, value, meaning in (
@@ -47,7 +51,14 @@ class Recipe:
             )
         section = content.get("flashpipe")
         plugin = FlashPipePlugin.or_default(None) if section is None else FlashPipePlugin.from_section(section)
-        return cls(content["model"], settings, plugin, training)
+        lora = None if content.get("lora") is None else LoraSettings.from_section(as_mapping(content["lora"], "lora"))
+        overwrite = _checked_value("overwrite", content.get("overwrite", False), bool)
+        return cls(content["model"], settings, plugin, training, lora, bool(overwrite), content)
+
+    @property
+    def kind(self) -> str:
+        """What the result is: "full", "adapter" or "merged"."""
+        return "full" if self.lora is None else "merged" if self.lora.merge else "adapter"
 
     def training_arguments(self) -> TrainingArguments:
         defaults = {
@@ -55,7 +66,8 @@ class Recipe:
             "save_strategy": "steps" if "save_steps" in self.training else "no",
             "save_only_model": True,
             "eval_strategy": "steps" if "eval_steps" in self.training and self.data.eval else "no",
-            "eval_on_start": self.data.eval is not None,
+            "eval_on_start": self.data.eval is not None and not self.training.get("resume_from_checkpoint"),
+            "bf16": self.lora is not None,
             "use_cpu": not torch.cuda.is_available(),
             "dataloader_pin_memory": torch.cuda.is_available(),
             "use_cache": True,  # the Trainer writes this into the saved config
@@ -84,7 +96,9 @@ def apply_overrides(content: dict[str, Any], overrides: Sequence[str]) -> dict[s
 
 def _checked_section(content: dict[str, Any], section: str, schema: type) -> dict[str, Any]:
     values = as_mapping(content.get(section), section)
-    annotations = {field.name: field.type for field in dataclasses.fields(schema) if field.init}
+    annotations: dict[str, object] = {field.name: field.type for field in dataclasses.fields(schema) if field.init}
+    if "resume_from_checkpoint" in annotations:
+        annotations["resume_from_checkpoint"] = str | bool | None  # true means the latest
     refuse_unknown_keys(values, annotations, section)
     return {key: _checked_value(f"{section}.{key}", value, annotations[key]) for key, value in values.items()}
 
