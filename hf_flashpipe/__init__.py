@@ -13,12 +13,18 @@ from hf_flashpipe.models.attention import register_attention
 if TYPE_CHECKING:
     from hf_flashpipe.training.accelerator import FlashPipeAccelerator
     from hf_flashpipe.training.plugin import FlashPipePlugin
+    from hf_flashpipe.training.sft_trainer import FlashPipeSFTTrainer as FlashPipeSFTTrainer
     from hf_flashpipe.training.trainer import FlashPipeTrainer
 
 __all__ = ["FlashPipeAccelerator", "FlashPipeError", "FlashPipePlugin", "FlashPipeTrainer", "flash_attention"]
 
 # Imported on first use, so that those who want only the attention don't load the training stack.
-_TRAINING_MODULES = {"FlashPipeAccelerator": "accelerator", "FlashPipePlugin": "plugin", "FlashPipeTrainer": "trainer"}
+_TRAINING_MODULES = {
+    "FlashPipeAccelerator": "accelerator",
+    "FlashPipePlugin": "plugin",
+    "FlashPipeTrainer": "trainer",
+    "FlashPipeSFTTrainer": "sft_trainer",  # not in __all__, as TRL is optional
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,118 @@
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig, PromptTuningConfig
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeSFTTrainer
+from hf_flashpipe.data.chat_templates import DEFAULT_TEMPLATE
+from tests.data.marked import chat, pair
+from tests.tiny import relative_error, tiny_tokenizer
+
+WORDS = [("word " * (1 + 7 * row % 5) + str(row), "answer"[: 1 + row % 6]) for row in range(16)]
+ROWS = {
+    "pairs": [pair(*words) for words in WORDS],
+    "text": [{"text": " ".join(words)} for words in WORDS],
+    "chats": [chat(*words) for words in WORDS],
+}
+
+
+class Steps(TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_step_end(self, args, state, control, **_):
+        self.seen.append(state.global_step)
+
+
+def script(source, target, *, pipeline, rows, lora=False, whole=False, **options):
+    """A TRL script, in which a pipeline changes the class and adds one argument."""
+    args = SFTConfig(
+        target,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        max_steps=3,
+        optim="sgd",
+        learning_rate=0.3,
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=2,
+        save_strategy="no",
+        max_length=64,
+        bf16=False,
+        use_cpu=True,
+        disable_tqdm=True,
+        **options,
+    )
+    tokenizer, steps = tiny_tokenizer(), Steps()
+    tokenizer.chat_template = DEFAULT_TEMPLATE
+    trainer = (FlashPipeSFTTrainer if pipeline else SFTTrainer)(
+        AutoModelForCausalLM.from_pretrained(source) if whole else str(source),
+        args,
+        train_dataset=Dataset.from_list(ROWS[rows]),
+        eval_dataset=Dataset.from_list(ROWS[rows][:5]),
+        processing_class=tokenizer,
+        peft_config=LoraConfig(r=4, target_modules="all-linear") if lora else None,
+        callbacks=[steps],
+        **{"flashpipe": FlashPipePlugin(partition="even")} if pipeline else {},
+    )
+    trainer.train()
+    trainer.save_model()
+    keys = ("step", "loss", "grad_norm", "learning_rate", "eval_loss")
+    return [{key: entry[key] for key in keys if key in entry} for entry in trainer.state.log_history], steps.seen
+
+
+def saved_tensors(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rows": "pairs"},
+        {"rows": "text", "packing": True, "lora": True},
+        {"rows": "pairs", "packing": True, "lora": True, "whole": True},
+        {"rows": "text", "packing": True, "packing_strategy": "wrapped", "whole": True},
+        {"rows": "chats", "assistant_only_loss": True},
+    ],
+    ids=str,
+)
+def test_it_logs_and_saves_what_sft_trainer_does(options, ranks, checkpoints, tmp_path):
+    [(expected, _)] = ranks(1).run(script, checkpoints[True], tmp_path / "stock", pipeline=False, **options)
+    for log, steps in ranks(2).run(script, checkpoints[True], tmp_path / "ours", pipeline=True, **options):
+        assert log == [pytest.approx(entry, rel=1e-5) for entry in expected] and steps == [1, 2, 3]
+    ours, stock = saved_tensors(tmp_path / "ours"), saved_tensors(tmp_path / "stock")
+    assert ours.keys() == stock.keys() and max(relative_error(ours[name], stock[name]) for name in stock) <= 1e-5
+
+
+def loaded_by_name(source, target):
+    args = SFTConfig(target, use_cpu=True, model_init_kwargs={"dtype": "bfloat16"}, max_steps=1, disable_tqdm=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.PreTrainedModel.from_pretrained", lambda *_, **__: pytest.fail("loaded whole"))
+        trainer = FlashPipeSFTTrainer(
+            source, args, train_dataset=Dataset.from_list(ROWS["text"]), peft_config=LoraConfig()
+        )
+    assert trainer.train().training_loss > 0
+    return {(parameter.requires_grad, parameter.dtype) for parameter in trainer.model.parameters()}
+
+
+def test_with_trls_defaults_and_a_name_each_rank_reads_its_own_part(ranks, checkpoints, tmp_path):
+    expected = {(True, torch.float32), (False, torch.bfloat16)}
+    assert ranks(2).run(loaded_by_name, checkpoints[False], tmp_path) == [expected, expected]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "name"),
+    [
+        ({"loss_type": "dft"}, {}, "loss_type"),
+        ({"activation_offloading": True}, {}, "activation_offloading"),
+        ({"metric_for_best_model": "eval_mean_token_accuracy"}, {}, "metric_for_best_model"),
+        ({}, {"compute_metrics": print}, "compute_metrics"),
+        ({}, {"peft_config": PromptTuningConfig(num_virtual_tokens=2)}, "peft_config"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(arguments, keywords, name, tmp_path):
+    with pytest.raises(FlashPipeError, match=f"^{name} is set"):
+        FlashPipeSFTTrainer("never read", SFTConfig(tmp_path, use_cpu=True, bf16=False, **arguments), **keywords)
