@@ -17,9 +17,8 @@ _UNPUBLISHED = ("hub_token", "overwrite", "resume_from_checkpoint")
 _PATHS = ("model", "train", "eval", "chat_template", "partition", "output_dir")
 
 
-def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer) -> Run:
-    args, pipeline = trainer.args, Pipeline.of(trainer.model)
-    assert pipeline is not None
+def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, pipeline: Pipeline) -> Run:
+    args = trainer.args
     data = [
         f"{'Trained' if label == 'train' else 'Evaluated'} on `{part.name if part.is_on_hub else _name(part.name)}`, "
         f"as {part.format}: {describe_sizes(part)}"
@@ -39,7 +38,7 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer) -> R
         "learning rate": f"{args.learning_rate:g}, {getattr(args.lr_scheduler_type, 'value', args.lr_scheduler_type)}",
         "optimizer": getattr(args.optim, "value", args.optim),
         "precision": precision + (", with frozen weights and activations in bf16" if recipe.lora and args.bf16 else ""),
-        "schedule": recipe.flashpipe.schedule,
+        "schedule": pipeline.arrangement.schedule.name,
         "devices": f"{args.world_size} x {device}",
         "seed": args.seed,
     }

@@ -23,6 +23,7 @@ from hf_flashpipe.reports.model_card import write_model_card
 from hf_flashpipe.training import results
 from hf_flashpipe.training.cards import describe_run
 from hf_flashpipe.training.metrics import MetricsWriter
+from hf_flashpipe.training.pipeline import Pipeline
 from hf_flashpipe.training.planning import fixed_plan
 from hf_flashpipe.training.processes import launched_processes, prepare_launch
 from hf_flashpipe.training.recipe import Recipe
@@ -58,18 +59,18 @@ def finetune(recipe: Recipe) -> None:
         processing_class=tokenizer,
         flashpipe=recipe.flashpipe,
     )
+    pipeline = Pipeline.of(trainer.model)
+    assert pipeline is not None
     if args.should_save:
         results.remove_other_checkpoints(folder, recipe)
-        metrics = MetricsWriter(folder)
-        trainer.add_callback(metrics)
-        trainer.model.register_forward_pre_hook(metrics.count_tokens, with_kwargs=True)
+        trainer.add_callback(MetricsWriter(folder, lambda: pipeline.tokens_trained))
     trainer.train(args.resume_from_checkpoint)
     trainer.save_model(str(folder / results.MERGED_ADAPTER if recipe.kind == "merged" else folder))
 
     evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
     if "eval" in corpus.parts and trainer.state.global_step not in evaluated:
         trainer.evaluate()
-    run = describe_run(recipe, corpus, trainer)
+    run = describe_run(recipe, corpus, trainer, pipeline)
     if recipe.kind == "merged":
         trainer.model = trainer.model.merge_and_unload()
         trainer.save_model()

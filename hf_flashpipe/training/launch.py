@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from hf_flashpipe.training import finetune
+from hf_flashpipe.training.arrangement import arrange
 from hf_flashpipe.training.plugin import FlashPipePlugin
 
 # As in configs/accelerate.yaml, --multi_gpu serves CPUs too. Port 0 is any free one.
@@ -19,10 +21,13 @@ _OPTIONS = "--multi_gpu --num_machines 1 --mixed_precision no --dynamo_backend n
 
 def default_processes(plugin: FlashPipePlugin) -> int:
     """What the plugin asks for, else one per GPU, else two on a CPU."""
+    if isinstance(plugin.replicas, list):
+        return sum(plugin.replicas)
     if isinstance(plugin.num_stages, int):
         return plugin.num_stages
     if isinstance(plugin.partition, list):
-        return len(plugin.partition)
+        alone = arrange(replace(plugin, partition="even"), 1)  # some schedules give each process several stages
+        return max(1, len(plugin.partition) // alone.layout.stages)
     return torch.cuda.device_count() or 2
 
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 class MetricsWriter(TrainerCallback):
     """`metrics.jsonl` gets a line per logged step, and `eval_metrics.jsonl` one per evaluation."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, count_tokens: Callable[[], int]) -> None:
+        """`count_tokens` gives those that all pipelines have trained on so far."""
         self.training_file, self.evaluation_file = folder / "metrics.jsonl", folder / "eval_metrics.jsonl"
-        self._tokens = 0
+        self._count_tokens, self._tokens = count_tokens, 0
         self._since = 0.0
-
-    def count_tokens(self, model: Any, args: tuple[Any, ...], batch: dict[str, Any]) -> None:
-        """A forward pre-hook for the model."""
-        if model.training:
-            self._tokens += int(batch["attention_mask"].sum())
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self.training_file.write_text(_lines_up_to(self.training_file, state.global_step), "utf-8")
@@ -27,7 +24,7 @@ class MetricsWriter(TrainerCallback):
             self.evaluation_file.write_text(evaluations, "utf-8")
         else:
             self.evaluation_file.unlink(missing_ok=True)
-        self._since = time.perf_counter()
+        self._tokens, self._since = self._count_tokens(), time.perf_counter()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = {"step": state.global_step, **kwargs["logs"]}
@@ -35,9 +32,10 @@ class MetricsWriter(TrainerCallback):
             self._since += logs["eval_runtime"]  # so that tokens over seconds is the training speed
             _append(self.evaluation_file, logs)
         elif "loss" in logs:
-            now = time.perf_counter()
-            _append(self.training_file, {**logs, "tokens": self._tokens, "seconds": round(now - self._since, 4)})
-            self._tokens, self._since = 0, now
+            now, tokens = time.perf_counter(), self._count_tokens()
+            since_last = {"tokens": tokens - self._tokens, "seconds": round(now - self._since, 4)}
+            _append(self.training_file, logs | since_last)
+            self._tokens, self._since = tokens, now
 
 
 def _lines_up_to(path: Path, step: int) -> str:

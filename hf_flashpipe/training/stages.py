@@ -28,5 +28,5 @@ def load_stage(
 ) -> Any:
     """Collective. `options` are `from_pretrained`'s keywords."""
     cutter = Cutter(plugin, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
-    model = cutter.load(name, **options).stage.model
+    model = cutter.load(name, **options).model
     return model if peft_config is None else add_adapters(model, peft_config, args.seed)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.adapters import add_adapters
 from hf_flashpipe.models.untrained_tokens import find_untrained
-from hf_flashpipe.schedules.orders import SCHEDULES
+from hf_flashpipe.schedules.catalogue import SCHEDULES
 from hf_flashpipe.training.finetune import finetune
 from tests.data.marked import chat, write_jsonl
 from tests.tiny import LAYERS, VOCABULARY, assert_same_weights, ragged_batch, tiny_model, tiny_tokenizer

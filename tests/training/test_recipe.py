@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin
+from hf_flashpipe.training.launch import default_processes
 from hf_flashpipe.training.recipe import Recipe
 
 RECIPE = """
@@ -71,6 +72,19 @@ def test_a_script_finds_the_plugin_through_the_environment(recipe, monkeypatch):
     assert FlashPipePlugin.or_default(None) == FlashPipePlugin()
     monkeypatch.setenv("FLASHPIPE_CONFIG", str(recipe))
     assert FlashPipePlugin.or_default(None) == FlashPipePlugin.from_yaml(recipe) == FlashPipePlugin(num_stages=2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "processes"),
+    [
+        ({"num_stages": 3}, 3),
+        ({"replicas": [3, 1]}, 4),
+        ({"partition": [2, 2, 1]}, 3),
+        ({"partition": [2, 1, 1, 1, 1, 1], "schedule": "interleaved"}, 3),
+    ],
+)
+def test_a_launch_starts_the_processes_that_the_recipe_needs(fields, processes):
+    assert default_processes(FlashPipePlugin(**fields)) == processes
 
 
 def test_the_shipped_recipes_are_valid():

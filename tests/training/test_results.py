@@ -68,8 +68,13 @@ def test_overwriting_leaves_nothing_that_would_be_loaded_in_place_of_the_new_res
 
 def test_a_resumed_run_keeps_the_metrics_up_to_its_checkpoint(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n{"st')
-    MetricsWriter(tmp_path).on_train_begin(None, TrainerState(global_step=2), None)
+    MetricsWriter(tmp_path, lambda: 0).on_train_begin(None, TrainerState(global_step=2), None)
     assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1}, {"step": 2}]
+
+
+def test_the_metrics_count_the_tokens_of_all_replicas(ranks, checkpoints, tmp_path):
+    out = run_on(ranks(2), tmp_path, checkpoints[True], "flashpipe.num_stages=1", "training.max_steps=2")
+    assert [line["tokens"] for line in read_lines(out / "metrics.jsonl")] == [2 * 4 * 12] * 2
 
 
 def test_the_card_tells_of_the_run_and_its_recipe_repeats_it(ranks, checkpoints, tmp_path):
