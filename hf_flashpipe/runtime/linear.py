@@ -6,6 +6,7 @@ schedule. Either way each matrix product is computed once.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -37,11 +38,12 @@ class WeightGradient:
 
 # Takes a weight gradient as the backward reaches it. What it returns, if anything, autograd adds to `.grad`.
 Route = Callable[[WeightGradient], Tensor | None]
+_AT_ONCE: Route = operator.methodcaller("accumulate")
 
 
 class WeightGradientRouter:
     def __init__(self) -> None:
-        self.route: Route = WeightGradient.accumulate
+        self.route = _AT_ONCE
 
     def take_over(self, model: nn.Module) -> None:
         for module in model.modules():
@@ -56,7 +58,7 @@ class WeightGradientRouter:
         try:
             yield
         finally:
-            self.route = WeightGradient.accumulate
+            self.route = _AT_ONCE
 
     def _forward(self, linear: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         if not (linear.weight.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():

@@ -1,0 +1,71 @@
+"""Each schedule's idle time beside theory, and GPipe's speed-ups beside the published ones. All are emulated."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from benchmarks.measure import print_row
+from benchmarks.processes import run_on_processes
+from benchmarks.sleeping_stages import step_seconds
+from hf_flashpipe.runtime.ranks import own_rank
+from hf_flashpipe.schedules.catalogue import DEFAULT_CHUNKS, SCHEDULES
+
+# Huang et al., 2019, table 2: Transformer-48 with 32 micro-batches, over two stages with one.
+_PUBLISHED_SPEED_UPS = {2: 1.8, 4: 3.4, 8: 6.3}
+_GPIPE_MICROBATCHES = 32
+_IDLE_WIDTHS, _SPEED_UP_WIDTHS = (6, 24, 13, 6, 6), (6, 9, 6, 8, 21)
+
+
+def idle_in_theory(name: str, stages: int, microbatches: int) -> float:
+    """The share of the time, if the forward and each half of the backward take equally long."""
+    if name == "naive":
+        return (stages - 1) / stages
+    if not SCHEDULES[name].flushes:
+        return 0
+    shrink = {"interleaved": DEFAULT_CHUNKS, "zero_bubble": 3, "zero_bubble_v": 6}.get(name, 1)
+    return (stages - 1) / (shrink * microbatches + stages - 1)
+
+
+def _print_idle_time(microbatches: int, seconds: float) -> None:
+    stages = dist.get_world_size()
+    for name, vertical_sync in [*((name, False) for name in SCHEDULES), ("pipedream", True)]:
+        count = 1 if name in ("naive", "pipedream") else microbatches
+        steps = 3 * microbatches // count if name != "naive" else 3
+        idle = 1 - 3 * seconds * count / step_seconds(name, count, seconds, steps=steps, vertical_sync=vertical_sync)
+        if own_rank() == 0:
+            label = f"{name}, vertical sync" if vertical_sync else name
+            print_row([stages, label, count, f"{idle:.1%}", f"{idle_in_theory(name, stages, count):.1%}"], _IDLE_WIDTHS)
+
+
+def _print_speed_up(model_seconds: float) -> None:
+    """One micro-batch passes through the stages in turn, so its time is the same on any number of them."""
+    stages, count = dist.get_world_size(), _GPIPE_MICROBATCHES
+    baseline = step_seconds("gpipe", 1, model_seconds / stages, steps=1)
+    ours = (step_seconds("gpipe", count, model_seconds / stages / count, steps=1, recompute=r) for r in (False, True))
+    speed_ups = [f"{baseline / seconds:.2f}" for seconds in ours]
+    if own_rank() == 0:
+        theory = f"{stages * count / (count + stages - 1):.2f}"
+        print_row([stages, _PUBLISHED_SPEED_UPS.get(stages, "none"), theory, *speed_ups], _SPEED_UP_WIDTHS)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stages", type=int, nargs="+", default=[2, 4, 8])
+    parser.add_argument("--microbatches", type=int, default=16)
+    parser.add_argument("--ms", type=float, default=30, help="of one stage's forward; its backward takes twice that")
+    arguments = parser.parse_args(argv)
+    seconds = arguments.ms / 1000
+
+    print("Emulated: the real executor and transport, on stages that sleep. PipeDream is in its steady state.")
+    print_row(("stages", "schedule", "micro-batches", "idle", "theory"), _IDLE_WIDTHS)
+    for stages in arguments.stages:
+        run_on_processes(stages, _print_idle_time, arguments.microbatches, seconds)
+    print(f"\nEmulated: GPipe's speed-up with {_GPIPE_MICROBATCHES} micro-batches, over one.")
+    print_row(("stages", "published", "theory", "ours", "ours, re-materialised"), _SPEED_UP_WIDTHS)
+    for stages in arguments.stages:
+        run_on_processes(stages, _print_speed_up, seconds * 2 * _GPIPE_MICROBATCHES)
+
+
+if __name__ == "__main__":
+    main()
