@@ -7,12 +7,16 @@ from transformers import PreTrainedConfig
 
 from hf_flashpipe.errors import FlashPipeError
 
-# Each is an embedding, a chain of layers, a norm and a linear head, with nothing else between them.
+# Each is an embedding, a chain of layers, a norm and a linear head, with nothing else between them. Gemma's scale is
+# inside its embedding module, and `ModelStage` applies its cap on the logits.
 CLASSES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "phi3": "Phi3ForCausalLM",
 }
 EMBEDDING, LAYER, NORM, HEAD = "model.embed_tokens", "model.layers.{}", "model.norm", "lm_head"
 
@@ -27,16 +31,17 @@ def check_architecture(name: str, model_type: str | None, classes: list[str] | N
 
 def check_config(config: PreTrainedConfig) -> None:
     """Refuse the settings under which micro-batches of documents would not give the whole batch's result."""
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    if rope_type in ("dynamic", "longrope"):
+    rope = getattr(config, "rope_parameters", None) or {}
+    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
+    for rope_type in {settings.get("rope_type") for settings in by_layer_type or [rope]} & {"dynamic", "longrope"}:
         raise FlashPipeError(
             f"The model's rope_type is {rope_type!r}, whose frequencies follow the longest row of a batch, so "
             "micro-batches would change its result. Use a fixed type, such as 'yarn' or 'llama3'."
         )
     if getattr(config, "quantization_config", None) is not None:
         raise FlashPipeError("The model is quantized, which a pipeline doesn't support. Use its unquantized weights.")
-    if not getattr(config, "is_causal", True):
-        raise FlashPipeError("The model's config has is_causal=False. A pipeline trains causal models only.")
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        raise FlashPipeError("The model's config asks for attention both ways. A pipeline trains causal models only.")
 
 
 def without_adapters(model: nn.Module) -> Any:

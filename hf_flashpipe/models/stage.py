@@ -72,8 +72,10 @@ class ModelStage:
         return loss, torch.zeros_like(output).index_copy_(1, microbatch.labelled, gradient[None])
 
     def _logits(self, hidden: Tensor) -> Tensor:
+        cap = getattr(self.model.config, "final_logit_softcapping", None)
         with self._autocast():
-            return self.model.get_submodule(HEAD)(hidden)
+            logits = self.model.get_submodule(HEAD)(hidden)
+            return logits if cap is None else torch.tanh(logits / cap) * cap
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)

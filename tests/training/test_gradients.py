@@ -77,6 +77,9 @@ def family_step(family, config):
         ("mistral", {"sliding_window": 6}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 3}),
         ("qwen3", {}),
+        ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.0}),
+        ("gemma3_text", {"sliding_window": 6, "sliding_window_pattern": 3, "final_logit_softcapping": 1.0}),
+        ("phi3", {"sliding_window": 6, "partial_rotary_factor": 0.5}),
     ],
 )
 def test_each_family_matches_under_any_padding(family, config, ranks):
