@@ -23,10 +23,10 @@ def block(channels: int, width: int) -> list[nn.Module]:
 def main() -> None:
     torch.manual_seed(0)
     train, held_out = TensorDataset(*pictures(4096)), pictures(256)
-    model: nn.Module = nn.Sequential(*block(1, 16), *block(16, 32), nn.Flatten(), nn.Linear(512, 4))
+    whole = nn.Sequential(*block(1, 16), *block(16, 32), nn.Flatten(), nn.Linear(512, 4))
 
     accelerator = FlashPipeAccelerator(FlashPipePlugin(schedule="gpipe", num_microbatches=4))
-    model = accelerator.prepare_sequential(model, nn.functional.cross_entropy, example=held_out[0][:16])
+    model = accelerator.prepare_sequential(whole, nn.functional.cross_entropy, example=held_out[0][:16])
     optimizer, loader = accelerator.prepare(torch.optim.AdamW(model.parameters()), DataLoader(train, 64, shuffle=True))
 
     for images, quarters in loader:

@@ -62,6 +62,12 @@ class _OnBackward(torch.autograd.Function):
         return None, None
 
 
+def are_finite(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
+    """Whether this rank's gradients all are. Their norm is the quickest way to tell."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    return torch.nn.utils.get_total_norm(gradients).to(device).isfinite()
+
+
 def global_norm(parameters: Sequence[Tensor], norm_type: float, device: torch.device) -> Tensor:
     """Collective: the norm of the gradients that all ranks name. Each must be named by one rank only."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]

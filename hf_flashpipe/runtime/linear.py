@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_flashpipe.runtime.torch_private import has_gradient_hooks
+
 
 @dataclass(frozen=True)
 class WeightGradient:
@@ -62,6 +64,8 @@ class WeightGradientRouter:
 
     def _forward(self, linear: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
         if not (linear.weight.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+            return stock(input)
+        if has_gradient_hooks(linear.weight):  # only autograd would call them
             return stock(input)
         if torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))

@@ -48,18 +48,12 @@ class PipeDreamRunner(Runner):
         super().__init__(schedule, stages, network)
         [self._stage], self._last_stage = stages, self.layout.stages - 1
         self._stream = Stream(self.layout, schedule.lags(self.layout.stages, vertical_sync))
+        self.lag = max(self._stream.lags)
         self._unfinished: deque[_Unfinished] = deque()
-        self._optimizers: list[Optimizer] = []
         self._clip_again: Callable[[], object] = lambda: None
         self._applying: _Unfinished | None = None  # the batch whose gradient is in `.grad`
         self._present_rates: list[Any] = []
         network.link(0, self._last_stage)
-
-    def use(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._optimizers:
-            self._optimizers.append(optimizer)
-            optimizer.register_step_pre_hook(self._before_step)
-            optimizer.register_step_post_hook(self._after_step)
 
     def train(self, batch: Batch) -> Tensor:
         """The loss of the latest finished batch, or of the first while none is."""
@@ -175,6 +169,7 @@ class PipeDreamRunner(Runner):
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         """A batch's gradient gets the learning rate that it would have had with a flush."""
+        super()._before_step(optimizer)
         self._present_rates = [group["lr"] for group in optimizer.param_groups]
         if self._unfinished:
             self._unfinished[-1].rates.setdefault(optimizer, copy.deepcopy(self._present_rates))
@@ -183,6 +178,10 @@ class PipeDreamRunner(Runner):
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         _set_rates(optimizer, self._present_rates)
+
+    def _find_non_finite(self, finite_here: Tensor) -> list[int]:
+        """Later stages have already updated. A NaN in a forward or the loss reaches every stage by itself."""
+        return [] if finite_here else [self.network.transport.rank]
 
     def _drop_gradients(self) -> None:
         for optimizer in self._optimizers:

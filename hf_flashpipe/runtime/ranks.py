@@ -47,11 +47,11 @@ def failing_together() -> Iterator[None]:
     except (FlashPipeError, OSError) as error:
         failure = error
     messages = gather_objects(None if failure is None else str(failure))
-    if failure is not None:
+    if failure is not None and None not in messages:
         raise failure
     for rank, message in enumerate(messages):
         if message is not None:
-            raise FlashPipeError(f"Rank {rank}: {message}")
+            raise FlashPipeError(f"Rank {rank}: {message}") from failure
 
 
 def draw_seed() -> int:

@@ -1,6 +1,7 @@
 """Trains and evaluates a batch at a time, under a schedule that flushes."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,21 @@ from torch.optim import Optimizer
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime import ranks, trace
 from hf_flashpipe.runtime.executor import Executor, Flight
-from hf_flashpipe.runtime.gradients import HeldGradients, call_on_backward, global_norm, holding_gradients, release
+from hf_flashpipe.runtime.gradients import (
+    HeldGradients,
+    are_finite,
+    call_on_backward,
+    global_norm,
+    holding_gradients,
+    release,
+)
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.stage import Stage
 from hf_flashpipe.schedules.build import verified_program
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.program import Window
+
+_logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,13 +43,16 @@ class Batch:
 class Runner:
     """Every method is collective."""
 
+    lag = 0  # calls from a batch's own to the one that finishes it
+
     def __init__(self, schedule: Schedule, stages: Mapping[int, Stage[Any]], network: Network) -> None:
         self.schedule, self.network, self.layout = schedule, network, network.layout
         self.device, self.is_first = network.transport.device, 0 in stages
         self.executor = Executor(stages, network)
         self.tied: Sequence[Tensor] = ()
         self._ends = None
-        self._microbatches_run = 0
+        self._optimizers: list[Optimizer] = []
+        self._microbatches_run = self._steps = 0
 
     def tie(self, parameters: Sequence[Tensor]) -> None:
         """Name the parameters that both the first and the last stage hold, on different ranks."""
@@ -65,7 +78,11 @@ class Runner:
         return call_on_backward(loss, functools.partial(release, held))
 
     def use(self, optimizer: Optimizer) -> None:
-        """Name an optimizer of these stages. Not collective."""
+        """Name an optimizer of these stages. That is not collective, but its steps are from then on."""
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+            optimizer.register_step_pre_hook(self._before_step)
+            optimizer.register_step_post_hook(self._after_step)
 
     def drain(self) -> None:
         """Finish the batches in flight. With a flush there are none."""
@@ -80,6 +97,25 @@ class Runner:
         """Without those that an earlier rank holds too."""
         copies = set(() if self.is_first else self.tied)
         return [parameter for parameter in parameters if not self.network.replica and parameter not in copies]
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """One NaN in a step would spoil the weights and the optimizer's state for good."""
+        parameters = self.parameters()
+        self._steps += optimizer is self._optimizers[0]
+        with trace.span("optimizer", "check"):
+            where = self._find_non_finite(are_finite(parameters, self.device))
+        if where:
+            for parameter in parameters:
+                parameter.grad = None
+            if self.network.transport.rank == (0 if self.schedule.flushes else where[0]):
+                message = "flashpipe: the gradient is not finite on rank %s, so update %d is skipped."
+                _logger.warning(message, ", ".join(map(str, where)), self._steps)
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """Nothing is left to do with a flush."""
+
+    def _find_non_finite(self, finite_here: Tensor) -> list[int]:
+        return [rank for rank, finite in enumerate(ranks.gather_scalars(finite_here.int()).tolist()) if not finite]
 
     def _run_whole(self, batch: Batch, window: Callable[[int, int], Window]) -> Tensor:
         self._agree_on(batch)

@@ -3,7 +3,9 @@
 from typing import Any
 
 from accelerate import Accelerator, PartialState
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState
+from torch.optim import Optimizer
 
 
 def forget_lone_process_state() -> None:
@@ -21,3 +23,18 @@ def remember(accelerator: Accelerator, kind: str, prepared: Any) -> None:
 
 def is_prepared(item: Any) -> bool:
     return getattr(item, "_is_accelerate_prepared", False)
+
+
+def recall(accelerator: Accelerator, kind: str) -> list[Any]:
+    """The "models", "optimizers", "schedulers", "dataloaders" or "custom_objects" that it has been given."""
+    return list(getattr(accelerator, f"_{kind}"))
+
+
+def has_state_hooks(accelerator: Accelerator) -> bool:
+    return bool(accelerator._save_model_state_pre_hook or accelerator._load_model_state_pre_hook)
+
+
+def stock_optimizer(optimizer: Any) -> Optimizer:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer

@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import DistributedType
 from accelerate.data_loader import prepare_data_loader
-from accelerate.optimizer import AcceleratedOptimizer
-from accelerate.utils import DynamoBackend, recursively_apply
+from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -23,7 +21,10 @@ from hf_flashpipe.runtime import trace
 from hf_flashpipe.runtime.cut_model import is_on_another_stage
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.sequential import LossFunction
-from hf_flashpipe.training.accelerate_private import is_prepared, remember
+from hf_flashpipe.runtime.watchdog import watched
+from hf_flashpipe.training.accelerate_private import is_prepared, remember, stock_optimizer
+from hf_flashpipe.training.accelerator_gathering import GathersOverPipelines
+from hf_flashpipe.training.accelerator_state import SavesState
 from hf_flashpipe.training.cutter import Cutter
 from hf_flashpipe.training.pipeline import Pipeline
 from hf_flashpipe.training.plugin import FlashPipePlugin
@@ -33,7 +34,7 @@ from hf_flashpipe.training.tracing import tracing
 _OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
 
-class FlashPipeAccelerator(Accelerator):
+class FlashPipeAccelerator(GathersOverPipelines, SavesState):
     """The processes of one pipeline see the same batches, and all see the same loss.
 
     Args:
@@ -46,6 +47,7 @@ class FlashPipeAccelerator(Accelerator):
         prepare_launch(self.plugin, use_cpu=kwargs.get("cpu", False))
         super().__init__(**kwargs)
         self.cutter = Cutter(self.plugin, self.device, self.mixed_precision)
+        self.num_pipelines = self.cutter.arrangement.pipelines
         self._network = Network(self.cutter.arrangement.layout, self.device)
         self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self._stock_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -62,15 +64,6 @@ class FlashPipeAccelerator(Accelerator):
         }.items():
             if in_use:
                 raise FlashPipeError(f"{setting} can't be combined with a flashpipe pipeline. Turn it off.")
-
-    @property
-    def num_pipelines(self) -> int:
-        """The batches in a step: one for each of a number of equal replicas, else one."""
-        return self.cutter.arrangement.pipelines
-
-    @property
-    def pipeline_index(self) -> int:
-        return self.process_index % self.num_pipelines
 
     def load_model(self, name: str | os.PathLike[str], **kwargs: Any) -> Any:
         """Plan the stages and read this rank's weights only. Takes `from_pretrained`'s keywords.
@@ -121,7 +114,7 @@ class FlashPipeAccelerator(Accelerator):
                 group[key] = [group[key][index] for index in kept]
         for parameter in list(filter(is_on_another_stage, optimizer.state)):
             del optimizer.state[parameter]
-        stock = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
+        stock = stock_optimizer(optimizer)
         self._stock_optimizers.add(stock)
         for pipeline in self._holding(parameter for group in stock.param_groups for parameter in group["params"]):
             pipeline.runner.use(stock)
@@ -165,39 +158,8 @@ class FlashPipeAccelerator(Accelerator):
         holders = self._holding(listed) or list(self._pipelines)
         if not holders:
             raise FlashPipeError("clip_grad_norm_ came before any model was cut. Call load_model or prepare first.")
-        with trace.span("optimizer", "clip"):
+        with watched(self.plugin.timeout_seconds), trace.span("optimizer", "clip"):
             return holders[-1].runner.clip(listed, max_norm, float(norm_type))
-
-    def gather(self, tensor: Any) -> Any:
-        """Joins the values of the pipelines. The stages of one pipeline all have the same, so it counts once."""
-        return recursively_apply(self._gather_tensor, tensor, error_on_other_type=True)
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        """As `gather`, but also for lists of any objects. The rows that evened out the last batch are dropped."""
-        if not use_gather_object:
-            with contextlib.suppress(TypeError):  # not all tensors
-                return super().gather_for_metrics(
-                    recursively_apply(torch.atleast_1d, input_data, error_on_other_type=True)
-                )
-        if self.num_pipelines == 1:
-            return input_data
-        joined = [item for items in self._gather_objects(input_data) for item in items]
-        state = self.gradient_state
-        return joined[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else joined
-
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        """Over the pipelines."""
-        reductions: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
-        if reduction not in (*reductions, "none"):
-            raise FlashPipeError(f"reduction is {reduction!r}. Use one of: {', '.join(reductions)}, none.")
-
-        def reduced(value: Tensor) -> Tensor:
-            if self.num_pipelines > 1 and reduction != "none":
-                values = self._gather_tensor(value[None])
-                value = reductions[reduction](values * 1.0 if reduction == "mean" else values, 0)
-            return value.clone() if scale == 1 else value * scale
-
-        return recursively_apply(reduced, tensor)
 
     def save_model(
         self,
@@ -242,21 +204,6 @@ class FlashPipeAccelerator(Accelerator):
     def get_state_dict(self, *_: Any, **__: Any) -> NoReturn:
         raise FlashPipeError("No rank holds the whole state dict. Call save_model(model, folder) on every process.")
 
-    def save_state(self, *_: Any, **__: Any) -> NoReturn:
-        raise FlashPipeError("This release can't save a pipeline's optimizer state. Use save_model for the weights.")
-
-    def load_state(self, *_: Any, **__: Any) -> NoReturn:
-        raise FlashPipeError("This release can't resume a pipeline's optimizer state. Use load_model for the weights.")
-
     def _holding(self, parameters: Iterable[Tensor]) -> list[Pipeline]:
         given = set(parameters)
         return [pipeline for pipeline in self._pipelines if not given.isdisjoint(pipeline.model.parameters())]
-
-    def _gather_tensor(self, tensor: Tensor) -> Tensor:
-        if self.num_pipelines == 1:
-            return torch.atleast_1d(tensor)
-        return torch.cat(self._gather_objects(torch.atleast_1d(tensor.detach().cpu()))).to(tensor.device)
-
-    def _gather_objects(self, value: Any) -> list[Any]:
-        """Among the replicas of one stage, so that it stalls no pipeline."""
-        return self._network.gather_over_replicas(value)

@@ -31,7 +31,7 @@ from hf_flashpipe.training.stages import load_stage
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
 
-_SECONDS_FOR_FIRST_RANK = 30
+_SECONDS_FOR_FIRST_RANK = 15
 
 
 def finetune(recipe: Recipe) -> None:

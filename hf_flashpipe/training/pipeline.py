@@ -18,6 +18,7 @@ from hf_flashpipe.runtime.cut_model import CutModel, Dealer
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
+from hf_flashpipe.runtime.watchdog import watched
 from hf_flashpipe.training.arrangement import Arrangement
 from hf_flashpipe.training.plugin import FlashPipePlugin
 
@@ -104,7 +105,8 @@ class Pipeline:
         present = {module: module.training for module in self._modes_in_flight}
         _set_modes(self._modes_in_flight)
         try:
-            self.runner.drain()
+            with watched(self.plugin.timeout_seconds, fatal=True):
+                self.runner.drain()
         finally:
             _set_modes(present)
         self._modes_in_flight = {}
@@ -120,13 +122,12 @@ class Pipeline:
             stage.recomputed_layers = len(self.plan.stages[number].modules) if recompute == "layer" else 0
             stage.autocast_dtype = self.autocast_dtype or ambient
 
+        with watched(self.plugin.timeout_seconds, fatal=True):
+            loss = self.runner.train(batch) if torch.is_grad_enabled() else self.runner.evaluate(batch)
         if torch.is_grad_enabled():
-            loss = self.runner.train(batch)
             if not self.arrangement.schedule.flushes:
                 self._modes_in_flight = {module: module.training for module in self.model.modules()}
             self.tokens_trained += batch.tokens
-        else:
-            loss = self.runner.evaluate(batch)
         return (loss,) if return_dict is False else PipelineOutput(loss=loss)
 
 

@@ -25,6 +25,7 @@ class FlashPipePlugin:
             "stage".
         num_chunks: per rank, with "interleaved". By default 2.
         trace_steps: the steps, from 1, that the Trainer traces into its output folder.
+        timeout_seconds: how long a rank may give no sign of life before the run ends. A slow step doesn't count.
     """
 
     num_stages: int | str | None = None
@@ -36,6 +37,7 @@ class FlashPipePlugin:
     recompute: str = "auto"
     num_chunks: int | None = None
     trace_steps: list[int] | None = None
+    timeout_seconds: float = 120
 
     def __post_init__(self) -> None:
         count = 'a positive whole number or "auto"'
@@ -47,6 +49,8 @@ class FlashPipePlugin:
         self._require_schedule("vertical_sync", "pipedream")
         self._require("num_chunks", self.num_chunks is None or _is_count(self.num_chunks), "a positive whole number")
         self._require_schedule("num_chunks", "interleaved")
+        is_time = type(self.timeout_seconds) in (int, float) and self.timeout_seconds >= 1
+        self._require("timeout_seconds", is_time, "a number, 1 or more")
         self._require("trace_steps", self.trace_steps is None or _is_list_of_counts(self.trace_steps), "like [3, 4]")
         self._require(
             "partition",

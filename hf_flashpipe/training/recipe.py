@@ -64,7 +64,6 @@ class Recipe:
         defaults = {
             "logging_steps": 1,
             "save_strategy": "steps" if "save_steps" in self.training else "no",
-            "save_only_model": True,
             "eval_strategy": "steps" if "eval_steps" in self.training and self.data.eval else "no",
             "eval_on_start": self.data.eval is not None and not self.training.get("resume_from_checkpoint"),
             "bf16": self.lora is not None,

@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,18 +18,22 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.batches import NO_LABEL, count_labels
 from hf_flashpipe.models.transformers_private import use_one_gpu_per_process
 from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.runtime.ranks import failing_together
+from hf_flashpipe.runtime.watchdog import watched
 from hf_flashpipe.training.accelerator import FlashPipeAccelerator
 from hf_flashpipe.training.cutter import Cutter
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.processes import prepare_launch
+from hf_flashpipe.training.termination import StopOnSigterm
 from hf_flashpipe.training.tracing import TraceSteps
+from hf_flashpipe.training.trainer_checkpoints import SavesStages
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
 from hf_flashpipe.training.trainer_private import LogsWithoutWaiting
 
 _SAMPLED_ROWS = 64
 
 
-class FlashPipeTrainer(LogsWithoutWaiting):
+class FlashPipeTrainer(SavesStages, LogsWithoutWaiting):
     """Takes `Trainer`'s arguments, and `flashpipe`, the plugin.
 
     `model` is a whole model, which is cut in place, or a folder or hub name, of which each rank reads its own part.
@@ -56,15 +59,14 @@ class FlashPipeTrainer(LogsWithoutWaiting):
         prepare_launch(self.flashpipe, use_cpu=args.use_cpu)
         PartialState(cpu=args.device.type == "cpu")  # `args` shares this state, which the line above may have reset
         use_one_gpu_per_process(args)
-        if args.save_strategy != "no" and not args.save_only_model:
-            warnings.warn("A pipeline's checkpoints hold no optimizer state, so save_only_model is set.", stacklevel=2)
-            args.save_only_model = True
 
         workload = _sample_workload(given.get("train_dataset"), args.per_device_train_batch_size)
         cutter = Cutter(self.flashpipe, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
         staged = model if isinstance(model, nn.Module) else cutter.load(model).model
-        cutter.prepare(staged)  # before the Trainer moves it to the device, where the whole would not fit
+        pipeline = cutter.prepare(staged)  # before the Trainer moves it to the device, where the whole would not fit
         super().__init__(staged, args, *positional, **keywords)
+        self._termination = StopOnSigterm(pipeline.runner.lag)
+        self.add_callback(self._termination)
         if self.flashpipe.trace_steps:
             self.add_callback(TraceSteps(self.flashpipe.trace_steps, self.accelerator))
 
@@ -105,13 +107,10 @@ class FlashPipeTrainer(LogsWithoutWaiting):
         return (outputs.loss, outputs) if return_outputs else outputs.loss
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint:
-            raise FlashPipeError(
-                "resume_from_checkpoint is set, but this release can't resume a pipeline's optimizer state. "
-                "To go on from a checkpoint's weights, give its folder as the model."
-            )
-        output = super().train(None, *args, **kwargs)
-        self.accelerator.drain()
+        """On SIGTERM it saves a checkpoint after the step, and exits."""
+        with watched(self.flashpipe.timeout_seconds), self._termination.listening():
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
+            self.accelerator.drain()
         return output
 
     def predict(self, *_: Any, **__: Any) -> NoReturn:
@@ -124,9 +123,9 @@ class FlashPipeTrainer(LogsWithoutWaiting):
         folder = Path(output_dir or self.args.output_dir or ".")
         self.accelerator.save_model(self.model, folder)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        if self.args.should_save and tokenizer is not None:
-            tokenizer.save_pretrained(folder)
-        self.accelerator.wait_for_everyone()
+        with failing_together():
+            if self.args.should_save and tokenizer is not None:
+                tokenizer.save_pretrained(folder)
 
 
 def _sample_workload(dataset: Any, rows_per_step: int) -> Workload | None:

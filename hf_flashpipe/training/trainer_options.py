@@ -17,16 +17,15 @@ _REASONS = {
     "it is another way to spread the model": ("deepspeed", "fsdp", "parallelism_config"),
     "it replaces or reloads the model, which is cut into stages": (
         "model_init",
-        "load_best_model_at_end",
         "torch_compile",
         "use_liger_kernel",
     ),
     "bf16 mixed precision is the only change of precision supported": ("fp16", "fp16_full_eval", "bf16_full_eval"),
     "its noise depends on the padded length, and a pipeline drops padding": ("neftune_noise_alpha",),
-    "the stages would not all act on it together": ("auto_find_batch_size", "enable_jit_checkpoint"),
+    "the stages would not all act on it together": ("auto_find_batch_size",),
+    "a pipeline always saves a checkpoint on SIGTERM": ("enable_jit_checkpoint",),
     "all stages save into one shared folder": ("save_on_each_node",),
     "a pipeline doesn't upload; use `hf upload` on the output folder": ("push_to_hub",),
-    "this release can't resume a pipeline's optimizer state": ("resume_from_checkpoint",),
 }
 
 

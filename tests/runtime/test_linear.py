@@ -58,3 +58,10 @@ def test_the_two_halves_of_a_split_backward_add_up_to_one_backward(run, models):
     for gradient in put_off:
         gradient.accumulate()
     torch.testing.assert_close(gradients(routed), gradients(stock))
+
+
+def test_a_hook_on_a_weight_still_sees_its_gradient(models):
+    _, routed, _ = models
+    routed[0].weight.register_hook(torch.zeros_like)
+    routed(INPUT).sum().backward()
+    assert not routed[0].weight.grad.any()

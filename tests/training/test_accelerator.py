@@ -142,7 +142,7 @@ def misuses(folder):
         (lambda: stage(**ragged_batch(seed=accelerator.process_index)), "different batches"),
         (lambda: stage.save_pretrained("unused"), "accelerator.save_model"),
         (lambda: stage.generate(), "from_pretrained"),
-        (lambda: accelerator.save_state("unused"), "optimizer state"),
+        (lambda: accelerator.save_state("unused", safe_serialization=False), "safe_serialization"),
         (lambda: accelerator.get_state_dict(stage), "save_model"),
         (lambda: accelerator.prepare(GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=12))), "GPT2LMHeadModel"),
         (lambda: accelerator.prepare(tiny_model(num_hidden_layers=1)), "only 1 layers"),

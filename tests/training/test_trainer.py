@@ -22,7 +22,6 @@ def train(source, target, *, stock=False, by_name=False, **options):
         logging_steps=1,
         eval_strategy="epoch",
         save_steps=4,
-        save_only_model=stock,
         include_num_input_tokens_seen="non_padding",
         disable_tqdm=True,
         **options,

@@ -1,0 +1,113 @@
+"""Named tensors, and one plain object, through torch.distributed.checkpoint, with no unrestricted pickle."""
+
+import io
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.runtime.atomic_folder import unwritable
+from hf_flashpipe.runtime.ranks import count_ranks, failing_together, own_rank
+
+_OBJECT = "object"
+_INDEX_CLASSES = {
+    "torch.distributed.checkpoint.metadata": (
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    ),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
+    "torch.serialization": ("_get_layout",),
+    "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
+}
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Tensor], plain: object) -> None:
+    """Collective. The ranks give different tensors. The first rank's `plain` is kept."""
+    with failing_together():
+        if own_rank() == 0:
+            tensors = {**tensors, _OBJECT: _encode(plain)}
+    try:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a lone process is alone
+            dcp.save(dict(tensors), storage_writer=_Writer(folder), no_dist=count_ranks() == 1)
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise unwritable(folder, f"on rank {rank}, {cause.__context__ or cause}") from None
+
+
+def holds_tensors(folder: Path) -> bool:
+    return (folder / ".metadata").is_file()
+
+
+class StoredTensors:
+    """Each rank reads what it needs, by itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = _Reader(folder)
+        self.index: dict[str, TensorStorageMetadata] = {
+            name: entry
+            for name, entry in self._reader.read_metadata().state_dict_metadata.items()
+            if isinstance(entry, TensorStorageMetadata)  # any other would be unpickled
+        }
+
+    def read(self, names: list[str]) -> dict[str, Tensor]:
+        tensors = {name: torch.empty(self.index[name].size, dtype=self.index[name].properties.dtype) for name in names}
+        self.read_into(tensors)
+        return tensors
+
+    def read_into(self, tensors: dict[str, Tensor]) -> None:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            dcp.load(tensors, storage_reader=self._reader, no_dist=True)
+
+    def read_plain(self) -> Any:
+        return _decode(self.read([_OBJECT])[_OBJECT])
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """Leaves out the folder's path, which is private and is about to change."""
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            return _IndexUnpickler(file).load()
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _INDEX_CLASSES.get(module, ()):
+            raise FlashPipeError(
+                f"The checkpoint's .metadata would run {module}.{name}, which flashpipe never saves. Don't trust it."
+            )
+        return super().find_class(module, name)
+
+
+def _encode(plain: object) -> Tensor:
+    buffer = io.BytesIO()
+    torch.save(plain, buffer)
+    encoded = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+    _decode(encoded)  # now, while there is still a run to mend
+    return encoded
+
+
+def _decode(encoded: Tensor) -> Any:
+    try:
+        return torch.load(io.BytesIO(encoded.numpy().tobytes()), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        classes = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(encoded.numpy().tobytes()))
+        raise FlashPipeError(
+            f"The training state holds {', '.join(classes)}, which would need unrestricted pickle to load. Keep to "
+            "tensors and plain values, or allow a class that you trust with torch.serialization.add_safe_globals."
+        ) from error
