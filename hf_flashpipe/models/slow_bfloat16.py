@@ -3,13 +3,16 @@
 On those, torch's own backward runs at about a hundredth of the speed.
 """
 
+import mmap
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
-_WEIGHTS_PER_BLOCK = 2**22  # 16 MiB in float32: small enough for malloc to reuse
+_WEIGHTS_PER_BLOCK = 2**21  # 8 MiB in float32
 
 
 def cpu_lacks_bfloat16() -> bool:
@@ -25,7 +28,8 @@ def multiply_in_float32(model: nn.Module) -> None:
 
 
 def _is_on_plain_cpu(input: Tensor) -> bool:
-    return input.is_cpu and not torch.is_autocast_enabled("cpu")
+    """Fake tensors, which stand in for another device's, are of a subclass."""
+    return type(input) is Tensor and input.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
 def _match_master_weights(linear: nn.Module, args: tuple[Tensor]) -> Tensor | None:
@@ -36,31 +40,43 @@ def _match_master_weights(linear: nn.Module, args: tuple[Tensor]) -> Tensor | No
 def _forward(linear: nn.Linear, input: Tensor) -> Tensor:
     if linear.weight.dtype != torch.bfloat16 or not _is_on_plain_cpu(input):
         return nn.Linear.forward(linear, input)
-    output = _WidenedProduct.apply(input, linear.weight)
+    output = _WidenedProduct.apply(input.reshape(-1, input.shape[-1]), linear.weight)
+    output = output.view(*input.shape[:-1], linear.out_features)
     return (output if linear.bias is None else output + linear.bias).to(input.dtype)
 
 
-def _blocks(weight: Tensor) -> list[slice]:
-    rows = max(1, _WEIGHTS_PER_BLOCK // weight.shape[1])
-    return [slice(start, start + rows) for start in range(0, len(weight), rows)]
+def _widened_blocks(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Rows of the weight in float32, all in one buffer.
+
+    That is mapped apart from the heap, where freed blocks between live activations added 2 GB for Llama-3-8B.
+    """
+    step, width = min(len(weight), max(1, _WEIGHTS_PER_BLOCK // weight.shape[1])), weight.shape[1]
+    buffer = torch.frombuffer(mmap.mmap(-1, 4 * step * width), dtype=torch.float32).view(step, width)
+    for start in range(0, len(weight), step):
+        block = weight[start : start + step]
+        yield slice(start, start + step), buffer[: len(block)].copy_(block)
 
 
 class _WidenedProduct(torch.autograd.Function):
-    """`input @ weight.T` in float32. The weight is widened a block at a time, and again in the backward."""
+    """`input @ weight.T` in float32, for rows of tokens. The weight is widened again in the backward, not kept."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(input if weight.requires_grad else None, weight)
-        wide = input.float()
-        return torch.cat([wide @ weight[rows].float().T for rows in _blocks(weight)], dim=-1)
+        wide, output = input.float(), input.new_empty((len(input), len(weight)), dtype=torch.float32)
+        for rows, block in _widened_blocks(weight):
+            torch.mm(wide, block.T, out=output[:, rows])
+        return output
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        input, weight = ctx.saved_tensors
-        input_grad = weight_grad = None
-        if ctx.needs_input_grad[0]:
-            input_grad = sum(output_grad[..., rows] @ weight[rows].float() for rows in _blocks(weight))
-        if ctx.needs_input_grad[1]:
-            inputs, grads = input.reshape(-1, weight.shape[1]).float(), output_grad.reshape(-1, len(weight))
-            weight_grad = torch.cat([(grads[:, rows].T @ inputs).to(weight.dtype) for rows in _blocks(weight)])
-        return input_grad, weight_grad  # type: ignore[return-value]
+        (input, weight), (needs_input, needs_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        input_grad = output_grad.new_zeros(len(output_grad), weight.shape[1]) if needs_input else None
+        weight_grad, wide = (torch.empty_like(weight), input.float()) if needs_weight else (None, None)
+        for rows, block in _widened_blocks(weight):
+            if input_grad is not None:
+                input_grad.addmm_(output_grad[:, rows], block)
+            if weight_grad is not None and wide is not None:
+                weight_grad[rows] = torch.mm(output_grad[:, rows].T, wide, out=block)
+        return input_grad, weight_grad
