@@ -88,5 +88,7 @@ def test_a_launch_starts_the_processes_that_the_recipe_needs(fields, processes):
 
 
 def test_the_shipped_recipes_are_valid():
-    recipes = [path for path in (Path(__file__).parents[2] / "configs").iterdir() if path.name != "accelerate.yaml"]
+    recipes = [
+        path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.name != "accelerate.yaml"
+    ]
     assert recipes and all(Recipe.from_file(path).model for path in recipes)

@@ -1,0 +1,24 @@
+# All of Llama-3-8B on two machines of four 40 GB cards. Only one stage's activations cross between them.
+# sbatch configs/slurm.sh configs/llama-3-8b-full-2-nodes.yaml
+model: meta-llama/Meta-Llama-3-8B  # gated: accept its licence on the hub, then run `hf auth login`
+data:
+  train: HuggingFaceH4/ultrachat_200k
+  train_split: train_sft
+  eval: HuggingFaceH4/ultrachat_200k
+  eval_split: test_sft[:512]
+  max_length: 4096
+flashpipe:
+  num_stages: 8
+training:
+  output_dir: outputs/llama-3-8b-full-2-nodes
+  bf16: true
+  per_device_train_batch_size: 128
+  per_device_eval_batch_size: 128
+  num_train_epochs: 1
+  learning_rate: 1e-5
+  lr_scheduler_type: cosine
+  warmup_steps: 100
+  logging_steps: 10
+  eval_steps: 500
+  save_steps: 500
+  save_total_limit: 2
