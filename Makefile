@@ -2,7 +2,7 @@ BIN := .venv/bin
 PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint compile-check gpu-check
+.PHONY: install demo test test-oldest install-check lint compile-check gpu-check
 
 install: $(INSTALLED)
 
@@ -16,6 +16,17 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-oldest: .venv-oldest/.installed
+	.venv-oldest/bin/pytest $(ARGS)
+
+.venv-oldest/.installed: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
+	touch $@
+
+install-check:
+	scripts/check_install.sh $(ARGS)
 
 compile-check: install
 	$(BIN)/pytest -m '' tests/kernels/test_compilation.py
