@@ -55,6 +55,9 @@ def open_source(settings: DataSettings, part: str) -> Source:
     """`part` is "train" or "eval"."""
     name = settings.sources[part]
     path = Path(name).expanduser()
+    suffixes = {Path(source).suffix.lower() for source in settings.sources.values()}
+    if settings.encoding is not None and suffixes.isdisjoint(_READERS.keys() - {".parquet"}):
+        raise FlashPipeError(f"data.encoding is set, but {name} is not a text file. Leave it out.")
     if path.is_file():
         return _open_file(path, settings, part)
     if not path.is_dir() and (path.suffix.lower() in _READERS or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):

@@ -77,7 +77,7 @@ def finetune(recipe: Recipe) -> None:
     if args.should_save:
         if recipe.kind == "adapter":  # PEFT leaves it to the base model, which may not stop where the template does
             trainer.model.generation_config.save_pretrained(folder)
-        results.remove_other_weights(folder, recipe)
+        results.remove_leftovers(folder, recipe, has_template=bool(tokenizer.chat_template))
         write_model_card(folder, run)
         print(f"Saved the {'adapter' if recipe.kind == 'adapter' else 'model'} to {folder}", flush=True)
 

@@ -9,7 +9,8 @@ from hf_flashpipe.training.recipe import Recipe
 
 MERGED_ADAPTER = "adapter"  # beside a merged model's files, from_pretrained would load an adapter in its place
 
-_MODEL = re.compile(r"(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
+_CARD = re.compile(r"README\.md")
+_MODEL = re.compile(r"config\.json|(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 
@@ -19,7 +20,7 @@ def refuse_to_overwrite(folder: Path, recipe: Recipe) -> None:
     model = recipe.model
     if Path(model).is_dir() and folder.resolve() in (Path(model).resolve(), *_checkpoint_owner(model)):
         raise FlashPipeError(f"training.output_dir {folder} holds the model that the run starts from. Choose another.")
-    found = [path.name for pattern in (_MODEL, _ADAPTER, _CHECKPOINT) for path in _matching(folder, pattern)]
+    found = [path.name for pattern in (_MODEL, _ADAPTER, _CHECKPOINT, _CARD) for path in _matching(folder, pattern)]
     if found and not recipe.overwrite and not _continues_run_in(folder, recipe):
         resume = ", or training.resume_from_checkpoint=true to go on from it" * bool(_matching(folder, _CHECKPOINT))
         raise FlashPipeError(
@@ -41,8 +42,10 @@ def remove_other_checkpoints(folder: Path, recipe: Recipe) -> None:
         shutil.rmtree(checkpoint)
 
 
-def remove_other_weights(folder: Path, recipe: Recipe) -> None:
-    """Once the result is saved: an earlier one of another kind would be loaded in its place."""
+def remove_leftovers(folder: Path, recipe: Recipe, *, has_template: bool) -> None:
+    """Once the result is saved: an earlier one's other kind of weights, or its template, would be loaded with it."""
+    if not has_template:
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
     stale = _matching(folder, _MODEL if recipe.kind == "adapter" else _ADAPTER)
     for path in stale + ([] if recipe.kind == "merged" else _matching(folder / MERGED_ADAPTER, _ADAPTER)):
         path.unlink()

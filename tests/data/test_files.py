@@ -53,6 +53,8 @@ def test_parquet_files_saved_datasets_and_repositories_give_those_tokens_too(tmp
         MARKED[:1],
         MARKED[1:],
     ]
+    with pytest.raises(FlashPipeError, match="is not a text file"):
+        marked(tmp_path / "saved", encoding="cp1252")
     with pytest.raises(FlashPipeError, match=r"has the splits train, test\. Set data\.train_split"):
         marked(tmp_path / "splits", train_split="dev")
 

@@ -23,6 +23,7 @@ from tests.training.runs import read_lines, recipe_in, run_on
         ("model.safetensors", [], r"already holds a result \(model.safetensors\).*overwrite=true to replace it\."),
         ("model-00001-of-00002.safetensors", [], "already holds"),
         ("adapter_model.safetensors", [], "already holds"),
+        ("README.md", [], "already holds"),
         ("checkpoint-5", [], "resume_from_checkpoint=true"),
         ("model.safetensors", ["overwrite=true"], None),
         ("checkpoint-5", ["training.resume_from_checkpoint=true"], None),
@@ -53,17 +54,34 @@ def refusal(recipe):
 def test_overwriting_leaves_nothing_that_would_be_loaded_in_place_of_the_new_result(ranks, checkpoints, tmp_path):
     def weights():
         return {
-            path.name.split("-")[0] for path in out.iterdir() if path.name.startswith(("model-", "adapter", "check"))
+            path.name.split("-")[0]
+            for path in out.iterdir()
+            if path.name.startswith(("model-", "adapter", "ch", "config"))
         }
 
     out = run_on(ranks(2), tmp_path, checkpoints[True], "training.save_steps=2")
     before = {path: path.read_bytes() for path in out.iterdir() if path.is_file()}
     assert all("already holds" in text for text in ranks(2).run(refusal, recipe_in(tmp_path, checkpoints[True])))
-    assert {path: path.read_bytes() for path in before} == before and weights() == {"model", "checkpoint"}
+    assert {path: path.read_bytes() for path in before} == before and weights() == {
+        "model",
+        "config.json",
+        "checkpoint",
+    }
+    (out / "chat_template.jinja").write_text("of the earlier run")
     run_on(ranks(2), tmp_path, checkpoints[True], "overwrite=true", "lora.r=2")
     assert weights() == {"adapter_config.json", "adapter_model.safetensors"}
     run_on(ranks(2), tmp_path, checkpoints[True], "overwrite=true")
-    assert weights() == {"model"}
+    assert weights() == {"model", "config.json"}
+
+
+def test_a_lora_run_resumes_in_its_own_folder(ranks, checkpoints, tmp_path):
+    settings = checkpoints[True], "lora.r=2", "training.save_steps=2"
+    out = run_on(ranks(2), tmp_path, *settings)
+    losses, adapter = [line["loss"] for line in read_lines(out / "metrics.jsonl")], out / "adapter_model.safetensors"
+    unbroken = adapter.read_bytes()
+    adapter.unlink()
+    run_on(ranks(2), tmp_path, *settings, f"training.resume_from_checkpoint={out / 'checkpoint-2'}")
+    assert [line["loss"] for line in read_lines(out / "metrics.jsonl")] == losses and adapter.read_bytes() == unbroken
 
 
 def test_a_resumed_run_keeps_the_metrics_up_to_its_checkpoint(tmp_path):

@@ -39,7 +39,7 @@ def script(source, target, *, pipeline, rows, lora=False, whole=False, **options
         logging_steps=1,
         eval_strategy="steps",
         eval_steps=2,
-        save_strategy="no",
+        save_steps=2,
         max_length=64,
         bf16=False,
         use_cpu=True,
@@ -71,7 +71,8 @@ def saved_tensors(folder):
 @pytest.mark.parametrize(
     "options",
     [
-        {"rows": "pairs"},
+        # The greatest loss is not the last one, so the model that is saved must have been loaded again.
+        {"rows": "pairs", "load_best_model_at_end": True, "greater_is_better": True},
         {"rows": "text", "packing": True, "lora": True},
         {"rows": "pairs", "packing": True, "lora": True, "whole": True},
         {"rows": "text", "packing": True, "packing_strategy": "wrapped", "whole": True},
