@@ -31,29 +31,24 @@ def _print_idle_time(microbatches: int, seconds: float) -> None:
     stages = dist.get_world_size()
     for name, vertical_sync in [*((name, False) for name in SCHEDULES), ("pipedream", True)]:
         count = 1 if name in ("naive", "pipedream") else microbatches
-        steps = 3 * microbatches // count if name != "naive" else 3
+        steps = microbatches if name == "pipedream" else 1
         idle = 1 - 3 * seconds * count / step_seconds(name, count, seconds, steps=steps, vertical_sync=vertical_sync)
         if own_rank() == 0:
             label = f"{name}, vertical sync" if vertical_sync else name
             print_row([stages, label, count, f"{idle:.1%}", f"{idle_in_theory(name, stages, count):.1%}"], _IDLE_WIDTHS)
 
 
-def _print_speed_up(model_seconds: float) -> None:
-    """One micro-batch passes through the stages in turn, so its time is the same on any number of them."""
-    stages, count = dist.get_world_size(), _GPIPE_MICROBATCHES
-    baseline = step_seconds("gpipe", 1, model_seconds / stages, steps=1)
-    ours = (step_seconds("gpipe", count, model_seconds / stages / count, steps=1, recompute=r) for r in (False, True))
-    speed_ups = [f"{baseline / seconds:.2f}" for seconds in ours]
-    if own_rank() == 0:
-        theory = f"{stages * count / (count + stages - 1):.2f}"
-        print_row([stages, _PUBLISHED_SPEED_UPS.get(stages, "none"), theory, *speed_ups], _SPEED_UP_WIDTHS)
+def _gpipe_seconds(model_seconds: float, microbatches: int, recompute: bool) -> float:
+    """`model_seconds` is the forward of the whole batch through the whole model."""
+    each = model_seconds / dist.get_world_size() / microbatches
+    return step_seconds("gpipe", microbatches, each, steps=1, recompute=recompute)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stages", type=int, nargs="+", default=[2, 4, 8])
     parser.add_argument("--microbatches", type=int, default=16)
-    parser.add_argument("--ms", type=float, default=30, help="of one stage's forward; its backward takes twice that")
+    parser.add_argument("--ms", type=float, default=100, help="of one stage's forward; its backward takes twice that")
     arguments = parser.parse_args(argv)
     seconds = arguments.ms / 1000
 
@@ -61,10 +56,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     print_row(("stages", "schedule", "micro-batches", "idle", "theory"), _IDLE_WIDTHS)
     for stages in arguments.stages:
         run_on_processes(stages, _print_idle_time, arguments.microbatches, seconds)
-    print(f"\nEmulated: GPipe's speed-up with {_GPIPE_MICROBATCHES} micro-batches, over one.")
+    count, model_seconds = _GPIPE_MICROBATCHES, seconds * _GPIPE_MICROBATCHES
+    print(f"\nEmulated: GPipe's speed-up with {count} micro-batches, over two stages with one.")
     print_row(("stages", "published", "theory", "ours", "ours, re-materialised"), _SPEED_UP_WIDTHS)
+    baseline = run_on_processes(2, _gpipe_seconds, model_seconds, 1, False)
     for stages in arguments.stages:
-        run_on_processes(stages, _print_speed_up, seconds * 2 * _GPIPE_MICROBATCHES)
+        times = [run_on_processes(stages, _gpipe_seconds, model_seconds, count, again) for again in (False, True)]
+        speed_ups = [stages * count / (count + stages - 1), *(baseline / time for time in times)]
+        print_row(
+            [stages, _PUBLISHED_SPEED_UPS.get(stages, "none"), *(f"{x:.2f}" for x in speed_ups)], _SPEED_UP_WIDTHS
+        )
 
 
 if __name__ == "__main__":

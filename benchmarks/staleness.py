@@ -6,9 +6,7 @@ With more stages than cores, the time of a step is emulated on stages that sleep
 import argparse
 import contextlib
 import io
-import json
 import os
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -65,7 +63,7 @@ def _train(plugin: FlashPipePlugin, rows: torch.Tensor, steps: int, learning_rat
     return curve
 
 
-def _train_each_variant(text: Path, steps: int, learning_rate: float, result: Path) -> None:
+def _train_each_variant(text: Path, steps: int, learning_rate: float) -> dict[str, Curve]:
     content, stages, curves = bytearray(text.read_bytes()), count_ranks(), {}
     rows = torch.frombuffer(content, dtype=torch.uint8)[: len(content) // _LENGTH * _LENGTH].view(-1, _LENGTH).long()
     for label, settings in _VARIANTS.items():
@@ -80,7 +78,7 @@ def _train_each_variant(text: Path, steps: int, learning_rate: float, result: Pa
             _, seconds, loss = curve[-1]
             clock = "emulated" if _is_emulated(stages) else "wall clock"
             print_row([stages, label, f"{loss:.3f}", f"{seconds:.1f}", clock], _WIDTHS)
-            result.write_text(json.dumps(curves), "utf-8")
+    return curves
 
 
 def _plot(runs: dict[int, dict[str, Curve]], path: Path) -> None:
@@ -111,14 +109,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"{arguments.text} must be a text file of at least {2 * _HELD_OUT_ROWS * _LENGTH} bytes")
 
     print_row(("stages", "schedule", "held-out loss", "seconds", "clock"), _WIDTHS)
-    runs = {}
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "curves.json")
-        for stages in arguments.stages:
-            run_on_processes(
-                stages, _train_each_variant, arguments.text, arguments.steps, arguments.learning_rate, result
-            )
-            runs[stages] = json.loads(result.read_text("utf-8"))
+    settings = arguments.text, arguments.steps, arguments.learning_rate
+    runs = {stages: run_on_processes(stages, _train_each_variant, *settings) for stages in arguments.stages}
     _plot(runs, arguments.plot)
 
 
