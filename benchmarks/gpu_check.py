@@ -19,7 +19,12 @@ import torch
 
 from hf_flashpipe.doctor import describe_environment
 
-_TESTS = ("tests/kernels/test_attention.py", "tests/models/test_attention.py", "tests/training/test_one_card.py")
+_TESTS = (
+    "tests/kernels/test_attention.py",
+    "tests/kernels/test_loss.py",
+    "tests/models/test_attention.py",
+    "tests/training/test_one_card.py",
+)
 # The attention benchmark goes last: it compiles the most, and keeps its rows so far if it is cut off.
 _BENCHMARKS = {
     "training_step": ["--toy", "--layers", "2", "--tokens", "128"],

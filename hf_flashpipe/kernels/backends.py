@@ -13,7 +13,7 @@ _NAMES = ("auto", "triton", "torch")
 
 
 @torch.compiler.assume_constant_result
-def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> str:
+def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int = 0) -> str:
     source = "backend"
     if requested == "auto":
         source, requested = "FLASHPIPE_BACKEND", os.environ.get("FLASHPIPE_BACKEND") or "auto"
@@ -27,7 +27,7 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, hea
         return "triton"
     if requested == "triton":
         raise FlashPipeError(f"{source} is 'triton', but {obstacle}. Use 'torch' instead.")
-    warnings.warn(f"flashpipe attention is using its slower torch path, because {obstacle}.", stacklevel=1)
+    warnings.warn(f"flashpipe is using its slower torch path, because {obstacle}.", stacklevel=1)
     return "torch"
 
 

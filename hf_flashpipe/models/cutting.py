@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.batches import Documents, split_documents
@@ -62,7 +62,14 @@ class CutLanguageModel:
             documents.fingerprint(),
             seed=draw_seed() if self._has_dropout and self.model.training else None,
             tokens=documents.real_tokens,
+            looked_up=self._looked_up(documents),
         )
+
+    def _looked_up(self, documents: Documents) -> dict[Tensor, Tensor]:
+        embedding = self.model.get_submodule(EMBEDDING)
+        if not (self._shares_embedding and isinstance(embedding, nn.Embedding)):
+            return {}
+        return {embedding.weight: documents.tokens[0].unique().to(self.device)}
 
 
 def keep_only(model: Any, modules: Collection[str]) -> None:

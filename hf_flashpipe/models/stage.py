@@ -12,6 +12,7 @@ from hf_flashpipe.kernels.loss import chunked_cross_entropy
 from hf_flashpipe.models.batches import Microbatch
 from hf_flashpipe.models.families import EMBEDDING, HEAD, NORM
 from hf_flashpipe.runtime.cut_model import OnAnotherStage
+from hf_flashpipe.runtime.linear import leave_to_autograd
 from hf_flashpipe.runtime.recompute import checkpointed
 
 _SKIPPED = OnAnotherStage()
@@ -28,9 +29,20 @@ class ModelStage:
         self.recomputed_layers = 0
         self._beside_embedding = self.is_first or EMBEDDING in held
         self._other_chunks = [name for name in held if name not in (*modules, EMBEDDING, HEAD)]
+        self._forwards: list[Callable[..., Tensor]] = []
+        self._compiled = False
         for index, name in enumerate(name for name in modules if name not in (EMBEDDING, NORM, HEAD)):
             layer = model.get_submodule(name)
-            layer.forward = functools.partial(self._run_layer, index, layer, layer.forward)
+            self._forwards.append(layer.forward)
+            layer.forward = functools.partial(self._run_layer, index, layer)
+
+    def compile_layers(self, **options: Any) -> None:
+        """Takes `torch.compile`'s keywords. Layers of one kind share their graphs, for every length."""
+        for name in set(self.modules) - {HEAD}:
+            leave_to_autograd(self.model.get_submodule(name))
+        if not self._compiled:
+            self._forwards = [torch.compile(forward, **{"dynamic": True, **options}) for forward in self._forwards]
+        self._compiled = True
 
     def parameters(self) -> list[nn.Parameter]:
         return [p for name in self.modules if name != HEAD for p in self.model.get_submodule(name).parameters()]
@@ -48,6 +60,9 @@ class ModelStage:
     empty_output = empty_input
 
     def forward(self, microbatch: Microbatch, activation: Tensor | None) -> Tensor:
+        if self._compiled:  # else the first layer would build them, and so need a graph of its own
+            for window in {None, getattr(self.model.config, "sliding_window", None)}:
+                microbatch.layout.mask(True, window, None, None)
         with self._autocast(), self._without_other_chunks():
             output = self.model.model(
                 input_ids=microbatch.input_ids if activation is None else None,
@@ -66,16 +81,15 @@ class ModelStage:
             microbatch.targets,
             vocabulary=self.model.config.vocab_size,
             weight=microbatch.loss_weight,
+            softcap=getattr(self.model.config, "final_logit_softcapping", None),
         )
         if gradient is None:
             return loss, None
         return loss, torch.zeros_like(output).index_copy_(1, microbatch.labelled, gradient[None])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        cap = getattr(self.model.config, "final_logit_softcapping", None)
         with self._autocast():
-            logits = self.model.get_submodule(HEAD)(hidden)
-            return logits if cap is None else torch.tanh(logits / cap) * cap
+            return self.model.get_submodule(HEAD)(hidden)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype is not None)
@@ -91,7 +105,8 @@ class ModelStage:
             for name, module in others.items():
                 self.model.set_submodule(name, module)
 
-    def _run_layer(self, index: int, layer: Any, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def _run_layer(self, index: int, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        forward = self._forwards[index]
         # transformers' own checkpointing, where the user turned it on, acts in training mode only.
         checkpoints_itself = layer.gradient_checkpointing and layer.training
         if index < self.recomputed_layers and torch.is_grad_enabled() and not checkpoints_itself:

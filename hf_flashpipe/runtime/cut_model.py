@@ -36,6 +36,9 @@ class LayeredStage(Stage[Any], Protocol):
     autocast_dtype: torch.dtype | None
     recomputed_layers: int  # so many of its layers, from the first, are checkpointed
 
+    def compile_layers(self, **options: Any) -> None:
+        """Takes `torch.compile`'s keywords."""
+
 
 @dataclass(frozen=True)
 class Dealer:

@@ -49,10 +49,9 @@ class WeightGradientRouter:
 
     def take_over(self, model: nn.Module) -> None:
         for module in model.modules():
-            if type(module) is nn.Linear and not hasattr(module, "flashpipe_router"):
-                vars(module).update(
-                    flashpipe_router=self, forward=functools.partial(self._forward, module, module.forward)
-                )
+            if type(module) is nn.Linear and "flashpipe_unrouted" not in vars(module):
+                vars(module)["flashpipe_unrouted"] = vars(module).get("forward")
+                vars(module)["forward"] = functools.partial(self._forward, module, module.forward)
 
     @contextlib.contextmanager
     def routing(self, route: Route) -> Iterator[None]:
@@ -63,7 +62,7 @@ class WeightGradientRouter:
             self.route = _AT_ONCE
 
     def _forward(self, linear: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        if not (linear.weight.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        if not (linear.weight.requires_grad and torch.is_grad_enabled()):
             return stock(input)
         if has_gradient_hooks(linear.weight):  # only autograd would call them
             return stock(input)
@@ -71,6 +70,15 @@ class WeightGradientRouter:
             input = input.to(torch.get_autocast_dtype(input.device.type))
         tap = _Tap.apply(input, linear.weight, self)
         return _Product.apply(input, tap, linear.weight.detach(), linear.bias)
+
+
+def leave_to_autograd(model: nn.Module) -> None:
+    """Undo `take_over`. torch.compile would need a graph for each routed layer, and could not split it anyway."""
+    for module in model.modules():
+        if "flashpipe_unrouted" in vars(module):
+            del module.forward
+            if (earlier := vars(module).pop("flashpipe_unrouted")) is not None:
+                module.forward = earlier
 
 
 class _Tap(torch.autograd.Function):

@@ -53,7 +53,6 @@ class PipeDreamRunner(Runner):
         self._clip_again: Callable[[], object] = lambda: None
         self._applying: _Unfinished | None = None  # the batch whose gradient is in `.grad`
         self._present_rates: list[Any] = []
-        network.link(0, self._last_stage)
 
     def train(self, batch: Batch) -> Tensor:
         """The loss of the latest finished batch, or of the first while none is."""
@@ -157,9 +156,6 @@ class PipeDreamRunner(Runner):
                     gradients[parameter] = own.add_(heads())
                 else:
                     self.network.send_to_stage(own, 0)
-
-    def _trainable_tied(self) -> list[Tensor]:
-        return [parameter for parameter in self.tied if parameter.requires_grad]
 
     def _release(self, finished: _Unfinished | None) -> None:
         self._applying = finished

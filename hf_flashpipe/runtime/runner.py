@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from hf_flashpipe.runtime.gradients import (
 )
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.stage import Stage
+from hf_flashpipe.runtime.tied import sum_tied_gradient
 from hf_flashpipe.schedules.build import verified_program
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.program import Window
@@ -37,6 +38,7 @@ class Batch:
     fingerprint: int = 0  # of the data, which must be the same on all ranks
     seed: int | None = None  # of its dropout
     tokens: int = 0
+    looked_up: Mapping[Tensor, Tensor] = field(default_factory=dict)  # the rows of an embedding that it uses
     on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank
 
 
@@ -57,6 +59,7 @@ class Runner:
     def tie(self, parameters: Sequence[Tensor]) -> None:
         """Name the parameters that both the first and the last stage hold, on different ranks."""
         self._ends = self.network.ends()
+        self.network.link(0, self.layout.stages - 1)
         self.tied = self.executor.tied = parameters
         self._copy_tied_from_first()  # a model made from a config differs from rank to rank
 
@@ -74,7 +77,9 @@ class Runner:
         held: HeldGradients = {}
         with holding_gradients(self.parameters(), held):
             loss = self._run_whole(batch, Window.step)
-            self._sum_tied_gradients()
+            for parameter in self._trainable_tied():
+                with trace.span("sync", "tied gradient"):
+                    sum_tied_gradient(parameter, batch.looked_up.get(parameter), self.network, self._ends)
         return call_on_backward(loss, functools.partial(release, held))
 
     def use(self, optimizer: Optimizer) -> None:
@@ -140,14 +145,8 @@ class Runner:
     def _agree_on(self, batch: Batch) -> None:
         require_one_batch(ranks.gather_scalars(torch.tensor(batch.fingerprint, device=self.device)).tolist())
 
-    def _sum_tied_gradients(self) -> None:
-        """Given the same sum, the optimizers of the first and the last stage keep their copies equal."""
-        for parameter in self.tied:
-            if parameter.requires_grad:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-                with trace.span("sync", "tied gradient"):
-                    dist.all_reduce(parameter.grad, group=self._ends)
+    def _trainable_tied(self) -> list[Tensor]:
+        return [parameter for parameter in self.tied if parameter.requires_grad]
 
     def _copy_tied_from_first(self) -> None:
         for parameter in self.tied:

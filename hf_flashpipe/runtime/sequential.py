@@ -44,6 +44,11 @@ class SequentialStage:
         for norm in self.norms:
             vars(norm)["forward"] = functools.partial(self._normalise, norm, norm.forward)
 
+    def compile_layers(self, **options: Any) -> None:
+        raise FlashPipeError(
+            "torch.compile (dynamo_backend) is on, but can't be used on a cut nn.Sequential. Turn it off."
+        )
+
     def parameters(self) -> list[nn.Parameter]:
         return list(self.layers.parameters())
 

@@ -59,7 +59,6 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         for setting, in_use in {
             str(self.distributed_type.value): self.distributed_type in _OTHER_ENGINES,
             "parallelism_config": self.parallelism_config is not None,
-            "torch.compile (dynamo_backend)": self.state.dynamo_plugin.backend != DynamoBackend.NO,
             "dispatch_batches": self.dispatch_batches,
         }.items():
             if in_use:
@@ -86,7 +85,10 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         """Cut a model that is still whole, in place. A stage is the same for training and for evaluation."""
         if device_placement is False:
             raise FlashPipeError("device_placement is False, but a pipeline places each stage itself. Leave it out.")
-        self._pipelines.add(self.cutter.prepare(model))
+        pipeline = self.cutter.prepare(model)
+        self._pipelines.add(pipeline)
+        if self.state.dynamo_plugin.backend != DynamoBackend.NO:
+            pipeline.compile_layers(**self.state.dynamo_plugin.to_kwargs())
         remember(self, "models", model)
         return model
 

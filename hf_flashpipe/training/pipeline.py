@@ -96,6 +96,15 @@ class Pipeline:
         self.runner.executor.router.take_over(self.model)
         self.runner.tie(self.cut.tied_parameters)
 
+    def compile_layers(self, **options: Any) -> None:
+        if self.arrangement.schedule.splits_backward:
+            warnings.warn(
+                f"A compiled layer's backward can't be split, so {self.arrangement.schedule.name} keeps 1F1B's bubble.",
+                stacklevel=1,
+            )
+        for stage in self.cut.stages.values():
+            stage.compile_layers(**options)
+
     def make_replicas_equal(self) -> None:
         """Collective. Weights made from a config, and new adapters, differ from rank to rank."""
         self.network.copy_from_first_replica([*self.model.parameters(), *self.model.buffers()])

@@ -16,6 +16,7 @@ from transformers import Trainer, TrainingArguments
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.batches import NO_LABEL, count_labels
+from hf_flashpipe.models.liger import use_liger
 from hf_flashpipe.models.transformers_private import use_one_gpu_per_process
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.runtime.ranks import failing_together
@@ -64,6 +65,9 @@ class FlashPipeTrainer(SavesStages, LogsWithoutWaiting):
         cutter = Cutter(self.flashpipe, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
         staged = model if isinstance(model, nn.Module) else cutter.load(model).model
         pipeline = cutter.prepare(staged)  # before the Trainer moves it to the device, where the whole would not fit
+        if args.use_liger_kernel:
+            use_liger(pipeline.model, args.liger_kernel_config or {})
+            args.use_liger_kernel = False  # the Trainer would apply it again, as to a whole model
         super().__init__(staged, args, *positional, **keywords)
         self._termination = StopOnSigterm(pipeline.runner.lag)
         self.add_callback(self._termination)
@@ -77,6 +81,7 @@ class FlashPipeTrainer(SavesStages, LogsWithoutWaiting):
         self.accelerator = FlashPipeAccelerator(
             self.flashpipe,
             mixed_precision=stock.mixed_precision,
+            dynamo_plugin=stock.state.dynamo_plugin,
             dataloader_config=stock.dataloader_config,
             gradient_accumulation_plugin=GradientAccumulationPlugin(**stock.gradient_state.plugin_kwargs),
         )

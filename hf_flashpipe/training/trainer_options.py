@@ -6,6 +6,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.liger import check_liger
 
 _REASONS = {
     "it needs whole logits, which a pipeline never holds": (
@@ -15,11 +16,7 @@ _REASONS = {
         "label_smoothing_factor",
     ),
     "it is another way to spread the model": ("deepspeed", "fsdp", "parallelism_config"),
-    "it replaces or reloads the model, which is cut into stages": (
-        "model_init",
-        "torch_compile",
-        "use_liger_kernel",
-    ),
+    "it replaces the model, which is cut into stages": ("model_init",),
     "bf16 mixed precision is the only change of precision supported": ("fp16", "fp16_full_eval", "bf16_full_eval"),
     "its noise depends on the padded length, and a pipeline drops padding": ("neftune_noise_alpha",),
     "the stages would not all act on it together": ("auto_find_batch_size",),
@@ -30,6 +27,8 @@ _REASONS = {
 
 
 def refuse_unsupported_options(args: TrainingArguments, trainer_arguments: Mapping[str, Any]) -> None:
+    if args.use_liger_kernel:
+        check_liger(args.liger_kernel_config or {}, on_cpu=args.device.type == "cpu")
     in_use = [
         (name, reason)
         for reason, names in _REASONS.items()

@@ -3,6 +3,7 @@
 It runs as a process of its own, because the interpreter and the compiler can't share one.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -14,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_flashpipe.kernels import triton_backend
+from hf_flashpipe.kernels import triton_backend, triton_loss
 from hf_flashpipe.kernels.mask import build_mask
 from hf_flashpipe.kernels.scoring import Scoring
 from hf_flashpipe.kernels.tiles import architecture_of
@@ -79,6 +80,19 @@ def compile_launches(arch, dtype, dim, features, lengths=((300, 300),)):
     return list(dict.fromkeys(compiled))
 
 
+def compile_loss(arch, dtype):
+    """With and without a cap, for several numbers of tokens and weights."""
+    compiled = []
+    triton.runtime.driver.set_active(AbsentGpu(arch))
+    with mock.patch.object(
+        triton_loss, "cross_entropy_kernel", CompileOnly(triton_loss.cross_entropy_kernel, compiled)
+    ):
+        for tokens, softcap in itertools.product((1, 16, 21), (None, 30.0)):
+            logits, targets = torch.empty(tokens, 128256, dtype=getattr(torch, dtype)), torch.zeros(tokens).long()
+            triton_loss.cross_entropy_(logits, targets, 1 / tokens, softcap, True)
+    return list(dict.fromkeys(compiled))
+
+
 def inputs(queries, keys, dim, dtype, padded):
     real = torch.ones(1, keys, dtype=torch.bool) if padded else None
     real_queries = real[:, :queries] if padded else None
@@ -87,4 +101,6 @@ def inputs(queries, keys, dim, dtype, padded):
 
 
 if __name__ == "__main__":
-    print(json.dumps([describe(kernel) for kernel in compile_launches(*json.loads(sys.argv[1]))]))
+    case = json.loads(sys.argv[1])
+    kernels = compile_loss(*case[1:]) if case[0] == "loss" else compile_launches(*case)
+    print(json.dumps([describe(kernel) for kernel in kernels]))

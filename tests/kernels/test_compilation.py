@@ -75,3 +75,11 @@ def test_it_still_fits_with_padding_soft_capping_and_dropout(arch, dtype, dim):
 def test_new_lengths_compile_nothing_new():
     lengths = [(300, 300), (17, 17), (64, 64), (48, 1001), (1024, 1024), (4097, 4097)]
     assert len(compile_launches(90, "bfloat16", 128, "plain", lengths)) == len(LAUNCHES)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    cases([(arch, dtype) for arch in CARDS for dtype in ("bfloat16", "float32")], [(80, "float32"), (90, "bfloat16")]),
+)
+def test_the_loss_compiles_once_for_all_lengths_and_does_not_spill(arch, dtype):
+    assert [kernel["spilled_bytes"] for kernel in compile_launches("loss", arch, dtype)] == [0, 0]

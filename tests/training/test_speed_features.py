@@ -1,0 +1,120 @@
+"""What is there for speed changes no result, and does what it is there for."""
+
+import os
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, TrainingArguments
+from transformers.models.llama import modeling_llama
+
+from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
+from hf_flashpipe.runtime.executor import Executor
+from tests.kernels.reference import interpreted, needs_triton
+from tests.ranks import Ranks
+from tests.tiny import VOCABULARY, assert_same_gradients, ragged_batch
+from tests.training.pipelines import accelerator_for, assert_same_step, stage_and_whole
+from tests.training.wire import recording_calls
+
+
+class ReadsOfTheDevice(TorchDispatchMode):
+    """The operators whose result the host needs before it can go on."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.index.Tensor:
+            reads = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        self.seen += [str(operator)] if reads else []
+        return operator(*args, **kwargs or {})
+
+
+def reads_while_executing(schedule):
+    stage, _ = stage_and_whole(
+        accelerator_for(schedule=schedule, num_microbatches=1, recompute="layer"), num_hidden_layers=2
+    )
+    reads, run = ReadsOfTheDevice(), Executor.run
+
+    def observed(*args):
+        with reads, mock.patch.object(torch.Tensor, "tolist", lambda _: reads.seen.append("tolist")):
+            run(*args)
+
+    with mock.patch.object(Executor, "run", observed), mock.patch.dict(os.environ, FLASHPIPE_BACKEND="triton"):
+        stage(**ragged_batch((9, 5)))
+    return reads.seen
+
+
+@needs_triton
+@interpreted
+def test_the_executor_never_waits_for_a_value_from_the_device(ranks):
+    assert ranks(2).run(reads_while_executing, "zero_bubble") == [[], []]
+
+
+def largest_message():
+    stage, whole = stage_and_whole(accelerator_for(num_microbatches=2), tie_word_embeddings=True)
+    with recording_calls() as calls:
+        assert_same_step(stage, whole, ragged_batch((9, 5), unlabelled=()))
+    sent = [call[4] for call in calls if call[0] == "post" and call[4][:2] != ("to", torch.distributed.get_rank())]
+    return max(description[-2] for description in sent)
+
+
+def test_the_first_stage_sends_only_the_rows_of_a_tied_embedding_that_it_used(ranks):
+    first, last = ranks(2).run(largest_message)
+    assert first <= (9 + 5) * 32 and last == VOCABULARY * 32
+
+
+def graphs_after_each_step(recompute):
+    torch.compiler.reset()
+    accelerator = accelerator_for(num_microbatches=2, recompute=recompute, accelerate={"dynamo_backend": "eager"})
+    stage, whole = stage_and_whole(accelerator, "mistral", sliding_window=6)
+    counts = []
+    with mock.patch.dict(torch._dynamo.utils.counters, clear=True) as counters:
+        for lengths in [(23, 5, 17), (40, 19), (3, 4, 7, 29)]:
+            assert_same_step(stage, whole, ragged_batch(lengths))
+            counts.append(counters["stats"]["unique_graphs"])
+        assert not counters["graph_break"]
+    return counts
+
+
+def test_all_layers_share_one_compiled_graph_for_every_length(ranks):
+    assert ranks(2).run(graphs_after_each_step, "layer") == [[1, 1, 1]] * 2
+
+
+def step_with_liger(source, target):
+    """Of Liger's kernels only the rotary one runs in the interpreter. The others are just seen to be in place."""
+
+    def stage_with(**kernels):
+        args = TrainingArguments(target, use_liger_kernel=True, liger_kernel_config=kernels)
+        return FlashPipeTrainer(source, args, flashpipe=FlashPipePlugin(partition="even", recompute="none")).model
+
+    whole = AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager")
+    batch = ragged_batch((4, 3), unlabelled=())
+    whole(**batch).loss.backward()
+    stage = stage_with(rms_norm=False, swiglu=False)
+    stage(**batch).loss.backward()
+    assert_same_gradients(stage, whole)
+    assert "liger" in modeling_llama.apply_rotary_pos_emb.__module__
+    patched = (name for name, module in stage_with().named_modules() if "Liger" in module._get_name())
+    return Counter(name.rpartition(".")[2] for name in patched)
+
+
+@needs_triton
+@interpreted
+def test_liger_takes_over_each_stage_s_layers(checkpoints, tmp_path):
+    with Ranks(2) as fresh:  # Liger patches transformers for good
+        first, last = fresh.run(step_with_liger, checkpoints[False], tmp_path)
+    in_a_layer = ("mlp", "input_layernorm", "post_attention_layernorm")
+    assert first == dict.fromkeys(in_a_layer, 3) and last == dict.fromkeys(in_a_layer, 2) | {"norm": 1}
+
+
+@needs_triton
+def test_liger_s_own_loss_is_refused(tmp_path):
+    options = {"use_liger_kernel": True, "liger_kernel_config": {"fused_linear_cross_entropy": True}}
+    with pytest.raises(FlashPipeError, match="fuses its own loss"):
+        FlashPipeTrainer("never read", TrainingArguments(tmp_path, **options))
