@@ -1,10 +1,11 @@
-"""Runs a function on several processes of one thread each, joined over loopback."""
+"""Runs a function on several processes of this machine."""
 
 import os
 import pickle
-import socket
+import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,29 +15,52 @@ import torch.distributed as dist
 Result = TypeVar("Result")
 
 
-def run_on_processes(count: int, function: Callable[..., Result], *args: Any) -> Result:
-    """On the CPU. `function` must be importable. Returns the first rank's result."""
-    torch.multiprocessing.set_forkserver_preload(["hf_flashpipe.training.accelerator"])
+@dataclass(frozen=True)
+class _Launch:
+    count: int
+    folder: Path
+    threads: int
+    on_gpus: bool
+    before_joining: Callable[[int], None] | None
+
+
+def run_on_processes(
+    count: int,
+    function: Callable[..., Result],
+    *args: Any,
+    threads: int = 1,
+    on_gpus: bool = False,
+    before_joining: Callable[[int], None] | None = None,
+) -> Result:
+    """Returns the first rank's result. The functions must be importable; `before_joining` is given the rank."""
+    torch.multiprocessing.set_forkserver_preload(["hf_flashpipe.training.trainer"])
     with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result")
-        arguments = (count, free_port(), result, function, args)
-        torch.multiprocessing.start_processes(_run, arguments, count, start_method="forkserver")
-        return pickle.loads(result.read_bytes())
+        launch = _Launch(count, Path(folder), threads, on_gpus, before_joining)
+        start_method = "spawn" if on_gpus else "forkserver"
+        torch.multiprocessing.start_processes(_run, (launch, function, args), count, start_method=start_method)
+        return pickle.loads((launch.folder / "result").read_bytes())
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def _run(rank: int, count: int, port: int, result: Path, function: Callable[..., object], args: Any) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+def _run(rank: int, launch: _Launch, function: Callable[..., object], args: Any) -> None:
+    count = str(launch.count)
+    os.environ.update(
+        OMP_NUM_THREADS=str(launch.threads), GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0"
+    )
+    if launch.before_joining:
+        launch.before_joining(rank)
+    torch.set_num_threads(launch.threads)
+    if launch.on_gpus:
+        torch.cuda.set_device(rank)
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if launch.count > 1:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=count, LOCAL_WORLD_SIZE=count)
+        os.environ["MASTER_ADDR"] = "127.0.0.1"  # accelerate asks for it, though the ranks meet through a file
+        backend, store = "nccl" if launch.on_gpus else "gloo", (launch.folder / "store").as_uri()
+        dist.init_process_group(backend, store, rank=rank, world_size=launch.count)
     value = function(*args)
     if rank == 0:
-        result.write_bytes(pickle.dumps(value))
-    dist.barrier()
-    dist.destroy_process_group()
+        (launch.folder / "result").write_bytes(pickle.dumps(value))
+    if launch.count > 1:
+        dist.barrier()
+        dist.destroy_process_group()

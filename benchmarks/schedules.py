@@ -8,7 +8,6 @@ import torch.distributed as dist
 from benchmarks.measure import print_row
 from benchmarks.processes import run_on_processes
 from benchmarks.sleeping_stages import step_seconds
-from hf_flashpipe.runtime.ranks import own_rank
 from hf_flashpipe.schedules.catalogue import DEFAULT_CHUNKS, SCHEDULES
 
 # Huang et al., 2019, table 2: Transformer-48 with 32 micro-batches, over two stages with one.
@@ -27,15 +26,20 @@ def idle_in_theory(name: str, stages: int, microbatches: int) -> float:
     return (stages - 1) / (shrink * microbatches + stages - 1)
 
 
-def _print_idle_time(microbatches: int, seconds: float) -> None:
-    stages = dist.get_world_size()
+def _idle_rows(microbatches: int, seconds: float) -> list[list[object]]:
+    stages, rows = dist.get_world_size(), []
     for name, vertical_sync in [*((name, False) for name in SCHEDULES), ("pipedream", True)]:
         count = 1 if name in ("naive", "pipedream") else microbatches
         steps = microbatches if name == "pipedream" else 1
         idle = 1 - 3 * seconds * count / step_seconds(name, count, seconds, steps=steps, vertical_sync=vertical_sync)
-        if own_rank() == 0:
-            label = f"{name}, vertical sync" if vertical_sync else name
-            print_row([stages, label, count, f"{idle:.1%}", f"{idle_in_theory(name, stages, count):.1%}"], _IDLE_WIDTHS)
+        label = f"{name}, vertical sync" if vertical_sync else name
+        rows.append([stages, label, count, f"{idle:.1%}", f"{idle_in_theory(name, stages, count):.1%}"])
+    return rows
+
+
+def _seconds_per_action() -> float:
+    microbatches = 64
+    return step_seconds("1f1b", microbatches, 0, steps=20) / (2 * microbatches)
 
 
 def _gpipe_seconds(model_seconds: float, microbatches: int, recompute: bool) -> float:
@@ -55,7 +59,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     print("Emulated: the real executor and transport, on stages that sleep. PipeDream is in its steady state.")
     print_row(("stages", "schedule", "micro-batches", "idle", "theory"), _IDLE_WIDTHS)
     for stages in arguments.stages:
-        run_on_processes(stages, _print_idle_time, arguments.microbatches, seconds)
+        for row in run_on_processes(stages, _idle_rows, arguments.microbatches, seconds):
+            print_row(row, _IDLE_WIDTHS)
+    each = run_on_processes(1, _seconds_per_action)
+    print(f"\nWith stages that do nothing, and no transfers, an action takes {each * 1000:.3f} ms.")
+
     count, model_seconds = _GPIPE_MICROBATCHES, seconds * _GPIPE_MICROBATCHES
     print(f"\nEmulated: GPipe's speed-up with {count} micro-batches, over two stages with one.")
     print_row(("stages", "published", "theory", "ours", "ours, re-materialised"), _SPEED_UP_WIDTHS)

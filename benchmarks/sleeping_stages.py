@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from hf_flashpipe.runtime.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
-from hf_flashpipe.runtime.ranks import gather_objects
+from hf_flashpipe.runtime.ranks import count_ranks, gather_objects
 from hf_flashpipe.runtime.runner import Batch, Runner
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 
 _ACTIVATION = (16, 256)
+
+
+def _sleep(seconds: float) -> None:
+    if seconds:  # even time.sleep(0) takes a while
+        time.sleep(seconds)
 
 
 @dataclass(frozen=True)
@@ -23,20 +27,20 @@ class _SleepingGradient(WeightGradient):
     seconds: float
 
     def accumulate(self) -> None:
-        time.sleep(self.seconds)
+        _sleep(self.seconds)
 
 
 class _Sleep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, stage: "SleepingStage") -> Tensor:
         ctx.stage = stage
-        time.sleep(stage.seconds)
+        _sleep(stage.seconds)
         return hidden.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         stage = ctx.stage
-        time.sleep(stage.seconds)
+        _sleep(stage.seconds)
         stage.router.route(_SleepingGradient(stage.weight, gradient, gradient, stage.seconds))
         return gradient, None, None
 
@@ -70,7 +74,7 @@ def step_seconds(
     name: str, microbatches: int, seconds: float, *, steps: int, vertical_sync: bool = False, recompute: bool = False
 ) -> float:
     """Collective: the slowest rank's mean. A rank's forward takes `seconds`, however many chunks it has."""
-    schedule, depth = SCHEDULES[name], dist.get_world_size()
+    schedule, depth = SCHEDULES[name], count_ranks()
     network = Network(schedule.layout([1] * depth), torch.device("cpu"))
     chunks, last = network.own_stages, network.layout.stages - 1
     stages = {number: SleepingStage(0, number == last) for number in chunks}

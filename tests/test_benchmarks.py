@@ -2,12 +2,14 @@
 
 import json
 
+import pytest
 import torch
 
-from benchmarks import attention, training_step
+from benchmarks import attention, finetune, schedules, training_step
 from benchmarks.attention_cases import KINDS, Case
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.tiles import active_table, read_table
+from hf_flashpipe.schedules.catalogue import SCHEDULES
 from tests.kernels.reference import interpreted, needs_triton
 
 TOY = ["--tokens", "40", "--document", "16", "--window", "9", "--heads", "2", "--key_heads", "1", "--rounds", "1"]
@@ -45,3 +47,18 @@ def test_the_training_benchmark_finds_the_same_loss_under_both_attentions(tmp_pa
     training_step.main(["--toy", "--layers", "1", "--tokens", "32", "--json", str(tmp_path / "rows.json")])
     ours, sdpa, *_ = json.loads((tmp_path / "rows.json").read_text())
     assert abs(ours["loss"] - sdpa["loss"]) < 0.01
+
+
+def test_every_contender_in_the_race_finds_the_same_loss(checkpoints, tmp_path):
+    rows = [{"question": "say " + "a" * (3 * number), "answer": "b" * (9 - number)} for number in range(4)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    options = ["--model", str(checkpoints[True]), "--rows", "4", "--rounds", "1", "--heats", "plain"]
+    assert finetune.main([str(tmp_path / "rows.json"), *options, "--json", str(tmp_path / "runs.json")]) == 0
+    ours, *peers = (run["losses"] for run in json.loads((tmp_path / "runs.json").read_text()))
+    assert ours and peers == [pytest.approx(ours, rel=1e-4)] * 6
+
+
+def test_the_schedule_benchmark_reports_every_schedule_and_says_that_it_emulates(capsys):
+    schedules.main(["--stages", "2", "--microbatches", "2", "--ms", "0.1"])
+    output = capsys.readouterr().out
+    assert output.count("Emulated") == 2 and all(f"| {name} " in output for name in SCHEDULES)

@@ -1,0 +1,1 @@
+"""The parts of `benchmarks/finetune.py`: one job, and the ways to run it."""

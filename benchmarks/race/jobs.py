@@ -1,0 +1,59 @@
+"""From a data file to the job of each heat."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.race.job import NO_LABEL, Job, Row, count_tokens
+from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.settings import DataSettings
+from hf_flashpipe.data.tokenizer import load_tokenizer
+
+_WARM_UP_TOKENS = 4
+
+
+def plain_job(arguments: argparse.Namespace) -> Job:
+    settings = DataSettings(arguments.data, prompt=arguments.prompt, completion=arguments.completion)
+    vocabulary, size = AutoConfig.from_pretrained(arguments.model).vocab_size, arguments.rows
+    tokens = load_corpus(settings, load_tokenizer(arguments.model), vocabulary).parts["train"].tokens
+    if len(tokens) < size * arguments.steps:
+        raise SystemExit(f"{arguments.data} has {len(tokens)} rows, too few for {arguments.steps} steps of {size}.")
+    rows = [
+        {key: list(tokens[index][key]) for key in ("input_ids", "labels")} for index in range(size * arguments.steps)
+    ]
+    warm_up = [_row({key: values[-_WARM_UP_TOKENS:] for key, values in row.items()}) for row in rows[:size]]
+    batches = [warm_up, *(rows[start : start + size] for start in range(0, len(rows), size))]
+    return Job(arguments.model, batches, arguments.bf16, arguments.rows_per_pass, arguments.checkpointing)
+
+
+def _row(row: Row) -> Row:
+    return {"input_ids": row["input_ids"], "labels": [NO_LABEL, *row["labels"][1:]]}
+
+
+def with_equal_rows(job: Job) -> Job:
+    """The same tokens, end to end, cut into rows of one length."""
+
+    def recut(rows: Sequence[Row]) -> list[Row]:
+        joined, length = (
+            {key: [n for row in rows for n in row[key]] for key in rows[0]},
+            count_tokens(rows) // len(rows),
+        )
+        return [
+            _row({key: ids[n * length : (n + 1) * length] for key, ids in joined.items()}) for n in range(len(rows))
+        ]
+
+    return replace(job, batches=list(map(recut, job.batches)))
+
+
+def untied(job: Job, folder: str) -> Job:
+    if not AutoConfig.from_pretrained(job.model).tie_word_embeddings:
+        return job
+    model = AutoModelForCausalLM.from_pretrained(job.model)
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    model.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
+    return replace(job, model=folder)

@@ -1,0 +1,100 @@
+"""flashpipe at its best, and with one of its savings taken away."""
+
+import contextlib
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.race.job import ADAMW, NO_LABEL, Clock, Job
+from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
+from hf_flashpipe.data.padding import pad_rows
+from hf_flashpipe.models import cutting
+from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.reports.breakdown import format_breakdown
+from hf_flashpipe.runtime import trace
+from hf_flashpipe.runtime.linear import WeightGradient
+from hf_flashpipe.runtime.ranks import gather_objects
+from hf_flashpipe.training.pipeline import Pipeline
+
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "the profiled cut": {"partition": "even"},
+    "no needless recomputation": {"recompute": "layer"},
+    "zero-bubble scheduling": {"schedule": "1f1b"},
+}
+SAVINGS = (
+    *_SETTINGS,
+    "dropped padding",
+    "micro-batches of equal cost",
+    "logits on labelled tokens only",
+    "weight gradients in place",
+    "a fused optimizer",
+    "sending only the embedding's used rows",
+)
+
+
+def flashpipe(job: Job, clock: Clock, without: str | None = None) -> None:
+    plugin = replace(FlashPipePlugin(schedule="auto"), **_SETTINGS.get(without or "", {}))
+    accelerator = FlashPipeAccelerator(plugin, mixed_precision="bf16" if job.bf16 else "no")
+    batches = [_as_tensors(rows, without) for rows in job.batches]
+    accelerator.cutter.workload = _workload(batches[1:])  # as the Trainer does
+    with contextlib.redirect_stdout(io.StringIO()):
+        model = accelerator.load_model(job.model).train()
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=without != "a fused optimizer")
+    model, optimizer = accelerator.prepare(model, optimizer)
+
+    # Tracing would make a GPU wait at every action.
+    tracing: Any = trace.recording(job.device) if job.device.type == "cpu" else contextlib.nullcontext([])
+    with _patch(without), tracing as spans:
+        for batch in batches:
+            spans.clear()
+            loss = model(**batch).loss
+            accelerator.backward(loss)
+            with trace.span("optimizer", "step"):
+                optimizer.step()
+            optimizer.zero_grad()
+            clock.step_done(loss.detach())
+
+    pipeline = Pipeline.of(model)
+    assert pipeline is not None
+    layers = [sum("layers" in name for name in stage.modules) for stage in pipeline.plan.stages]
+    breakdown = f"\n{format_breakdown(gather_objects(spans))}" if spans else ""
+    clock.result.note = f"{pipeline.arrangement.schedule.name}, layers {layers}{breakdown}"
+
+
+def _as_tensors(rows: Any, without: str | None) -> dict[str, torch.Tensor]:
+    batch = pad_rows(list(rows))
+    if without == "dropped padding":
+        batch["attention_mask"].fill_(1)
+    if without == "logits on labelled tokens only":  # the same work as a head that skips nothing, for another loss
+        batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, NO_LABEL)
+    return batch
+
+
+def _workload(batches: Sequence[dict[str, torch.Tensor]]) -> Workload:
+    lengths = torch.cat([batch["attention_mask"].sum(1) for batch in batches])
+    labelled = sum(int((batch["labels"] != NO_LABEL).sum()) for batch in batches)
+    rows, tokens = len(lengths) // len(batches), int(lengths.sum())
+    return Workload(rows, tokens // len(lengths), labelled / tokens)
+
+
+def _patch(without: str | None) -> contextlib.AbstractContextManager[object]:
+    if without == "micro-batches of equal cost":
+        return mock.patch.object(cutting, "deal_documents", _deal_in_order)
+    if without == "weight gradients in place":
+        return mock.patch.object(WeightGradient, "accumulate", _add_a_temporary)
+    if without == "sending only the embedding's used rows":
+        return mock.patch.object(cutting.CutLanguageModel, "_looked_up", lambda *_: {})
+    return contextlib.nullcontext()
+
+
+def _deal_in_order(lengths: Sequence[int], microbatches: int, quadratic: float) -> list[list[int]]:
+    return [run.tolist() for run in torch.arange(len(lengths)).tensor_split(microbatches)]
+
+
+def _add_a_temporary(gradient: WeightGradient) -> None:
+    weight, computed = gradient.weight, gradient.compute()
+    weight.grad = computed if weight.grad is None else weight.grad.add_(computed)
