@@ -1,50 +1,143 @@
-"""Profiles a model from its config, with random weights for one part at a time."""
+"""Profiles a model on this rank's device, one part at a time, on stand-ins with random weights."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from torch import nn
 
+from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
 from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
 from hf_flashpipe.models.cutting import keep_only
-from hf_flashpipe.models.empty import build_empty_model, fill
+from hf_flashpipe.models.empty import build_empty_model
 from hf_flashpipe.models.families import EMBEDDING, HEAD, LAYER, NORM
+from hf_flashpipe.models.slow_bfloat16 import multiply_in_float32
 from hf_flashpipe.models.stage import ModelStage
-from hf_flashpipe.planner.profile import Profile, Timing, Workload
-from hf_flashpipe.runtime.profiler import time_stage
+from hf_flashpipe.planner.estimate import chunk_tokens
+from hf_flashpipe.planner.profile import Layer, Profile, Workload
+from hf_flashpipe.runtime.profiler import StageProfiler, update_ms_per_byte
 from hf_flashpipe.runtime.ranks import private_randomness
 
-
-def profile_model(
-    config: PreTrainedConfig,
-    workload: Workload,
-    *,
-    dtype: torch.dtype,
-    autocast_dtype: torch.dtype | None,
-    device: torch.device,
-) -> Profile:
-    """Times for a micro-batch that holds `workload`. Collective: all ranks get the same profile."""
-
-    def time_part(*modules: str) -> Timing:
-        stage = ModelStage(build_empty_model(config, dtype), modules, device)
-        keep_only(stage.model, modules)
-        stage.autocast_dtype = autocast_dtype
-        for parameter in stage.model.parameters():
-            fill(parameter, torch.empty_like(parameter, device=device).uniform_(-0.02, 0.02))
-        stage.model.to(device)
-        timing = time_stage(stage, microbatch, is_first=stage.is_first)
-        stage.model.to("meta")  # frees the weights now; the stage is in a reference cycle
-        return timing
-
-    # Layers of one type cost the same, so the first of each type stands for the rest.
-    types = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
-    with private_randomness(0, device), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-        microbatch = _random_microbatch(workload, config.vocab_size, device)
-        by_type = {kind: time_part(LAYER.format(types.index(kind))) for kind in dict.fromkeys(types)}
-        return Profile(time_part(EMBEDDING), tuple(by_type[kind] for kind in types), time_part(NORM, HEAD))
+_MOST_TOKENS = {"cpu": 512, "cuda": 8192}
+_MOST_DOCUMENTS = 3
+_SMALL_LAYER_BYTES = 2**26  # alone, such a layer would stay in the cache, so two are run
 
 
-def _random_microbatch(workload: Workload, vocabulary: int, device: torch.device) -> Microbatch:
-    input_ids = torch.randint(vocabulary, (workload.documents, workload.document_length))
-    labels = input_ids.clone()
-    labels[:, : round(workload.document_length * (1 - workload.labelled_share))] = NO_LABEL
-    documents = split_documents({"input_ids": input_ids, "labels": labels}, vocabulary)
-    return documents.pack([list(range(workload.documents))], 1 / input_ids.numel(), device)[0]
+@dataclass(frozen=True)
+class ModelProfiler:
+    """`model` is whole, and may have adapters and frozen parts. Its weights are never read, so it needs none."""
+
+    model: Any
+    workload: Workload
+    device: torch.device
+    autocast_dtype: torch.dtype | None = None
+    master_weights: bool = False  # whether trainable weights will become float32
+
+    def describe(self) -> object:
+        """All that the profile depends on, besides the device and the software."""
+        config = {key: value for key, value in self.model.config.to_dict().items() if not key.startswith("_")}
+        parts = [self._kind(name) for name in (EMBEDDING, *self._layer_names, NORM, HEAD)]
+        return config, parts, self._is_tied, self._sizes, self._labelled_share, str(self.autocast_dtype)
+
+    def measure(self) -> Profile:
+        # Layers of one kind cost the same, so the first of each stand for the rest.
+        kinds: dict[object, list[str]] = {}
+        for name in self._layer_names:
+            kinds.setdefault(self._kind(name), []).append(name)
+        device, vocabulary, by_name = self.device, self.model.config.vocab_size, dict[str, list[Layer]]()
+        with private_randomness(0, device), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+            microbatches = [self._random_microbatch(*size) for size in self._sizes]
+            update_rate = update_ms_per_byte(sum(p.nbytes for p in self.model.parameters() if p.requires_grad), device)
+            skeleton = build_empty_model(self.model.config, self.model.dtype)
+            for names in ([EMBEDDING], *kinds.values(), [NORM], [HEAD]):
+                is_small = sum(p.nbytes for p in self.model.get_submodule(names[0]).parameters()) < _SMALL_LAYER_BYTES
+                by_name |= dict.fromkeys(names, self._measure_part(skeleton, names[: 1 + is_small], microbatches))
+
+        def part(name: str, index: int) -> Layer:
+            layer = by_name[name][index]
+            chunk = chunk_tokens(LOGITS_PER_CHUNK, vocabulary, self._labelled_share) if name == HEAD else None
+            return replace(layer, name=name, update_ms=update_rate * layer.trained, chunk_tokens=chunk)
+
+        stored = self._dtype(self.model.get_submodule(HEAD).weight)
+        first, *longer = (
+            Profile(
+                tuple(part(name, index) for name in self._layer_names),
+                embedding=(part(EMBEDDING, index),),
+                head=(part(NORM, index), part(HEAD, index)),
+                tied=self._is_tied,
+                cast_ratio=min(1.0, (self.autocast_dtype or stored).itemsize / stored.itemsize),
+                tokens=documents * length,
+            )
+            for index, (documents, length) in enumerate(self._sizes)
+        )
+        return replace(first, longer=tuple(longer))
+
+    def _measure_part(self, skeleton: Any, names: Sequence[str], microbatches: Sequence[Microbatch]) -> list[Layer]:
+        """`skeleton` is a model without weights, which holds each part in turn."""
+        skeleton.set_submodule(EMBEDDING, nn.Embedding(1, 1, device="meta"))  # a stage asks it for a dtype
+        for name in names:
+            skeleton.set_submodule(name, self._stand_in(self.model.get_submodule(name), skeleton.config))
+        stage = ModelStage(skeleton, names, self.device)
+        keep_only(skeleton, names)
+        stage.autocast_dtype = self.autocast_dtype
+        stage.activation_dtype = self._dtype(self.model.get_input_embeddings().weight)
+        multiply_in_float32(skeleton.to(self.device).train())
+
+        layers = 0 if names[0] in (EMBEDDING, NORM, HEAD) else len(names)
+        profiler = StageProfiler(stage, skeleton, is_first=stage.is_first, layers=layers)
+        measured = [profiler.measure(microbatch) for microbatch in microbatches]
+        for parameter in skeleton.parameters():  # frees them now; the stage is in a reference cycle
+            parameter.data, parameter.grad = parameter.new_empty(0), None
+        return measured
+
+    def _stand_in(self, module: nn.Module, config: object) -> nn.Module:
+        substitutes = {id(self.model.config): config}
+        for parameter in module.parameters():
+            values = torch.empty(parameter.shape, dtype=self._dtype(parameter), device=self.device)
+            substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)
+        stand_in = copy.deepcopy(module, substitutes)
+        vars(stand_in)["gradient_checkpointing"] = False  # what to recompute is the planner's to say
+        return stand_in
+
+    def _random_microbatch(self, documents: int, length: int) -> Microbatch:
+        vocabulary = self.model.config.vocab_size
+        input_ids = torch.randint(vocabulary, (documents, length))
+        labels = input_ids.clone()
+        labels[:, : round(length * (1 - self._labelled_share))] = NO_LABEL
+        batch = split_documents({"input_ids": input_ids, "labels": labels}, vocabulary)
+        return batch.pack([list(range(documents))], 1 / input_ids.numel(), self.device)[0]
+
+    def _kind(self, name: str) -> object:
+        module, types = self.model.get_submodule(name), getattr(self.model.config, "layer_types", None)
+        number = name.rpartition(".")[2]
+        return (
+            types[int(number)] if types and number.isdigit() else None,
+            tuple((key, tuple(p.shape), str(self._dtype(p)), p.requires_grad) for key, p in module.named_parameters()),
+            tuple((type(child).__name__, child.extra_repr()) for child in module.modules()),
+        )
+
+    def _dtype(self, parameter: torch.Tensor) -> torch.dtype:
+        return torch.float32 if self.master_weights and parameter.requires_grad else parameter.dtype
+
+    @property
+    def _sizes(self) -> list[tuple[int, int]]:
+        """As (documents, length): the smallest micro-batch and a larger one, or where that is too slow, a smaller."""
+        most = _MOST_TOKENS.get(self.device.type, _MOST_TOKENS["cpu"])
+        length = max(2, min(self.workload.document_length, most))
+        documents = min(_MOST_DOCUMENTS, most // length)
+        return [(1, length), (documents, length)] if documents > 1 else [(1, length // 2), (1, length)]
+
+    @property
+    def _labelled_share(self) -> float:
+        return round(self.workload.labelled_share, 2)
+
+    @property
+    def _layer_names(self) -> list[str]:
+        return [LAYER.format(index) for index in range(self.model.config.num_hidden_layers)]
+
+    @property
+    def _is_tied(self) -> bool:
+        embedding, head = (set(self.model.get_submodule(name).parameters()) for name in (EMBEDDING, HEAD))
+        return not embedding.isdisjoint(head)

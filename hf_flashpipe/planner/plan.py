@@ -1,12 +1,30 @@
-"""A plan: which modules each stage holds. It is also a file that users keep, so it has a format version."""
+"""A plan: what each stage holds, and what to expect of it. Users keep it as a file."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.planner.stored import read_record, require_positive, to_json
+from hf_flashpipe.schedules.catalogue import SCHEDULES
 
-FORMAT_VERSION = 1
+RECOMPUTE_MODES = ("auto", "none", "layer", "stage")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a rank holds at its peak, in bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    stashed: int  # older weight versions
+    activations: int
+    working: int  # the loss, the layer that is running, and buffers
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.stashed + self.activations + self.working
 
 
 @dataclass(frozen=True)
@@ -14,33 +32,68 @@ class StagePlan:
     modules: tuple[str, ...]
     replicas: int = 1
     seconds: float | None = None  # per micro-batch; None where nothing was timed
-    peak_bytes: int | None = None  # None where memory was not predicted
+    peak_bytes: int | None = None  # of the rank that holds it; None where memory was not predicted
+    recomputed_layers: int | None = None  # None: left to each batch
+    memory: Memory | None = None
+    device_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "replicas")
+        if not self.modules:
+            raise FlashPipeError("modules is empty, but a stage needs at least one.")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Another way to run the same step."""
+
+    stages: int
+    recompute: str
+    step_seconds: float
+    bubble: float
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that all ranks together send in a step."""
+
+    pipeline: int
+    ddp: int
+    fsdp: int
 
 
 @dataclass(frozen=True)
 class Plan:
     stages: tuple[StagePlan, ...]
-    step_seconds: float | None = None  # an estimate, without transfers and the optimizer
+    step_seconds: float | None = None
+    schedule: str | None = None
+    num_microbatches: int | None = None  # per batch
+    batches: int = 1  # per step: one for each pipeline of equal replicas, or one that all ranks share
+    recompute: str = "auto"
+    bubble: float | None = None
+    basis: str | None = None  # where its times come from
+    workload: Workload | None = None
+    hidden_size: int | None = None  # these two tell its model from another of the same depth
+    vocab_size: int | None = None
+    even_split: Baseline | None = None
+    data_parallel: Baseline | None = None
+    traffic: Traffic | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "num_microbatches", "batches")
+        if not self.stages:
+            raise FlashPipeError("stages is empty, but a plan needs at least one.")
+        if self.schedule is not None and self.schedule not in SCHEDULES:
+            raise FlashPipeError(f"schedule is {self.schedule!r}, but must be one of: {', '.join(SCHEDULES)}.")
+        if self.recompute not in RECOMPUTE_MODES:
+            raise FlashPipeError(f"recompute is {self.recompute!r}, but must be one of: {', '.join(RECOMPUTE_MODES)}.")
+        if self.batches > 1 and {stage.replicas for stage in self.stages} != {self.batches}:
+            raise FlashPipeError(f"batches is {self.batches}, but must be 1 or every stage's replicas.")
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2) + "\n", "utf-8")
+        path.write_text(to_json(self), "utf-8")
 
     @classmethod
     def load(cls, path: Path) -> "Plan":
-        try:
-            stored = json.loads(path.read_text("utf-8-sig"))
-            version = stored["format_version"]
-            if version == FORMAT_VERSION:
-                stages = (StagePlan(**{**stage, "modules": tuple(stage["modules"])}) for stage in stored["stages"])
-                return cls(tuple(stages), stored["step_seconds"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-            raise FlashPipeError(f"{path} is not a plan file: {cause}. Use the plan.json of an earlier run.") from error
-        raise FlashPipeError(
-            f"{path} has format_version {version}, but this release reads {FORMAT_VERSION}. Upgrade hf_flashpipe."
-        )
-
-
-def estimate_step_seconds(stage_seconds: list[float], microbatches: int) -> float:
-    """One micro-batch crosses every stage; the others follow at the pace of the slowest."""
-    return sum(stage_seconds) + (microbatches - 1) * max(stage_seconds)
+        return read_record(cls, path, "plan")

@@ -1,44 +1,152 @@
-"""What each part of a model costs, and so what a stage would."""
+"""What each part of a model costs on one device. It is measured, estimated, or read from a file."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.planner.stored import read_record, require_positive
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A typical step's data. The head runs on labelled tokens only, so their share moves the best cut."""
+    """A typical batch. The head runs on labelled tokens only, so their share moves the best cut."""
 
     documents: int
     document_length: int
     labelled_share: float = 1.0
+    longest_document: int = 0  # memory must suffice for it too
+    optimizer_states: int = 2  # copies of the trainable weights that outlive a step: AdamW keeps two
+
+    def __post_init__(self) -> None:
+        require_positive(self, "documents", "document_length")
 
 
 @dataclass(frozen=True)
-class Timing:
+class Layer:
+    """For one micro-batch."""
+
+    name: str
     forward_ms: float
     backward_ms: float
+    output_bytes: int
+    parameter_bytes: int
+    trainable_bytes: int | None = None  # None: all its parameters
+    weight_backward_ms: float = 0.0  # the part of `backward_ms` that a zero-bubble schedule puts off
+    recompute_ms: float | None = None  # None: `forward_ms`
+    update_ms: float = 0.0  # clipping and the optimizer, once a step
+    saved_bytes: int | None = None  # kept for the backward, its input included. None: `output_bytes`
+    put_off_bytes: int = 0  # kept from the input gradient until the weight gradient
+    working_bytes: int = 0  # the most that it needs beyond `saved_bytes` while it runs
+    chunk_tokens: int | None = None  # the most that it works on at a time
+
+    def __post_init__(self) -> None:
+        require_positive(self, "chunk_tokens")
+        for part, whole in (("weight_backward_ms", "backward_ms"), ("trainable_bytes", "parameter_bytes")):
+            if (getattr(self, part) or 0) > getattr(self, whole):
+                raise FlashPipeError(f"{part} is {getattr(self, part)}, but it is a part of {whole}, which is less.")
 
     @property
-    def total_ms(self) -> float:
-        return self.forward_ms + self.backward_ms
+    def trained(self) -> int:
+        return self.parameter_bytes if self.trainable_bytes is None else self.trainable_bytes
+
+    @property
+    def saved(self) -> int:
+        return self.output_bytes if self.saved_bytes is None else self.saved_bytes
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Times for one micro-batch, without recomputation."""
+    """The model may be cut between any two `layers`. `embedding` stays with the first, and `head` with the last."""
 
-    embedding: Timing
-    layers: tuple[Timing, ...]
-    head: Timing
+    layers: tuple[Layer, ...]
+    embedding: tuple[Layer, ...] = ()
+    head: tuple[Layer, ...] = ()  # its forward includes the loss, and the backward of that
+    tied: bool = False  # whether the head holds the embedding's weight too
+    cast_ratio: float = 1.0  # the weights' size in the dtype of the arithmetic, over their stored size
+    tokens: int | None = None  # of the micro-batch
+    longer: tuple["Profile", ...] = ()  # the same at more tokens, in rising order
 
-    def stage_seconds(self, span: range, recompute: str) -> float:
-        """Forward and backward of the stage that holds these layers, with the embedding or head if it is an end."""
-        layers, is_last = self.layers[span.start : span.stop], span.stop == len(self.layers)
-        total_ms = sum(layer.total_ms for layer in layers)
-        # The last stage's backward follows its forward at once, so the executor has no cause to run it again.
-        if recompute == "layer" or (recompute == "stage" and not is_last):
-            total_ms += sum(layer.forward_ms for layer in layers)
-        if span.start == 0:
-            total_ms += self.embedding.total_ms
-        if is_last:
-            total_ms += self.head.total_ms
-        return total_ms / 1000
+    def __post_init__(self) -> None:
+        require_positive(self, "tokens")
+        if not self.layers:
+            raise FlashPipeError("layers is empty, but a model needs at least one.")
+        if self.tied and not (self.embedding and self.head):
+            raise FlashPipeError("tied is true, but the embedding or the head is missing.")
+        for index, (shorter, sample) in enumerate(pairwise([self, *self.longer])):
+            if not 0 < (shorter.tokens or 0) < (sample.tokens or 0):
+                raise FlashPipeError(
+                    f"longer[{index}].tokens is {sample.tokens}, after {shorter.tokens}. They must rise."
+                )
+            if sample._names() != self._names():
+                raise FlashPipeError(f"longer[{index}].layers must name the same parts as the first length does.")
+
+    def __hash__(self) -> int:
+        return hash((self.tokens, self.layers[0]))  # tables are looked up by profile, which may have many layers
+
+    @classmethod
+    def load(cls, path: Path) -> "Profile":
+        return read_record(cls, path, "profile")
+
+    def parts(self, span: range | None = None) -> tuple[Layer, ...]:
+        """Those of the stage that holds these layers; by default, of the whole model."""
+        span = span or range(len(self.layers))
+        before, after = self.embedding * (span.start == 0), self.head * (span.stop == len(self.layers))
+        return (*before, *self.layers[span.start : span.stop], *after)
+
+    def at(self, tokens: float) -> "Profile":
+        """On the line through the two nearest lengths, or from a lone length to zero."""
+        assert self.tokens is not None
+        pairs: Sequence[tuple[Profile | None, Profile]] = list(pairwise([self, *self.longer])) or [(None, self)]
+        low, high = next((pair for pair in pairs if tokens <= (pair[1].tokens or 0)), pairs[-1])
+        ends = (low and low.tokens) or 0, high.tokens or 0
+
+        def scaled(group: str) -> tuple[Layer, ...]:
+            highs = getattr(high, group)
+            lows = getattr(low, group) if low else [None] * len(highs)
+            return tuple(_between(*pair, *ends, tokens) for pair in zip(lows, highs, strict=True))
+
+        return Profile(scaled("layers"), scaled("embedding"), scaled("head"), self.tied, self.cast_ratio)
+
+    def _names(self) -> list[list[str]]:
+        return [[layer.name for layer in group] for group in (self.embedding, self.layers, self.head)]
+
+
+def mean_profile(profiles: Sequence[Profile]) -> Profile:
+    """Of one model's, with the times averaged."""
+
+    def mean(layers: Sequence[Layer]) -> Layer:
+        times: dict[str, Any] = {name: fmean(getattr(layer, name) or 0 for layer in layers) for name in _TIMES}
+        return replace(layers[0], **times)
+
+    groups: dict[str, Any] = {
+        group: tuple(map(combine, zip(*(getattr(profile, group) for profile in profiles), strict=True)))
+        for group, combine in (("layers", mean), ("embedding", mean), ("head", mean), ("longer", mean_profile))
+    }
+    return replace(profiles[0], **groups)
+
+
+_TIMES = [field.name for field in fields(Layer) if field.name.endswith("_ms")]
+_PER_STEP = ("name", "parameter_bytes", "trainable_bytes", "update_ms", "chunk_tokens")
+_PER_MICROBATCH = [field.name for field in fields(Layer) if field.name not in _PER_STEP]
+
+
+def _between(low: Layer | None, high: Layer, low_tokens: int, high_tokens: int, tokens: float) -> Layer:
+    values: dict[str, Any] = {}
+    for name in _PER_MICROBATCH:
+        start, end = (low and getattr(low, name)) or 0, getattr(high, name)
+        if end is None:
+            continue
+        sizes: list[float] = [low_tokens, high_tokens, tokens]
+        if name == "working_bytes" and high.chunk_tokens:
+            sizes = [size / max(1, math.ceil(size / high.chunk_tokens)) for size in sizes]
+        # Noise must not make more tokens cheaper, nor fewer of them free.
+        slope = max(0.0, (end - start) / (sizes[1] - sizes[0])) if sizes[1] != sizes[0] else 0.0
+        value = max(end + slope * (sizes[2] - sizes[1]), min(start, end) * min(1.0, sizes[2] / (sizes[0] or 1)))
+        values[name] = value if name in _TIMES else round(value)
+    values["weight_backward_ms"] = min(values["weight_backward_ms"], values["backward_ms"])
+    return replace(high, **values)

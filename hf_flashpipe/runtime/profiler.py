@@ -1,41 +1,141 @@
-"""Times a stage through the same calls that the executor makes."""
+"""Measures a stage on this rank's device, through the same calls that the executor makes."""
 
+import statistics
 import time
-from typing import TypeVar
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from hf_flashpipe.planner.profile import Timing
-from hf_flashpipe.runtime.ranks import gather_objects
-from hf_flashpipe.runtime.stage import Stage
+from hf_flashpipe.planner.profile import Layer
+from hf_flashpipe.runtime.cut_model import LayeredStage
+from hf_flashpipe.runtime.linear import WeightGradient, WeightGradientRouter
+from hf_flashpipe.runtime.torch_private import TorchDispatchMode, tree_leaves
 
-Microbatch = TypeVar("Microbatch")
+_LEAST_REPEATS, _MOST_REPEATS = 2, 3
+_ENOUGH_MS = 1000  # a part that has run this long is not repeated more than it must be
+_MOST_UPDATED_BYTES = 2**26
 
-_REPEATS = 4
+
+def now_ms(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() * 1000
 
 
-def time_stage(stage: Stage[Microbatch], microbatch: Microbatch, *, is_first: bool) -> Timing:
-    """The least time seen on each rank, as noise only adds, then the mean over ranks, so that all get one answer.
+class StageProfiler:
+    """`module` holds the stage's weights, which must be its own: it gives them gradients.
 
-    The loss counts as forward time, gradient included: that is when the executor computes it.
+    A stage of several like `layers` yields the cost of one. With none it is an end, which is never recomputed.
     """
-    output_grad = stage.empty_output(microbatch).normal_(std=1e-3)
 
-    def now() -> float:
-        if output_grad.is_cuda:
-            torch.cuda.synchronize(output_grad.device)
-        return time.perf_counter() * 1000
+    def __init__(self, stage: LayeredStage, module: nn.Module, *, is_first: bool, layers: int = 0) -> None:
+        self.stage, self.is_first, self.layers = stage, is_first, layers
+        self.parameters = list(module.parameters())
+        self.router = WeightGradientRouter()
+        self.router.take_over(module)
+        for parameter in self.parameters:  # as for every micro-batch but a step's first
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 
-    runs = []
-    for _ in range(_REPEATS):
-        activation = None if is_first else stage.empty_input(microbatch).normal_().requires_grad_()
-        start = now()
-        output = stage.forward(microbatch, activation)
-        gradient = stage.loss(microbatch, output)[1] if stage.is_last else output_grad
-        middle = now()
-        output.backward(gradient)
-        runs.append((middle - start, now() - middle))
+    def measure(self, microbatch: Any) -> Layer:
+        """The loss counts as forward time, gradient included: that is when the executor computes it."""
+        self._microbatch, self._output_grad = microbatch, self.stage.empty_output(microbatch).normal_(std=1e-3)
+        saved, working = self._count_bytes()  # which also compiles the kernels
+        runs: list[tuple[float, ...]] = []
+        while len(runs) < _LEAST_REPEATS or (len(runs) < _MOST_REPEATS and sum(map(sum, runs)) < _ENOUGH_MS):
+            *times, put_off = self._time(recomputed=0)
+            extra = sum(self._time(self.layers)[:3]) - sum(times) if self.layers else 0.0
+            runs.append((*times, max(0.0, extra)))
 
-    # The first run compiles kernels, and has no earlier gradients to add to.
-    fastest = [min(times) for times in zip(*runs[1:], strict=True)]
-    return Timing(*(sum(times) / len(times) for times in zip(*gather_objects(fastest), strict=True)))
+        count = max(1, self.layers)
+        forward, inputs, weights, recompute = (statistics.median(times) / count for times in zip(*runs, strict=True))
+        return Layer(
+            "",
+            forward,
+            inputs + weights,
+            output_bytes=self._output_grad.nbytes,
+            parameter_bytes=sum(parameter.nbytes for parameter in self.parameters) // count,
+            trainable_bytes=sum(parameter.nbytes for parameter in self.parameters if parameter.requires_grad) // count,
+            weight_backward_ms=weights,
+            # A difference of two times is noisy, but this one is known to be most of a forward.
+            recompute_ms=min(max(recompute, forward / 2), 2 * forward),
+            saved_bytes=saved // count,
+            put_off_bytes=int(put_off) // count,
+            working_bytes=working,
+        )
+
+    def _count_bytes(self) -> tuple[int, int]:
+        """What the forward leaves for the backward, and the most that either needs beyond that."""
+        self.stage.recomputed_layers, activation = 0, self._activation()
+        with _LiveBytes() as memory:
+            # A copy, so that the input is counted if, and only if, the backward needs it.
+            output, output_grad = self._forward(None if activation is None else activation.clone())
+            held = memory.held - (output_grad.nbytes if self.stage.is_last else 0)
+            if output.requires_grad:
+                output.backward(output_grad)
+        return max(0, held - output.nbytes), memory.peak - held
+
+    def _time(self, recomputed: int) -> tuple[float, float, float, float]:
+        """The forward, the input gradient and the weight gradients; then the bytes that those wait with."""
+        self.stage.recomputed_layers, activation, device = recomputed, self._activation(), self._output_grad.device
+        put_off: list[WeightGradient] = []
+        start = now_ms(device)
+        output, output_grad = self._forward(activation)
+        forwarded = now_ms(device)
+        with self.router.routing(put_off.append):
+            if output.requires_grad:
+                output.backward(output_grad)
+        returned = now_ms(device)
+        for gradient in put_off:
+            gradient.accumulate()
+        waiting = _storages(tensor for gradient in put_off for tensor in (gradient.inputs, gradient.output_grad))
+        return forwarded - start, returned - forwarded, now_ms(device) - returned, sum(map(len, waiting))
+
+    def _activation(self) -> Tensor | None:
+        return None if self.is_first else self.stage.empty_input(self._microbatch).normal_().requires_grad_()
+
+    def _forward(self, activation: Tensor | None) -> tuple[Tensor, Tensor]:
+        output = self.stage.forward(self._microbatch, activation)
+        output_grad = self.stage.loss(self._microbatch, output)[1] if self.stage.is_last else self._output_grad
+        assert output_grad is not None
+        return output, output_grad
+
+
+def update_ms_per_byte(trainable_bytes: int, device: torch.device) -> float:
+    """What a step does once to each trainable weight: make, scale and clip its gradient, and run a fused AdamW."""
+    weight = nn.Parameter(torch.zeros(max(1, min(trainable_bytes, _MOST_UPDATED_BYTES) // 4), device=device))
+    optimizer, times = torch.optim.AdamW([weight], fused=True), []
+    for _ in range(1 + _MOST_REPEATS):
+        start = now_ms(device)
+        weight.grad = torch.ones_like(weight).mul_(0.5)
+        nn.utils.clip_grad_norm_(weight, 1.0)
+        optimizer.step()
+        times.append(now_ms(device) - start)
+    return statistics.median(times[1:]) / weight.nbytes
+
+
+class _LiveBytes(TorchDispatchMode):
+    """Of the storage that is made inside, on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self.peak = 0
+
+    @property
+    def held(self) -> int:
+        return sum(self._sizes.values())
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        for storage in _storages(tree_leaves(result)) - _storages(tree_leaves((args, kwargs))):
+            self._sizes[storage] = len(storage)
+        self.peak = max(self.peak, self.held)
+        return result
+
+
+def _storages(values: Iterable[object]) -> set[torch.UntypedStorage]:
+    dense = (value for value in values if isinstance(value, Tensor) and value.layout == torch.strided)
+    return {tensor.untyped_storage() for tensor in dense}

@@ -184,7 +184,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         else:
             save_stages(model, folder, max_shard_size)
         if self.is_main_process:
-            pipeline.plan.save(folder / "plan.json")
+            pipeline.tuner.save(folder)
         self.wait_for_everyone()
 
     def drain(self) -> None:

@@ -2,13 +2,16 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.planner.hardware import Cluster
+from hf_flashpipe.planner.job import Job
 from hf_flashpipe.planner.microbatches import count_microbatches
 from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.schedules.catalogue import DEFAULT_CHUNKS, SCHEDULES, Schedule
 from hf_flashpipe.schedules.layout import Layout
 from hf_flashpipe.training.plugin import FlashPipePlugin
@@ -24,7 +27,10 @@ class Arrangement:
     microbatches: int | str  # per pipeline
 
     def count_microbatches(self, documents: int, tokens: int | None, *, on_cpu: bool) -> int:
-        """For the batches of all pipelines together. Rows that are not text come with no count of tokens."""
+        """For the batches of all pipelines together. Rows that are not text come with no count of tokens.
+
+        "auto" is a rule of thumb here, for a model that was not timed.
+        """
         if isinstance(self.microbatches, int):
             return min(self.microbatches * self.pipelines, documents)
         depth, turns, name = len(self.layout.replicas), max(self.layout.replicas), self.schedule.name
@@ -41,16 +47,59 @@ class Arrangement:
 
 
 def arrange(plugin: FlashPipePlugin, processes: int) -> Arrangement:
+    """Where the plugin leaves the layout to the planner, this is a first one, with the right `pipelines`."""
+    replicas, stored = _replicas(plugin, processes), stored_plan(plugin)
     schedule = SCHEDULES["1f1b" if plugin.schedule == "auto" else plugin.schedule]
-    replicas = _replicas(plugin, processes)
-    if schedule.name == "pipedream_2bw" and plugin.num_microbatches in range(len(replicas)):
+    chunks, microbatches = plugin.num_chunks or DEFAULT_CHUNKS, plugin.num_microbatches
+    is_fixed = isinstance(plugin.replicas, list | tuple) or not _leaves_layout_open(plugin)
+    pipelines = replicas[0] if len(set(replicas)) == 1 and is_fixed else 1
+    if stored and replicas == [stage.replicas for stage in stored.stages[: len(replicas)]]:
+        # A schedule without a flush changes the mathematics, so the plugin itself must name it.
+        if stored.schedule and plugin.takes_any_schedule and SCHEDULES[stored.schedule].flushes:
+            schedule = SCHEDULES[stored.schedule]
+        if stored.schedule == schedule.name:
+            chunks = plugin.num_chunks or len(stored.stages) // len(replicas)
+            microbatches = stored.num_microbatches or "auto" if microbatches == "auto" else microbatches
+        pipelines = stored.batches
+
+    if schedule.name == "pipedream_2bw" and microbatches in range(len(replicas)):
         raise FlashPipeError(
             "The pipedream_2bw schedule needs as many micro-batches as stages, but flashpipe.num_microbatches is "
-            f"{plugin.num_microbatches}. Set it to {len(replicas)} or more, or use the pipedream schedule."
+            f"{microbatches}. Set it to {len(replicas)} or more, or use the pipedream schedule."
         )
-    layout = schedule.layout(replicas, plugin.num_chunks or DEFAULT_CHUNKS)
-    pipelines = replicas[0] if len(set(replicas)) == 1 and plugin.replicas != "auto" else 1
-    return Arrangement(schedule, layout, pipelines, plugin.num_microbatches)
+    return Arrangement(schedule, schedule.layout(replicas, chunks), pipelines, microbatches)
+
+
+def needs_a_profile(plugin: FlashPipePlugin) -> bool:
+    """Whether the plugin leaves open what must be settled before the model is cut."""
+    is_open = plugin.partition == "profile" or plugin.schedule == "auto" or _leaves_layout_open(plugin)
+    return is_open and stored_plan(plugin) is None
+
+
+def job_for(plugin: FlashPipePlugin, cluster: Cluster, workload: Workload | None) -> Job:
+    """The planner's form of a plugin that names no plan file."""
+    arrangement, partition = arrange(plugin, cluster.workers), plugin.partition
+    job = Job(
+        cluster,
+        workload,
+        replicas=arrangement.layout.replicas,
+        batches=arrangement.pipelines,
+        num_microbatches=plugin.num_microbatches if isinstance(plugin.num_microbatches, int) else None,
+        schedule=plugin.schedule,
+        partition=tuple(partition) if isinstance(partition, list | tuple) else "even" if partition == "even" else None,
+        recompute=plugin.recompute,
+        chunks=plugin.num_chunks or DEFAULT_CHUNKS,
+        vertical_sync=plugin.vertical_sync,
+    )
+    if not _leaves_layout_open(plugin):
+        return job
+    is_counted = isinstance(plugin.num_stages, int) or isinstance(job.partition, tuple)
+    depth = len(arrangement.layout.replicas) if is_counted else None
+    return replace(job, num_stages=depth, replicas="auto" if plugin.replicas == "auto" else "equal")
+
+
+def _leaves_layout_open(plugin: FlashPipePlugin) -> bool:
+    return plugin.replicas == "auto" or (plugin.replicas is None and plugin.num_stages == "auto")
 
 
 def stored_plan(plugin: FlashPipePlugin) -> Plan | None:
@@ -76,6 +125,8 @@ def _replicas(plugin: FlashPipePlugin, processes: int) -> list[int]:
         return list(plugin.replicas)
 
     depth = plugin.num_stages if isinstance(plugin.num_stages, int) else processes
+    if _leaves_layout_open(plugin) and not isinstance(plugin.num_stages, int) and not stored_plan(plugin):
+        depth = min(len(plugin.partition), processes) if isinstance(plugin.partition, list | tuple) else 1
     if depth > processes:
         raise FlashPipeError(
             f"flashpipe.num_stages is {depth}, but {started} started. "

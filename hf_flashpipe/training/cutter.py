@@ -1,33 +1,43 @@
 """Turns a checkpoint or a whole model into this rank's stage: check, plan, cut, load."""
 
+import copy
 import os
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.adapters import add_adapters
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.cutting import CutLanguageModel
 from hf_flashpipe.models.families import check_architecture, check_config, without_adapters
 from hf_flashpipe.models.loading import Checkpoint
+from hf_flashpipe.models.profiling import ModelProfiler
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.reports.plan_table import format_plan
+from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
 from hf_flashpipe.runtime import ranks
+from hf_flashpipe.runtime.devices import memory_by_rank
 from hf_flashpipe.runtime.sequential import CutSequential, LossFunction, check_sequential, child_names
 from hf_flashpipe.runtime.sequential_profile import profile_sequential
-from hf_flashpipe.training.arrangement import arrange
+from hf_flashpipe.training.arrangement import Arrangement, arrange, job_for, needs_a_profile, stored_plan
 from hf_flashpipe.training.pipeline import (
     Pipeline,
     checkpointing_enabled,
     recompute_mode,
     refuse_whole_model_methods,
 )
-from hf_flashpipe.training.planning import balanced_plan, fixed_plan, profiled_plan
+from hf_flashpipe.training.planning import fixed_plan, for_model, searched_plan
 from hf_flashpipe.training.plugin import FlashPipePlugin
+from hf_flashpipe.training.survey import survey
+from hf_flashpipe.training.tuning import LanguageModelTuner, Tuner
+
+_ASSUMED_WORKLOAD = {True: Workload(16, 256), False: Workload(32, 1024)}  # by whether the device is a CPU
+_OPTIMIZER_STATES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1}  # all others are taken for AdamW
 
 
 @dataclass
@@ -47,10 +57,20 @@ class Cutter:
             )
         self.arrangement = arrange(self.plugin, ranks.count_ranks())
 
-    def load(self, name: str | os.PathLike[str], **options: Any) -> Pipeline:
+    @classmethod
+    def for_trainer(cls, plugin: FlashPipePlugin, args: TrainingArguments, workload: Workload | None) -> Self:
+        if workload is not None:
+            # Accumulated gradients are one more copy of the trainable weights.
+            states = _OPTIMIZER_STATES.get(args.optim, 2) + (args.gradient_accumulation_steps > 1)
+            workload = replace(workload, optimizer_states=states)
+        return cls(plugin, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
+
+    def load(self, name: str | os.PathLike[str], peft_config: Any = None, /, **options: Any) -> Pipeline:
+        """The plan allows for the adapters of `peft_config`, which the caller is to add."""
         checkpoint = Checkpoint(name, **options)
         model = checkpoint.empty_model()
-        pipeline = self._cut(model)
+        adapted = peft_config and add_adapters(checkpoint.empty_model(), copy.deepcopy(peft_config), seed=0)
+        pipeline = self._cut(model, without_adapters(adapted) if peft_config else None)
         with ranks.failing_together():
             checkpoint.load_into(model, self.device)
         pipeline.settle(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
@@ -79,45 +99,65 @@ class Cutter:
 
     def cut_sequential(self, model: nn.Sequential, loss_fn: LossFunction, example: Tensor | None) -> Pipeline:
         check_sequential(model)
-        children, plugin, layout = child_names(model), self.plugin, self.arrangement.layout
-        recompute = recompute_mode(plugin, gradient_checkpointing=False)
+        children, plugin, arrangement = child_names(model), self.plugin, self.arrangement
 
         def names(span: range, _: int) -> tuple[str, ...]:
             return tuple(children[span.start : span.stop])
 
-        if plugin.partition == "profile" and example is None:
-            warnings.warn("With no example input to profile, the nn.Sequential is cut evenly.", stacklevel=1)
-            plugin = replace(plugin, partition="even")
-        plan = fixed_plan(plugin, len(children), layout.workers, names)
-        if plan is None:
-            assert example is not None
-            plan = balanced_plan(profile_sequential(model, example, self.device), layout, recompute, names)
-        cut = CutSequential(model, self._announce(plan, recompute), loss_fn, self.device)
-        return Pipeline(cut, self.plugin, plan, self.arrangement, self.device, lambda input, labels: None)
+        if needs_a_profile(plugin) and example is not None:
+            fixed_plan(plugin, len(children), ranks.count_ranks(), names)
+            cluster = survey(lambda: profile_sequential(model, example, self.device), None, self._memory(), self.device)
+            plan, arrangement = searched_plan(job_for(plugin, cluster, None), warn=ranks.own_rank() == 0)
+            arrangement = replace(arrangement, microbatches=plan.num_microbatches or "auto")
+        else:
+            if needs_a_profile(plugin):
+                warnings.warn(
+                    "With no example input to profile, the nn.Sequential is cut evenly unless partition gives a list, "
+                    'and "auto" takes the simplest choice.',
+                    stacklevel=1,
+                )
+            plan = fixed_plan(plugin, len(children), ranks.count_ranks(), names)
+            if plan.recompute == "auto" and plan.stages[0].recomputed_layers is None:  # its memory is unknown
+                plan = replace(plan, recompute="layer")
+        cut = CutSequential(model, self._announce(plan, arrangement), loss_fn, self.device)
+        return Pipeline(cut, plugin, Tuner(plan, arrangement, self.device), self.device, lambda input, labels: None)
 
-    def _cut(self, model: Any) -> Pipeline:
-        recompute = recompute_mode(self.plugin, self.gradient_checkpointing or checkpointing_enabled(model))
-        plan = fixed_plan(self.plugin, model.config.num_hidden_layers, ranks.count_ranks()) or profiled_plan(
-            self.arrangement,
-            model.config,
-            self.workload,
-            recompute=recompute,
-            dtype=model.dtype,
-            autocast_dtype=self._autocast_dtype(),
-            device=self.device,
-        )
-        cut = CutLanguageModel(model, self._announce(plan, recompute), self.device)
-        return Pipeline(cut, self.plugin, plan, self.arrangement, self.device, model.forward)
+    def _cut(self, model: Any, as_trained: Any = None) -> Pipeline:
+        """`as_trained` is the model with the adapters that it will get."""
+        checkpointing = self.gradient_checkpointing or checkpointing_enabled(model)
+        plugin = replace(self.plugin, recompute=recompute_mode(self.plugin, checkpointing))
+        layers, memory, arrangement = model.config.num_hidden_layers, self._memory(), self.arrangement
+        plan, cluster = fixed_plan(plugin, layers, ranks.count_ranks()), None
+        # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
+        if needs_a_profile(plugin) or (self.workload and not stored_plan(plugin)):
+            workload = self.workload or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
+            master_weights = self.mixed_precision == "bf16"
+            profiler = ModelProfiler(as_trained or model, workload, self.device, self._autocast_dtype(), master_weights)
+            cluster = survey(profiler.measure, profiler.describe(), memory, self.device)
+            warn = self.workload is not None and ranks.own_rank() == 0
+            plan, arrangement = searched_plan(job_for(plugin, cluster, workload), warn=warn)
 
-    def _announce(self, plan: Plan, recompute: str) -> dict[int, tuple[str, ...]]:
+        plan = for_model(plan, model.config, plugin.partition)
+        tuner = LanguageModelTuner(plan, arrangement, self.device, model, memory, cluster, plugin.vertical_sync)
+        cut = CutLanguageModel(model, self._announce(plan, arrangement), self.device)
+        return Pipeline(cut, self.plugin, tuner, self.device, model.forward)
+
+    def _memory(self) -> tuple[int, ...]:
+        given = self.plugin.device_memory
+        return memory_by_rank(self.device) if given is None else (round(given),) * ranks.count_ranks()
+
+    def _announce(self, plan: Plan, arrangement: Arrangement) -> dict[int, tuple[str, ...]]:
         """Print the plan, and return the modules of this rank's stages."""
         if ranks.own_rank() == 0:
-            settings = (
-                f"schedule {self.arrangement.schedule.name}, micro-batches {self.plugin.num_microbatches}, "
-                f"recompute {recompute}, on {self.device.type}"
-            )
-            print(f"flashpipe plan: {settings}\n{format_plan(plan)}", flush=True)
-        return {stage: plan.stages[stage].modules for stage in self.arrangement.layout.stages_of(ranks.own_rank())}
+            batch = ""
+            if workload := plan.workload:
+                assumed = (
+                    "an assumed batch" if workload in _ASSUMED_WORKLOAD.values() and not self.workload else "batches"
+                )
+                batch = f", for {assumed} of {workload.documents} x {workload.document_length:,} tokens"
+            table = f"flashpipe plan: {format_settings(plan)}, on {self.device.type}{batch}\n{format_plan(plan)}"
+            print("\n\n".join(filter(None, (table, format_forecast(plan)))), flush=True)
+        return {stage: plan.stages[stage].modules for stage in arrangement.layout.stages_of(ranks.own_rank())}
 
     def _autocast_dtype(self) -> torch.dtype | None:
         if self.mixed_precision == "no":

@@ -86,7 +86,9 @@ def _load_model(recipe: Recipe, args: TrainingArguments, corpus: Corpus, tokeniz
     rows, lora = corpus.parts["train"], recipe.lora
     lengths = rows.column("length")
     labelled_share = float(rows.column("trained").sum() / lengths.sum())
-    workload = Workload(args.per_device_train_batch_size, round(float(lengths.mean())), labelled_share)
+    workload = Workload(
+        args.per_device_train_batch_size, round(float(lengths.mean())), labelled_share, int(lengths.max())
+    )
     dtype = torch.bfloat16 if lora and args.bf16 else torch.float32
     model = load_stage(recipe.model, args, recipe.flashpipe, workload, lora.config() if lora else None, dtype=dtype)
     _stop_generating_at(model.generation_config, corpus.end_token_ids)

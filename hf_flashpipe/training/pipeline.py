@@ -13,14 +13,13 @@ from transformers.utils import ModelOutput
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.runtime.cut_model import CutModel, Dealer
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
 from hf_flashpipe.runtime.watchdog import watched
-from hf_flashpipe.training.arrangement import Arrangement
 from hf_flashpipe.training.plugin import FlashPipePlugin
+from hf_flashpipe.training.tuning import Tuner
 
 _SAVE = "Call accelerator.save_model(model, folder) or trainer.save_model() on every process"
 _NEED_THE_WHOLE_MODEL = {
@@ -50,12 +49,13 @@ class Pipeline:
         self,
         cut: CutModel,
         plugin: FlashPipePlugin,
-        plan: Plan,
-        arrangement: Arrangement,
+        tuner: Tuner,
         device: torch.device,
         signature: Callable[..., Any],
     ) -> None:
-        self.cut, self.model, self.plugin, self.plan, self.arrangement = cut, cut.model, plugin, plan, arrangement
+        arrangement = tuner.arrangement
+        self.cut, self.model, self.plugin, self.tuner = cut, cut.model, plugin, tuner
+        self.plan, self.arrangement = tuner.plan, arrangement
         self.device, self.network = device, Network(arrangement.layout, device)
         self.autocast_dtype: torch.dtype | None = None
         self.tokens_trained = 0  # by all pipelines, padding aside
@@ -66,8 +66,7 @@ class Pipeline:
             if schedule.flushes
             else PipeDreamRunner(schedule, cut.stages, self.network, plugin.vertical_sync)
         )
-        count = functools.partial(arrangement.count_microbatches, on_cpu=device.type == "cpu")
-        self.dealer = Dealer(self.network, arrangement.pipelines, count)
+        self.dealer = Dealer(self.network, arrangement.pipelines, tuner.count_microbatches)
 
         names = list(inspect.signature(signature).parameters)
 
@@ -123,12 +122,14 @@ class Pipeline:
     def _call(self, *, return_dict: bool | None = None, **inputs: Any) -> PipelineOutput | tuple[Tensor]:
         batch, device = self.cut.deal(inputs, self.dealer), self.device
         recompute = recompute_mode(self.plugin, checkpointing_enabled(self.model))
+        recompute = self.plan.recompute if recompute == "auto" else recompute
         self.runner.executor.recompute_stages = recompute == "stage"
         ambient = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         if not torch.is_grad_enabled():
             self.drain()  # before the settings below, which the batches in flight may not share
+        recomputed = self.tuner.recomputed_layers(batch, recompute, self.autocast_dtype or ambient)
         for number, stage in self.cut.stages.items():
-            stage.recomputed_layers = len(self.plan.stages[number].modules) if recompute == "layer" else 0
+            stage.recomputed_layers = recomputed[number]
             stage.autocast_dtype = self.autocast_dtype or ambient
 
         with watched(self.plugin.timeout_seconds, fatal=True):
@@ -154,8 +155,6 @@ def recompute_mode(plugin: FlashPipePlugin, gradient_checkpointing: bool) -> str
         warnings.warn(
             f'Gradient checkpointing is on, so flashpipe.recompute is "layer", not "{plugin.recompute}".', stacklevel=1
         )
-    if plugin.recompute == "auto" and not gradient_checkpointing:
-        return "stage" if plugin.schedule == "gpipe" else "layer"
     return "layer" if gradient_checkpointing else plugin.recompute
 
 

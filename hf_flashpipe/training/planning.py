@@ -1,84 +1,67 @@
-"""From the plugin's `partition` to a plan."""
+"""From the plugin to a plan: as it dictates, from its file, or by the planner's search."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 
-import torch
 from transformers import PreTrainedConfig
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import module_names
-from hf_flashpipe.models.profiling import profile_model
-from hf_flashpipe.planner.partition import balanced_partition, even_partition, spans
-from hf_flashpipe.planner.plan import Plan, StagePlan, estimate_step_seconds
-from hf_flashpipe.planner.profile import Profile, Workload
+from hf_flashpipe.planner.advice import explain_misfit
+from hf_flashpipe.planner.job import Job
+from hf_flashpipe.planner.partition import cut_from_counts, even_partition, spans
+from hf_flashpipe.planner.plan import Plan, StagePlan
+from hf_flashpipe.planner.search import search
+from hf_flashpipe.planner.summary import summarize
 from hf_flashpipe.schedules.layout import Layout
 from hf_flashpipe.training.arrangement import Arrangement, arrange, stored_plan
 from hf_flashpipe.training.plugin import FlashPipePlugin
 
 Namer = Callable[[range, int], tuple[str, ...]]  # the modules of the stage that holds a span of so many layers
 
-# By whether the device is a CPU: the step assumed when the data is unknown, and the most tokens that are timed.
-_ASSUMED_WORKLOAD = {True: Workload(16, 256), False: Workload(32, 1024)}
-_MAX_PROFILED_TOKENS = {True: 512, False: 8192}
 
-
-def fixed_plan(plugin: FlashPipePlugin, layers: int, processes: int, names: Namer = module_names) -> Plan | None:
-    """The plan that the plugin dictates, or None if it asks for a profile. Refuses one that doesn't fit the model."""
-    layout = arrange(plugin, processes).layout
+def fixed_plan(plugin: FlashPipePlugin, layers: int, processes: int, names: Namer = module_names) -> Plan:
+    """The plan that needs no profile: the plugin's, else an even cut. Refuses one that doesn't fit the model."""
+    arrangement = arrange(plugin, processes)
+    layout = arrangement.layout
     _require_enough_layers(plugin, layers, layout)
     if plan := stored_plan(plugin):
-        return _checked_plan(plan, plugin, layers, layout, names)
-    if plugin.partition == "profile":
-        return None
-    if plugin.partition == "even":
-        return _plan(even_partition(layers, layout.stages), layout, names)
-    assert isinstance(plugin.partition, Sequence) and not isinstance(plugin.partition, str)
-    cut = _cut_from_counts(plugin.partition, layers, layout)
+        return _checked_plan(plan, plugin, layers, arrangement, names)
+    if not isinstance(plugin.partition, list | tuple):
+        return _plan(even_partition(layers, layout.stages), plugin, arrangement, names)
+    cut = cut_from_counts(plugin.partition, layers, layout)
     if cut is None:
         raise FlashPipeError(
             f"flashpipe.partition is {plugin.partition}, but there are {layout.stages} stages and {layers} layers. "
             f"Give {layout.stages} numbers that add up to {layers}."
         )
-    return _plan(cut, layout, names)
+    return _plan(cut, plugin, arrangement, names)
 
 
-def profiled_plan(
-    arrangement: Arrangement,
-    config: PreTrainedConfig,
-    workload: Workload | None,
-    *,
-    recompute: str,
-    dtype: torch.dtype,
-    autocast_dtype: torch.dtype | None,
-    device: torch.device,
-) -> Plan:
-    """Collective: time a typical micro-batch of `workload`, and cut so that the slowest stage is fastest."""
-    on_cpu = device.type == "cpu"
-    workload = workload or _ASSUMED_WORKLOAD[on_cpu]
-    in_step = workload.documents * arrangement.pipelines
-    tokens = in_step * workload.document_length
-    microbatches = arrangement.count_microbatches(in_step, tokens, on_cpu=on_cpu)
-    length = min(workload.document_length, _MAX_PROFILED_TOKENS[on_cpu])
-    documents = min(round(in_step / microbatches), _MAX_PROFILED_TOKENS[on_cpu] // length)
-    timed = replace(workload, documents=documents, document_length=length)
-    profile = profile_model(config, timed, dtype=dtype, autocast_dtype=autocast_dtype, device=device)
-
-    plan = balanced_plan(profile, arrangement.layout, recompute, module_names)
-    scale = tokens / microbatches / (documents * length)
-    seconds = [(stage.seconds or 0) * scale for stage in plan.stages]
-    stages = tuple(replace(stage, seconds=time) for stage, time in zip(plan.stages, seconds, strict=True))
-    is_plain = arrangement.schedule.name in ("1f1b", "gpipe") and arrangement.layout.workers == len(stages)
-    return Plan(stages, estimate_step_seconds(seconds, microbatches) if is_plain else None)
+def searched_plan(job: Job, *, warn: bool) -> tuple[Plan, Arrangement]:
+    """A prediction can err on the safe side, so a plan that doesn't fit is still tried."""
+    prediction = search(job)
+    if prediction.excess > 0 and warn:
+        warnings.warn(f"{explain_misfit(prediction)} Trying the closest plan anyway.", stacklevel=1)
+    arrangement = Arrangement(prediction.schedule, prediction.layout, job.batches, job.num_microbatches or "auto")
+    return summarize(prediction, basis="measured"), arrangement
 
 
-def balanced_plan(profile: Profile, layout: Layout, recompute: str, names: Namer) -> Plan:
-    def seconds_per_replica(stage: int, span: range) -> float:
-        return profile.stage_seconds(span, recompute) / len(layout.ranks(stage))
+def for_model(plan: Plan, config: PreTrainedConfig, source: object) -> Plan:
+    """With the model's sizes on it. Refuses a plan that has another model's."""
+    for name in ("hidden_size", "vocab_size"):
+        if getattr(plan, name) not in (None, getattr(config, name)):
+            raise FlashPipeError(
+                f"{source} was made for another model: its {name} is {getattr(plan, name)}, and this model's is "
+                f'{getattr(config, name)}. Make a plan for this one, or use partition: "profile".'
+            )
+    return replace(plan, hidden_size=config.hidden_size, vocab_size=config.vocab_size)
 
-    cut = balanced_partition(len(profile.layers), layout.stages, seconds_per_replica)
-    stages = zip(_plan(cut, layout, names).stages, cut, strict=True)
-    return Plan(tuple(replace(stage, seconds=profile.stage_seconds(span, recompute)) for stage, span in stages))
+
+def layer_counts(plan: Plan, layers: int, names: Namer = module_names) -> tuple[int, ...]:
+    last_modules = {names(range(layer, layer + 1), layers)[-1] for layer in range(layers)}
+    return tuple(sum(name in last_modules for name in stage.modules) for stage in plan.stages)
 
 
 def _require_enough_layers(plugin: FlashPipePlugin, layers: int, layout: Layout) -> None:
@@ -97,29 +80,45 @@ def _require_enough_layers(plugin: FlashPipePlugin, layers: int, layout: Layout)
         )
 
 
-def _plan(cut: list[range], layout: Layout, names: Namer) -> Plan:
-    layers = cut[-1].stop
-    return Plan(tuple(StagePlan(names(span, layers), len(layout.ranks(stage))) for stage, span in enumerate(cut)))
+def _plan(cut: list[range], plugin: FlashPipePlugin, arrangement: Arrangement, names: Namer) -> Plan:
+    layers, layout, schedule = cut[-1].stop, arrangement.layout, arrangement.schedule.name
+    return Plan(
+        tuple(StagePlan(names(span, layers), len(layout.ranks(stage))) for stage, span in enumerate(cut)),
+        schedule=schedule,
+        num_microbatches=arrangement.microbatches if isinstance(arrangement.microbatches, int) else None,
+        batches=arrangement.pipelines,
+        recompute="stage" if (plugin.recompute, schedule) == ("auto", "gpipe") else plugin.recompute,
+    )
 
 
-def _cut_from_counts(counts: Sequence[int], layers: int, layout: Layout) -> list[range] | None:
-    """A count for each rank is shared out between its chunks, so that one list serves every schedule."""
-    if len(counts) == len(layout.replicas):
-        chunks = layout.stages // len(counts)
-        shares = [map(len, even_partition(count, chunks)) for count in counts]
-        counts = [next(shares[position]) for position in layout.positions]
-    return spans(list(counts)) if len(counts) == layout.stages and sum(counts) == layers and all(counts) else None
-
-
-def _checked_plan(plan: Plan, plugin: FlashPipePlugin, layers: int, layout: Layout, names: Namer) -> Plan:
-    last_modules = [names(range(layer, layer + 1), layers)[-1] for layer in range(layers)]
-    counts = [sum(name in last_modules for name in stage.modules) for stage in plan.stages]
-    in_order = [stage.modules for stage in plan.stages] == [names(span, layers) for span in spans(counts)]
-    cut = _cut_from_counts(counts, layers, layout)
-    if cut is None or not in_order:
+def _checked_plan(plan: Plan, plugin: FlashPipePlugin, layers: int, arrangement: Arrangement, names: Namer) -> Plan:
+    """The file's predictions are kept only if it is run as it was made."""
+    counts, layout = layer_counts(plan, layers, names), arrangement.layout
+    for number, (stage, span) in enumerate(zip(plan.stages, spans(counts), strict=True)):
+        is_last = number == len(counts) - 1
+        if not span or stage.modules != names(span, layers) or (is_last and span.stop != layers):
+            raise FlashPipeError(
+                f"{plugin.partition} was made for another model: stages[{number}].modules doesn't continue this "
+                f'model\'s {layers} layers in order. Make a plan for this one, or use partition: "profile".'
+            )
+    cut = cut_from_counts(counts, layers, layout)
+    if cut is None:
         raise FlashPipeError(
-            f"The stages in {plugin.partition} hold {counts} layers, and don't list this model's {layers} layers in "
-            f'order on {layout.stages} stages. Use a plan made for this model and launch, or partition: "profile".'
+            f"{plugin.partition} has {len(counts)} stages with replicas {[stage.replicas for stage in plan.stages]} "
+            f"under schedule {plan.schedule or '1f1b'}, but this launch has {layout.stages} stages on {layout.workers} "
+            f'processes under {arrangement.schedule.name}. Launch as the plan says, or use partition: "profile".'
         )
-    fitted = _plan(cut, layout, names)
-    return plan if [StagePlan(stage.modules, stage.replicas) for stage in plan.stages] == [*fitted.stages] else fitted
+
+    fitted = _plan(cut, plugin, arrangement, names)
+    changes = {
+        "replicas": [stage.replicas for stage in plan.stages] != [stage.replicas for stage in fitted.stages],
+        "schedule": plan.schedule not in (None, fitted.schedule),
+        "num_microbatches": plan.num_microbatches not in (None, fitted.num_microbatches),
+        "recompute": plugin.recompute not in ("auto", plan.recompute),
+    }
+    if not (changed := [name for name, differs in changes.items() if differs]):
+        return replace(plan, schedule=fitted.schedule, num_microbatches=fitted.num_microbatches)
+    warnings.warn(
+        f"{plugin.partition} was made for another {' and '.join(changed)}, so only its cut is used.", stacklevel=1
+    )
+    return replace(fitted, hidden_size=plan.hidden_size, vocab_size=plan.vocab_size)

@@ -1,13 +1,22 @@
 """The settings of a pipeline."""
 
+import math
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from hf_flashpipe.errors import FlashPipeError, refuse_unknown_keys
+from hf_flashpipe.planner.plan import RECOMPUTE_MODES
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 from hf_flashpipe.training.yaml_files import as_mapping, read_mapping
+
+
+class _Unchosen(str):
+    """A default that can be told from the same word given by a user."""
+
+
+_DEFAULT_SCHEDULE = _Unchosen("1f1b")
 
 
 @dataclass
@@ -15,22 +24,22 @@ class FlashPipePlugin:
     """How a model is cut into stages and run.
 
     Attributes:
-        num_stages: by default one per process. With fewer, the other processes become replicas.
+        num_stages: by default one per process. With fewer, the other processes become replicas. Or "auto".
         num_microbatches: per pipeline and step, and never more than the step's documents. "auto" follows each batch.
-        schedule: a name in `SCHEDULES`. "auto" gives "1f1b".
+        schedule: a name in `SCHEDULES`; by default a plan file's, else "1f1b". "auto" is the fastest that flushes.
         vertical_sync: with "pipedream", gives a batch the same weight version on every stage.
         partition: "profile", "even", a list of layers per stage, or the path of a plan file.
-        replicas: a number for each stage. By default they are equal.
-        recompute: "none", "layer", or "stage" to keep only the stage's input. "auto" gives "layer", or for "gpipe"
-            "stage".
+        replicas: a number for each stage, or "auto". By default they are equal.
+        recompute: "none", "layer", or "stage" to keep only the stage's input. "auto" is the fewest layers that fit.
         num_chunks: per rank, with "interleaved". By default 2.
         trace_steps: the steps, from 1, that the Trainer traces into its output folder.
         timeout_seconds: how long a rank may give no sign of life before the run ends. A slow step doesn't count.
+        device_memory: the bytes that each rank plans for, in place of its device's.
     """
 
     num_stages: int | str | None = None
     num_microbatches: int | str = "auto"
-    schedule: str = "1f1b"
+    schedule: str = _DEFAULT_SCHEDULE
     vertical_sync: bool = False
     partition: str | os.PathLike[str] | list[int] = "profile"
     replicas: list[int] | str | None = None
@@ -38,13 +47,16 @@ class FlashPipePlugin:
     num_chunks: int | None = None
     trace_steps: list[int] | None = None
     timeout_seconds: float = 120
+    device_memory: float | None = None
 
     def __post_init__(self) -> None:
         count = 'a positive whole number or "auto"'
         self._require("num_stages", self.num_stages in (None, "auto") or _is_count(self.num_stages), count)
         self._require("num_microbatches", self.num_microbatches == "auto" or _is_count(self.num_microbatches), count)
         self._require_one_of("schedule", [*SCHEDULES, "auto"])
-        self._require_one_of("recompute", ["auto", "none", "layer", "stage"])
+        self._require_one_of("recompute", RECOMPUTE_MODES)
+        is_size = isinstance(self.device_memory, int | float) and 2**10 <= self.device_memory < math.inf
+        self._require("device_memory", self.device_memory is None or is_size, "a number of bytes, like 20_000_000_000")
         self._require("vertical_sync", isinstance(self.vertical_sync, bool), "true or false")
         self._require_schedule("vertical_sync", "pipedream")
         self._require("num_chunks", self.num_chunks is None or _is_count(self.num_chunks), "a positive whole number")
@@ -61,6 +73,11 @@ class FlashPipePlugin:
             self._require("replicas", _is_list_of_counts(self.replicas), '"auto" or a list of positive whole numbers')
             fits = self.num_stages in (None, "auto", len(self.replicas or ()))
             self._require("replicas", fits, f"one number for each of the {self.num_stages} stages")
+
+    @property
+    def takes_any_schedule(self) -> bool:
+        """Whether a plan file may bring its own."""
+        return self.schedule == "auto" or isinstance(self.schedule, _Unchosen)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Self:

@@ -27,6 +27,5 @@ def load_stage(
     **options: Any,
 ) -> Any:
     """Collective. `options` are `from_pretrained`'s keywords."""
-    cutter = Cutter(plugin, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
-    model = cutter.load(name, **options).model
+    model = Cutter.for_trainer(plugin, args, workload).load(name, peft_config, **options).model
     return model if peft_config is None else add_adapters(model, peft_config, args.seed)

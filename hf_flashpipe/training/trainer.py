@@ -23,6 +23,7 @@ from hf_flashpipe.runtime.ranks import failing_together
 from hf_flashpipe.runtime.watchdog import watched
 from hf_flashpipe.training.accelerator import FlashPipeAccelerator
 from hf_flashpipe.training.cutter import Cutter
+from hf_flashpipe.training.outcome import comparing_with_plan
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.processes import prepare_launch
 from hf_flashpipe.training.termination import StopOnSigterm
@@ -62,7 +63,7 @@ class FlashPipeTrainer(SavesStages, LogsWithoutWaiting):
         use_one_gpu_per_process(args)
 
         workload = _sample_workload(given.get("train_dataset"), args.per_device_train_batch_size)
-        cutter = Cutter(self.flashpipe, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
+        cutter = Cutter.for_trainer(self.flashpipe, args, workload)
         staged = model if isinstance(model, nn.Module) else cutter.load(model).model
         pipeline = cutter.prepare(staged)  # before the Trainer moves it to the device, where the whole would not fit
         if args.use_liger_kernel:
@@ -113,7 +114,7 @@ class FlashPipeTrainer(SavesStages, LogsWithoutWaiting):
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """On SIGTERM it saves a checkpoint after the step, and exits."""
-        with watched(self.flashpipe.timeout_seconds), self._termination.listening():
+        with watched(self.flashpipe.timeout_seconds), self._termination.listening(), comparing_with_plan(self):
             output = super().train(resume_from_checkpoint, *args, **kwargs)
             self.accelerator.drain()
         return output
@@ -137,12 +138,12 @@ def _sample_workload(dataset: Any, rows_per_step: int) -> Workload | None:
     """From rows spread over the data, if it is already tokenised and can be indexed."""
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
         return None
-    tokens = labelled = 0
+    tokens = labelled = longest = 0
     indices = range(0, len(dataset), -(-len(dataset) // _SAMPLED_ROWS))
     for row in (dataset[index] for index in indices):
         if not isinstance(row, Mapping) or "input_ids" not in row:
             return None
         length = int(sum(row["attention_mask"])) if "attention_mask" in row else len(row["input_ids"])
-        tokens += length
+        tokens, longest = tokens + length, max(longest, length)
         labelled += int((torch.as_tensor(row["labels"]) != NO_LABEL).sum()) if "labels" in row else length
-    return Workload(rows_per_step, max(1, tokens // len(indices)), min(1.0, labelled / max(1, tokens)))
+    return Workload(rows_per_step, max(1, tokens // len(indices)), min(1.0, labelled / max(1, tokens)), longest)

@@ -1,26 +1,98 @@
+import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from hf_flashpipe.models import profiling
-from hf_flashpipe.planner.profile import Timing, Workload
-from tests.tiny import tiny_config
+from hf_flashpipe.models.empty import build_empty_model
+from hf_flashpipe.models.profiling import ModelProfiler
+from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.planner.estimate import Method, estimate_profile
+from hf_flashpipe.planner.hardware import DEVICES
+from hf_flashpipe.planner.profile import Workload
+from tests.tiny import tiny_config, tiny_model
+
+CPU, WORKLOAD = torch.device("cpu"), Workload(4, 32, 0.5)
 
 
-def test_one_part_at_a_time_is_held_and_the_random_state_is_kept(monkeypatch):
-    held, models, time_stage = [], [], profiling.time_stage
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Thousands of tiny operations: on a busy machine, threads would spend seconds waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
-    def observed(stage, microbatch, **kwargs):
-        assert all(parameter.is_meta for model in models for parameter in model.parameters())
-        assert len(microbatch.targets) == 2 * 4
-        models.append(stage.model)
-        held.append({".".join(name.split(".")[:3]).removesuffix(".weight") for name in stage.model.state_dict()})
-        assert time_stage(stage, microbatch, **kwargs).backward_ms > 0
-        return Timing(len(held), 0)
 
-    monkeypatch.setattr(profiling, "time_stage", observed)
-    config, state = tiny_config("qwen2", use_sliding_window=True, max_window_layers=3), torch.get_rng_state()
-    profile = profiling.profile_model(
-        config, Workload(2, 16, 0.25), dtype=torch.float32, autocast_dtype=None, device=torch.device("cpu")
-    )
-    assert held == [{"model.layers.0"}, {"model.layers.3"}, {"model.embed_tokens"}, {"model.norm", "lm_head"}]
-    assert [timing.forward_ms for timing in (*profile.layers, profile.embedding, profile.head)] == [1, 1, 1, 2, 2, 3, 4]
-    assert torch.equal(torch.get_rng_state(), state)
+def test_one_kind_of_part_is_held_at_a_time_and_the_weights_and_random_state_are_kept(monkeypatch):
+    held, earlier, stock = [], [], profiling.StageProfiler
+
+    def observed(stage, module, **options):
+        assert not any(parameter.numel() for parameter in earlier)
+        earlier.extend(module.parameters())
+        held.append({".".join(name.split(".")[:3]).removesuffix(".weight") for name in module.state_dict()})
+        return stock(stage, module, **options)
+
+    monkeypatch.setattr(profiling, "StageProfiler", observed)
+    model = tiny_model("qwen2", use_sliding_window=True, max_window_layers=4)
+    weights, state = {name: value.clone() for name, value in model.state_dict().items()}, torch.get_rng_state()
+    profile = ModelProfiler(model, WORKLOAD, CPU).measure()
+
+    layers = [{"model.layers.0", "model.layers.1"}, {"model.layers.4"}]
+    assert held == [{"model.embed_tokens"}, *layers, {"model.norm"}, {"lm_head"}]
+    assert (profile.tokens, profile.longer[0].tokens) == (32, 96)
+    assert all(0 < layer.weight_backward_ms < layer.backward_ms for layer in profile.layers)
+    assert profile.layers[0].forward_ms == profile.layers[3].forward_ms != profile.layers[4].forward_ms
+    assert torch.equal(torch.get_rng_state(), state) and all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "autocast", "rank"),
+    [
+        ("llama", torch.float32, None, None),
+        ("qwen2", torch.float32, torch.bfloat16, None),
+        ("qwen3", torch.float32, torch.bfloat16, None),
+        ("gemma2", torch.float32, None, None),
+        ("gemma3_text", torch.float32, torch.bfloat16, None),
+        ("phi3", torch.float32, torch.bfloat16, None),
+        ("mistral", torch.float32, None, 2),
+        ("llama", torch.bfloat16, torch.bfloat16, 2),
+    ],
+)
+def test_the_estimate_has_the_sizes_that_are_measured(family, dtype, autocast, rank, monkeypatch):
+    monkeypatch.setattr("hf_flashpipe.runtime.profiler._LEAST_REPEATS", 1)  # only sizes are compared
+    monkeypatch.setattr("hf_flashpipe.runtime.profiler._MOST_REPEATS", 1)
+    config = tiny_config(family, hidden_size=64, intermediate_size=224, head_dim=16, vocab_size=2000)
+    model, workload = build_empty_model(config, dtype), Workload(1, 128)
+    if rank:
+        model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear")).get_base_model()
+    measured = ModelProfiler(model, workload, CPU, autocast).measure().at(128)
+    method = Method(dtype.itemsize, (autocast or dtype).itemsize, rank, triton_loss=False)
+    estimate = estimate_profile(shape_of(config), method, DEVICES["a100-40gb"], workload).at(128)
+
+    for ours, real in zip(estimate.parts(), measured.parts(), strict=True):
+        assert (ours.name, ours.parameter_bytes, ours.trained) == (real.name, real.parameter_bytes, real.trained)
+        assert ours.output_bytes == real.output_bytes
+    for name in ("saved_bytes", "put_off_bytes"):
+        assert getattr(estimate.layers[0], name) == pytest.approx(getattr(measured.layers[0], name), rel=0.05), name
+    assert estimate.head[1].working_bytes == pytest.approx(measured.head[1].working_bytes, rel=0.05)
+    assert estimate.cast_ratio == measured.cast_ratio
+
+
+def test_the_description_changes_with_all_that_the_profile_depends_on():
+    def describe(model=None, workload=WORKLOAD, **options):
+        return repr(ModelProfiler(model or tiny_model(), workload, CPU, **options).describe())
+
+    partly_frozen = tiny_model()
+    partly_frozen.model.layers[2].requires_grad_(False)
+    others = [
+        describe(tiny_model(intermediate_size=56)),
+        describe(tiny_model(attention_dropout=0.1)),
+        describe(tiny_model(tie_word_embeddings=True)),
+        describe(tiny_model().bfloat16()),
+        describe(partly_frozen),
+        describe(workload=Workload(4, 33, 0.5)),
+        describe(workload=Workload(4, 32, 0.9)),
+        describe(autocast_dtype=torch.bfloat16),
+    ]
+    assert describe() == describe(tiny_model(seed=1)) and len({describe(), *others}) == 1 + len(others)

@@ -1,0 +1,89 @@
+"""What to say when nothing fits."""
+
+import bisect
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from hf_flashpipe.planner.hardware import GIB, USABLE_SHARE, Cluster, Link
+from hf_flashpipe.planner.job import Job
+from hf_flashpipe.planner.prediction import Prediction
+from hf_flashpipe.planner.search import leanest
+
+_LENGTH_STEP = 128
+
+
+def explain_misfit(closest: Prediction, other_jobs: Mapping[str, Job] | None = None) -> str:
+    """`other_jobs` are changes, by their description, that need another profile."""
+    position = max(range(len(closest.fits)), key=lambda position: closest.fits[position].excess)
+    fit, job = closest.fits[position], closest.predictor.job
+    assert fit.device_bytes is not None
+    memory = fit.memory
+    layers = sum(len(span) for span, at in zip(closest.cut, closest.layout.positions, strict=True) if at == position)
+    resident = memory.weights + memory.gradients + memory.optimizer + memory.stashed
+
+    changes = list(_changed_settings(job))[:1] or list(_changed_resources(job, other_jobs or {}))
+    needed = max(fit.memory.total for fit in closest.fits) / USABLE_SHARE
+    changes.append(f"use devices with {format_bytes(math.ceil(needed * 1.005))}")  # so that rounding can't fall short
+    return (
+        f"Nothing fits. The closest plan is {format_bytes(fit.excess)} over on stage {position}, which holds {layers} "
+        f"of the layers. It needs {format_bytes(memory.total)} ({format_bytes(resident)} for weights, gradients and "
+        f"optimizer state), and may use {USABLE_SHARE:.0%} of {format_bytes(fit.device_bytes)}. "
+        f"To make it fit, {'; or '.join(changes)}."
+    )
+
+
+def format_bytes(size: float) -> str:
+    unit, name = next((pair for pair in ((GIB, "GiB"), (2**20, "MiB")) if size >= pair[0]), (2**10, "KiB"))
+    return f"{size / unit:,.{1 if size >= 10 * unit else 2}f} {name}"
+
+
+def _fits(job: Job) -> bool:
+    return any(option.replicas for option in job.options()) and leanest(job).excess <= 0
+
+
+def _changed_settings(job: Job) -> Iterator[str]:
+    """Changes that cost nothing but time: each alone, and then all together."""
+    workers = job.cluster.workers
+    freed: dict[str, dict[str, Any]] = {
+        'set recompute to "auto"': {"recompute": "auto"},
+        'set num_microbatches to "auto"': {"num_microbatches": None},
+        'set partition to "profile"': {"partition": None},
+        "use the 1f1b schedule": {"schedule": "1f1b", "vertical_sync": False},
+        'set num_stages and replicas to "auto"': {"num_stages": None, "replicas": "auto", "batches": 1},
+    }
+    if job.num_stages == workers or job.replicas == (1,) * workers:
+        freed.popitem()
+    if isinstance(job.partition, tuple):  # a list holds for one layout only
+        freed = {text: change for text, change in freed.items() if not {"schedule", "replicas"} & set(change)}
+    freed = {text: change for text, change in freed.items() if replace(job, **change) != job}
+    if len(freed) > 1:
+        freed[" and ".join(freed)] = {key: value for change in freed.values() for key, value in change.items()}
+    return (text for text, change in freed.items() if _fits(replace(job, **change)))
+
+
+def _changed_resources(job: Job, other_jobs: Mapping[str, Job]) -> Iterator[str]:
+    if workload := job.workload:
+
+        def at(length: int) -> Job:
+            mean = min(length, workload.document_length)
+            return replace(job, workload=replace(workload, document_length=mean, longest_document=length))
+
+        lengths = range(_LENGTH_STEP, max(workload.document_length, workload.longest_document), _LENGTH_STEP)
+        if lengths and _fits(at(lengths[0])):
+            too_long = bisect.bisect_left(lengths, True, key=lambda length: not _fits(at(length)))
+            yield f"shorten the documents to {lengths[too_long - 1]:,} tokens"
+
+    def on(workers: int) -> Job:
+        memory = job.cluster.least_memory(range(job.cluster.workers))
+        cluster = Cluster.uniform(job.cluster.profiles[0], workers, memory, Link(1e9))  # links have no say in memory
+        return replace(job, cluster=cluster, num_stages=workers, replicas="equal", batches=1, partition=None)
+
+    chunks = {"interleaved": job.chunks, "zero_bubble_v": 2}.get(job.schedule, 1)
+    counts = range(job.cluster.workers + 1, job.cluster.layers // chunks + 1)
+    # A longer pipeline has more micro-batches in flight, so the longest may not fit where a shorter one does.
+    probes = [*(2**power - 1 for power in range(len(counts).bit_length())), len(counts) - 1] if counts else []
+    if (enough := next((index for index in probes if _fits(on(counts[index]))), None)) is not None:
+        yield f"use {counts[bisect.bisect_left(counts, True, hi=enough, key=lambda count: _fits(on(count)))]} workers"
+    yield from (text for text, other in other_jobs.items() if _fits(other))

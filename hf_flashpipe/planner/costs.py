@@ -1,0 +1,141 @@
+"""What a stage costs, from the profile of its parts."""
+
+import functools
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from hf_flashpipe.planner.profile import Layer, Profile
+
+
+@dataclass(frozen=True, eq=False)
+class StageCost:
+    """Seconds and bytes for one micro-batch. Tuples are by the count of recomputed layers, which are the first ones."""
+
+    is_first: bool
+    is_last: bool
+    forward: float
+    backward: float
+    weight_backward: float  # the part of `backward` that can be put off
+    rerun: float  # the forward without the loss
+    recompute: tuple[float, ...]
+    update: float
+    received_bytes: int
+    sent_bytes: int
+
+    parameter_bytes: int
+    trainable_bytes: int
+    head_gradient_bytes: int  # these exist from the first forward on
+    tied: Layer | None  # the embedding, if the head shares its weight
+    input_bytes: int
+    buffer_bytes: int  # for transfers
+    kept: tuple[int, ...]  # from its forward until its backward
+    loss_bytes: int  # beyond `kept`
+    backward_start: tuple[int, ...]  # all that it holds early in its backward
+    backward_end: int  # and late in it
+    put_off_bytes: int
+
+    @property
+    def layers(self) -> int:
+        return len(self.kept) - 1
+
+    @functools.cached_property
+    def weights(self) -> "Weights":
+        return Weights.of((self,))
+
+
+class CostTable:
+    """Times are those of a typical micro-batch, and memory that of the largest."""
+
+    def __init__(self, typical: Profile, largest: Profile) -> None:
+        self._typical, self._largest = typical, largest
+        # A transformer's layers are alike, so most spans cost the same as one that is already known.
+        kinds: dict[Layer, int] = {}
+        self._kinds = tuple(kinds.setdefault(replace(layer, name=""), len(kinds)) for layer in typical.layers)
+        self._known: dict[object, StageCost] = {}
+        self._by_span: dict[range, StageCost] = {}
+        self.layer_seconds = [(layer.forward_ms + layer.backward_ms) / 1000 for layer in typical.layers]
+        self.layer_seconds[0] += sum(part.forward_ms + part.backward_ms for part in typical.embedding) / 1000
+        self.layer_seconds[-1] += sum(part.forward_ms + part.backward_ms for part in typical.head) / 1000
+        self.seconds = sum(self.layer_seconds)
+
+    def __getitem__(self, span: range) -> StageCost:
+        if span not in self._by_span:
+            key = self._kinds[max(0, span.start - 1) : span.stop], span.start == 0, span.stop == len(self._kinds)
+            if key not in self._known:
+                self._known[key] = self._add_up(span)
+            self._by_span[span] = self._known[key]
+        return self._by_span[span]
+
+    def _add_up(self, span: range) -> StageCost:
+        profile, is_first, is_last = self._largest, span.start == 0, span.stop == len(self._kinds)
+        timed, timed_layers = self._typical.parts(span), self._typical.layers[span.start : span.stop]
+        parts, layers = profile.parts(span), profile.layers[span.start : span.stop]
+        embedding, head = profile.embedding * is_first, profile.head * is_last
+
+        before = (embedding or layers[:1])[-1] if is_first else profile.layers[span.start - 1]
+        inputs = [
+            min(source.output_bytes, layer.saved) for source, layer in zip((before, *layers), layers, strict=False)
+        ]
+        whole = sum(part.saved for part in parts) + layers[-1].output_bytes
+        kept = tuple(
+            accumulate((size - layer.saved for size, layer in zip(inputs, layers, strict=True)), initial=whole)
+        )
+        # By the time that a layer is recomputed, all those after it have been freed.
+        revived = [
+            sum_before + layer.saved for sum_before, layer in zip(accumulate(inputs, initial=0), layers, strict=False)
+        ]
+        working = max(layer.working_bytes for layer in layers)
+        received, sent = (0 if is_first else before.output_bytes), (0 if is_last else layers[-1].output_bytes)
+        recompute_ms = (
+            layer.forward_ms if layer.recompute_ms is None else layer.recompute_ms for layer in timed_layers
+        )
+
+        return StageCost(
+            is_first,
+            is_last,
+            forward=sum(part.forward_ms for part in timed) / 1000,
+            backward=sum(part.backward_ms for part in timed) / 1000,
+            weight_backward=sum(part.weight_backward_ms for part in timed) / 1000,
+            rerun=sum(part.forward_ms for part in timed[: len(timed) - len(head)]) / 1000,
+            recompute=tuple(total / 1000 for total in accumulate(recompute_ms, initial=0.0)),
+            update=sum(part.update_ms for part in timed) / 1000,
+            received_bytes=0 if is_first else self._typical.layers[span.start - 1].output_bytes,
+            sent_bytes=0 if is_last else timed_layers[-1].output_bytes,
+            parameter_bytes=sum(part.parameter_bytes for part in parts),
+            trainable_bytes=sum(part.trained for part in parts),
+            head_gradient_bytes=sum(part.trained for part in head),
+            tied=profile.embedding[0] if profile.tied else None,
+            input_bytes=received + (layers[-1].output_bytes if is_last else 0),  # the loss leaves its gradient
+            buffer_bytes=2 * (received + sent),
+            kept=kept,
+            loss_bytes=max((part.working_bytes for part in head), default=0),
+            backward_start=tuple(
+                max(sizes) + working for sizes in zip(kept, accumulate(revived, max, initial=0), strict=True)
+            ),
+            backward_end=max([layers[0].saved + working, *(part.working_bytes for part in embedding)]),
+            put_off_bytes=sum(layer.put_off_bytes for layer in layers),
+        )
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of all the stages on one rank."""
+
+    parameter_bytes: int
+    trainable_bytes: int
+    update: float
+    tied_bytes: int  # trainable, and also held by a rank at the other end
+
+    @classmethod
+    def of(cls, stages: tuple[StageCost, ...]) -> "Weights":
+        tied, ends = stages[0].tied or _NOTHING, stages[0].is_first + stages[-1].is_last
+        twice = tied if ends == 2 else _NOTHING
+        return cls(
+            sum(stage.parameter_bytes for stage in stages) - twice.parameter_bytes,
+            sum(stage.trainable_bytes for stage in stages) - twice.trained,
+            sum(stage.update for stage in stages) - twice.update_ms / 1000,
+            tied.trained if ends == 1 else 0,
+        )
+
+
+_NOTHING = Layer("", 0, 0, 0, 0)

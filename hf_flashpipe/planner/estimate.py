@@ -1,0 +1,208 @@
+"""A Llama-style model's profile from its dimensions and a device's peak rates, with no weights and no device."""
+
+import math
+from dataclasses import dataclass, replace
+
+from hf_flashpipe.planner.hardware import Device
+from hf_flashpipe.planner.profile import Layer, Profile, Workload
+
+_FLOAT32 = 4
+_LAUNCH_MS = 0.6  # to queue one pass of a layer from Python, which a fast device then waits for
+_ATTENTION_EFFICIENCY = 0.7  # beside that of a matrix product
+_LOGIT_PASSES = 6  # by the head's products and the loss
+_UPDATE_PASSES = 12  # over a trainable weight's size, by scaling, clipping and a fused AdamW
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    intermediate: int
+    query_width: int
+    key_width: int
+    vocabulary: int
+    windows: tuple[int | None, ...]  # by layer
+    names: tuple[str, ...]  # of the embedding, each layer, the norm and the head
+    tied: bool
+    biases: int  # of a layer
+    norm_weights: int  # of a layer
+    normalised: tuple[int, int]  # per token and layer: elements of the residual stream, and of projections
+    logits_per_chunk: int
+    scales_in_float32: bool = False  # a norm applies its weight before it casts back
+    fuses_projections: bool = False
+    caps_logits: bool = False
+
+    @property
+    def linears(self) -> list[tuple[int, int]]:
+        """A layer's, as (in, out): query, key, value, output, gate, up, down."""
+        hidden, wide, query, key = self.hidden, self.intermediate, self.query_width, self.key_width
+        if self.fuses_projections:
+            return [(hidden, query + 2 * key), (query, hidden), (hidden, 2 * wide), (wide, hidden)]
+        attention = [(hidden, query), (hidden, key), (hidden, key), (query, hidden)]
+        return [*attention, (hidden, wide), (hidden, wide), (wide, hidden)]
+
+
+@dataclass(frozen=True)
+class Method:
+    """How the model is trained. Sizes are bytes per element."""
+
+    weight_size: int = _FLOAT32
+    compute_size: int = 2
+    lora_rank: int | None = None  # of float32 adapters on every linear layer but the head; all else is then frozen
+    triton_loss: bool = True  # which needs no memory beside the logits. The other works in float32
+
+
+def estimate_profile(shape: Shape, method: Method, device: Device, workload: Workload) -> Profile:
+    """At micro-batches from a part of a document up to the whole batch."""
+    length = workload.document_length
+    sizes = sorted({max(1, length // 8), *(length << power for power in range(workload.documents.bit_length() + 1))})
+    first, *longer = (
+        _Estimate(shape, method, device, tokens, min(tokens, length), workload.labelled_share).profile()
+        for tokens in sizes
+    )
+    return replace(first, longer=tuple(longer))
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    """Matrix products run at the device's arithmetic rate, and everything else at its memory's."""
+
+    shape: Shape
+    method: Method
+    device: Device
+    tokens: int
+    length: int
+    labelled_share: float
+
+    def profile(self) -> Profile:
+        embedding, *names, norm, head = self.shape.names
+        by_window = {window: self._layer(window) for window in set(self.shape.windows)}
+        return Profile(
+            tuple(
+                replace(by_window[window], name=name) for name, window in zip(names, self.shape.windows, strict=True)
+            ),
+            embedding=(self._embedding(embedding),),
+            head=(self._norm(norm), self._head(head)),
+            tied=self.shape.tied,
+            cast_ratio=min(1.0, self.method.compute_size / self.method.weight_size),
+            tokens=self.tokens,
+        )
+
+    def _layer(self, window: int | None) -> Layer:
+        shape, tokens, rank = self.shape, self.tokens, self.method.lora_rank
+        stored, computed = self.method.weight_size, self.method.compute_size
+        weights = sum(inputs * outputs for inputs, outputs in shape.linears)
+        inputs, outputs = map(sum, zip(*shape.linears, strict=True))
+        adapters = (rank or 0) * (inputs + outputs)
+
+        # Each linear layer keeps its own copy of an input that had to be cast; others share theirs.
+        is_cast = stored != computed or (rank is not None and stored != _FLOAT32)
+        linear_inputs = computed * (inputs if is_cast else 2 * shape.hidden + shape.query_width + shape.intermediate)
+        attention = computed * (2 * shape.key_width + shape.query_width * (2 if rank and is_cast else 1))
+        attention += computed * (shape.query_width + shape.key_width) * shape.fuses_projections  # values are a view
+        normalised = shape.normalised[0] * self._norm_bytes(stored) + shape.normalised[1] * self._norm_bytes(computed)
+        saved = tokens * (linear_inputs + attention + normalised + 3 * computed * shape.intermediate)
+
+        product_ms = self._product_ms(tokens, weights) + self._cast_ms(weights)
+        seen = self.length / 2 if window is None else min(self.length / 2, window)
+        attention_ms = self._arithmetic_ms(4 * tokens * seen * shape.query_width) / _ATTENTION_EFFICIENCY
+        # About three passes over what is saved. An adapter adds its output to the layer's, and casts its input.
+        other_ms = self._memory_ms(3 * saved + (tokens * (5 * computed * outputs + 12 * inputs) if rank else 0))
+        launch_ms = _LAUNCH_MS * (3 if rank else 1)
+        forward_ms = max(launch_ms, product_ms + attention_ms + other_ms)
+        if rank:
+            weight_ms = self._memory_ms(tokens * computed * (inputs + outputs))
+        else:
+            weight_ms = self._product_ms(tokens, weights) + self._memory_ms(2 * stored * weights)
+        widest = shape.hidden * shape.intermediate
+        return self._part(
+            "",
+            (weights + shape.biases + shape.norm_weights) * stored,
+            adapters * _FLOAT32,
+            forward_ms=forward_ms,
+            backward_ms=max(launch_ms, product_ms + 2.5 * attention_ms + 1.5 * other_ms) + weight_ms,
+            weight_backward_ms=weight_ms,
+            # A checkpoint stops before the last product, whose result it doesn't need.
+            recompute_ms=forward_ms - (0 if rank else product_ms * widest / weights),
+            saved_bytes=saved,
+            put_off_bytes=tokens * (linear_inputs + computed * outputs),
+            working_bytes=tokens * (2 * computed * shape.intermediate + stored * shape.hidden)
+            + self._cast_bytes(widest),
+        )
+
+    def _embedding(self, name: str) -> Layer:
+        size = self.shape.vocabulary * self.shape.hidden * self.method.weight_size
+        gradient = size * self._is_full  # a dense one is made, and then added
+        forward_ms, backward_ms = self._memory_ms(2 * self._output_bytes), self._memory_ms(4 * gradient)
+        return self._part(
+            name, size, forward_ms=forward_ms, backward_ms=backward_ms, saved_bytes=0, working_bytes=gradient
+        )
+
+    def _norm(self, name: str) -> Layer:
+        saved = self.tokens * self.shape.hidden * self._norm_bytes(self.method.weight_size)
+        size, pass_ms = self.shape.hidden * self.method.weight_size, self._memory_ms(4 * saved)
+        return self._part(name, size, forward_ms=pass_ms, backward_ms=pass_ms, saved_bytes=saved)
+
+    def _head(self, name: str) -> Layer:
+        shape, labelled = self.shape, self.tokens * self.labelled_share
+        weights, logits = shape.vocabulary * shape.hidden, labelled * shape.vocabulary
+        chunks = max(1, math.ceil(logits / shape.logits_per_chunk))
+        size = weights * self.method.weight_size
+        per_chunk_ms = (2 + self._is_full) * self._product_ms(labelled / chunks, weights) + 2 * self._cast_ms(weights)
+        per_chunk_ms += self._memory_ms(2 * size * self._is_full)
+        per_logit = computed = self.method.compute_size
+        if not self.method.triton_loss:
+            per_logit += _FLOAT32 * ((computed != _FLOAT32) + shape.caps_logits)
+        beside_cast = logits / chunks * computed + self._cast_bytes(weights)
+        return self._part(
+            name,
+            size,
+            forward_ms=chunks * per_chunk_ms + self._memory_ms(_LOGIT_PASSES * computed * logits),
+            backward_ms=0.0,
+            saved_bytes=0,
+            working_bytes=round(max(logits / chunks * per_logit, beside_cast) + 3 * self._output_bytes),
+            chunk_tokens=chunk_tokens(shape.logits_per_chunk, shape.vocabulary, self.labelled_share),
+        )
+
+    def _part(self, name: str, base_bytes: int, adapter_bytes: int = 0, **costs: float | None) -> Layer:
+        trainable = base_bytes if self._is_full else adapter_bytes
+        return Layer(
+            name,
+            output_bytes=self._output_bytes,
+            parameter_bytes=base_bytes + adapter_bytes,
+            trainable_bytes=trainable,
+            update_ms=self._memory_ms(_UPDATE_PASSES * trainable),
+            **costs,  # type: ignore[arg-type]
+        )
+
+    @property
+    def _is_full(self) -> bool:
+        return self.method.lora_rank is None
+
+    @property
+    def _output_bytes(self) -> int:
+        return self.tokens * self.shape.hidden * self.method.weight_size
+
+    def _norm_bytes(self, size: int) -> int:
+        """Per element: the input in float32 and, for the weight's gradient, the normalised values."""
+        return _FLOAT32 + (_FLOAT32 if self.shape.scales_in_float32 else size) * self._is_full
+
+    def _cast_bytes(self, weights: int) -> int:
+        return weights * self.method.compute_size * (self.method.weight_size != self.method.compute_size)
+
+    def _cast_ms(self, weights: int) -> float:
+        return self._memory_ms(self._cast_bytes(weights) * (1 + self.method.weight_size / self.method.compute_size))
+
+    def _product_ms(self, tokens: float, weights: int) -> float:
+        return max(self._arithmetic_ms(2 * tokens * weights), self._memory_ms(weights * self.method.compute_size))
+
+    def _arithmetic_ms(self, operations: float) -> float:
+        peak = self.device.float32_flops if self.method.compute_size == _FLOAT32 else self.device.bf16_flops
+        return 1000 * operations / (peak * self.device.efficiency)
+
+    def _memory_ms(self, size: float) -> float:
+        return 1000 * size / (self.device.memory_bandwidth * self.device.efficiency)
+
+
+def chunk_tokens(logits_per_chunk: int, vocabulary: int, labelled_share: float) -> int | None:
+    """The tokens, labelled or not, that fill one chunk of the loss."""
+    return max(1, int(logits_per_chunk / vocabulary / labelled_share)) if labelled_share else None

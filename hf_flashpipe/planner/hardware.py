@@ -1,0 +1,122 @@
+"""Devices, the links between them, and presets for both."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.planner.profile import Profile
+from hf_flashpipe.planner.stored import read_record, require_positive
+
+Preset = TypeVar("Preset")
+
+GIB = 2**30
+USABLE_SHARE = 0.9  # of a device's memory. The rest is left for the driver, NCCL's buffers and fragmentation
+
+
+@dataclass(frozen=True)
+class Device:
+    memory_bytes: int
+    bf16_flops: float  # peak, dense, with float32 accumulation
+    float32_flops: float
+    memory_bandwidth: float  # bytes per second
+    efficiency: float = 0.7  # the share of each peak that large kernels reach
+
+    def __post_init__(self) -> None:
+        require_positive(self, "memory_bytes", "bf16_flops", "float32_flops", "memory_bandwidth", "efficiency")
+
+
+@dataclass(frozen=True)
+class Link:
+    bandwidth: float  # bytes per second, each way
+    latency: float = 0.0  # seconds
+    reduce_bandwidth: float | None = None  # that an all-reduce reaches, if it is not `bandwidth`
+
+    def __post_init__(self) -> None:
+        require_positive(self, "bandwidth", "reduce_bandwidth")
+
+    def transfer_seconds(self, size: int) -> float:
+        return self.latency + size / self.bandwidth
+
+    def all_reduce_seconds(self, size: int, ranks: int) -> float:
+        """Round a ring, twice."""
+        return 2 * (ranks - 1) * (self.latency + size / ranks / (self.reduce_bandwidth or self.bandwidth))
+
+
+DEVICES = {
+    "a100-40gb": Device(40 * GIB, 312e12, 19.5e12, 1555e9),
+    "a100-80gb": Device(80 * GIB, 312e12, 19.5e12, 2039e9),
+    "h100-80gb": Device(79 * GIB, 989e12, 67e12, 3350e9, efficiency=0.65),
+    "l40s": Device(45 * GIB, 362e12, 91.6e12, 864e9, efficiency=0.6),  # of 48 GB, error correction takes the rest
+    "rtx-3090": Device(24 * GIB, 71e12, 35.6e12, 936e9, efficiency=0.85),
+    "rtx-4090": Device(24 * GIB, 165e12, 82.6e12, 1008e9, efficiency=0.85),
+}
+# What a transfer can expect, which is less than the wire's rate.
+LINKS = {
+    "pcie3": Link(10e9, 20e-6),
+    "pcie4": Link(20e9, 20e-6),
+    "pcie5": Link(40e9, 20e-6),
+    "nvlink": Link(230e9, 10e-6),
+    "ethernet-10g": Link(1.1e9, 100e-6),
+    "ethernet-25g": Link(2.8e9, 100e-6),
+    "ethernet-100g": Link(11e9, 50e-6),
+}
+_ALIASES = {"a100": "a100-80gb", "h100": "h100-80gb", "pcie": "pcie4", "ethernet": "ethernet-25g"}
+
+
+def find_device(name: str) -> Device:
+    return _find(Device, DEVICES, name, "device")
+
+
+def find_link(name: str) -> Link:
+    return _find(Link, LINKS, name, "link")
+
+
+def _find(kind: type[Preset], presets: Mapping[str, Preset], name: str, noun: str) -> Preset:
+    wanted = _ALIASES.get(name.lower(), name.lower()).replace("-", "")
+    for known, preset in presets.items():
+        if known.replace("-", "") == wanted:
+            return preset
+    if not Path(name).is_file():
+        raise FlashPipeError(f"There is no {noun} {name}. Use one of {', '.join(presets)}, or a JSON file of your own.")
+    return read_record(kind, Path(name), noun)
+
+
+@dataclass(frozen=True, eq=False)
+class Cluster:
+    """Ranks in a row. What passes between two of them goes at the pace of the slowest link on the way."""
+
+    profiles: tuple[Profile, ...]  # by rank; equal devices share one object
+    memory: tuple[int | None, ...]  # by rank; None is no limit
+    links: tuple[Link, ...]  # from each rank to the next
+    overlaps: bool = True  # whether gradients can be summed during compute. On a CPU both need the same cores
+
+    @classmethod
+    def uniform(
+        cls, profile: Profile, workers: int, memory: int | None, link: Link, nodes: tuple[int, Link] | None = None
+    ) -> "Cluster":
+        """`nodes` gives the workers in each node, and the link between nodes."""
+        size, between = nodes or (workers, link)
+        links = tuple(link if rank % size else between for rank in range(1, workers))
+        return cls((profile,) * workers, (memory,) * workers, links)
+
+    @property
+    def workers(self) -> int:
+        return len(self.profiles)
+
+    @property
+    def layers(self) -> int:
+        return len(self.profiles[0].layers)
+
+    def least_memory(self, ranks: range) -> int | None:
+        return min((size for size in self.memory[ranks.start : ranks.stop] if size is not None), default=None)
+
+    def link(self, *groups: range) -> Link:
+        """The slowest among all these ranks, of which there must be two or more."""
+        return self._slowest(min(group.start for group in groups), max(group.stop for group in groups))
+
+    @functools.cached_property
+    def _slowest(self) -> "functools._lru_cache_wrapper[Link]":
+        return functools.cache(lambda start, stop: min(self.links[start : stop - 1], key=lambda link: link.bandwidth))

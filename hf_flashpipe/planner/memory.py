@@ -1,0 +1,113 @@
+"""A rank's peak memory, from the order in which its schedule runs and frees micro-batches."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from hf_flashpipe.planner.costs import StageCost, Weights
+from hf_flashpipe.planner.plan import Memory
+from hf_flashpipe.schedules.actions import Backward, Forward, InputBackward
+from hf_flashpipe.schedules.catalogue import Schedule
+from hf_flashpipe.schedules.layout import Worker
+
+_BUCKET_BYTES = 25 * 2**20  # replicas copy one bucket of gradients at a time
+
+
+class _Moment(NamedTuple):
+    """A point at which memory may peak. Tuples are by chunk."""
+
+    chunk: int
+    phase: Literal["loss", "backward_start", "backward_end"]
+    waiting: tuple[int, ...]  # the other micro-batches that are between their forward and their backward
+    put_off: tuple[int, ...]  # those that are between the two halves of their backward
+    has_gradients: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    schedule: Schedule
+    worker: Worker
+    stages: tuple[StageCost, ...]
+    optimizer_states: int
+    versions: int = 1
+    replicated: bool = False
+
+    def peak(self, recomputed: Sequence[int], whole_stages: bool = False) -> Memory:
+        """`recomputed` is the count of layers by chunk. With `whole_stages`, only a stage's input is kept."""
+        stages, weights = self.stages, Weights.of(self.stages)
+        kept = [
+            stage.input_bytes if whole_stages else stage.kept[n] for stage, n in zip(stages, recomputed, strict=True)
+        ]
+        fixed = sum(stage.buffer_bytes for stage in stages)
+        fixed += min(_BUCKET_BYTES, weights.trainable_bytes) * self.replicated
+
+        def held(moment: _Moment) -> tuple[int, int, int]:
+            gradients = activations = 0
+            for chunk, stage in enumerate(stages):
+                gradients += stage.trainable_bytes if moment.has_gradients[chunk] else stage.head_gradient_bytes
+                activations += moment.waiting[chunk] * kept[chunk] + moment.put_off[chunk] * stage.put_off_bytes
+            stage, count = stages[moment.chunk], recomputed[moment.chunk]
+            if moment.phase == "backward_end":
+                own, working = 0, stage.backward_end
+            else:
+                own = stage.kept[count]
+                working = stage.loss_bytes if moment.phase == "loss" else stage.backward_start[count] - own
+            return min(gradients, weights.trainable_bytes), activations + own, working + fixed
+
+        gradients, activations, working = max(map(held, _moments(self.schedule, self.worker)), key=sum)
+        states, stashed = (copies * weights.trainable_bytes for copies in (self.optimizer_states, self.versions - 1))
+        return Memory(weights.parameter_bytes, gradients, states, stashed, activations, working)
+
+    def least_recomputation(self, limit: float) -> tuple[int, ...]:
+        """By chunk, the fewest layers that bring the peak within `limit`; all of them if nothing does."""
+        counts = range(sum(stage.layers for stage in self.stages))
+        if self.peak(self._spread(0)).total <= limit:
+            return self._spread(0)
+        return self._spread(bisect.bisect_left(counts, True, key=lambda n: self.peak(self._spread(n)).total <= limit))
+
+    def _spread(self, count: int) -> tuple[int, ...]:
+        """Earlier chunks first, as their activations live longest."""
+        counts: list[int] = []
+        for stage in self.stages:
+            counts.append(min(stage.layers, count - sum(counts)))
+        return tuple(counts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _moments(schedule: Schedule, worker: Worker) -> list[_Moment]:
+    """Without those at which some other moment of the same kind holds at least as much of everything."""
+    chunks = len(worker.stages)
+    waiting, put_off, has_gradients = [0] * chunks, [0] * chunks, [not schedule.flushes] * chunks
+    seen: set[_Moment] = set()
+
+    def note(chunk: int, phase: Literal["loss", "backward_start", "backward_end"]) -> None:
+        seen.add(_Moment(chunk, phase, tuple(waiting), tuple(put_off), tuple(has_gradients)))
+
+    for action in schedule.order(worker):
+        chunk = worker.stages.index(action.stage)
+        if isinstance(action, Forward):
+            note(chunk, "loss")
+            waiting[chunk] += 1
+        elif isinstance(action, Backward | InputBackward):
+            waiting[chunk] -= 1
+            note(chunk, "backward_start")
+            put_off[chunk] += isinstance(action, InputBackward)
+            has_gradients[chunk] |= isinstance(action, Backward)
+            note(chunk, "backward_end")
+        else:
+            put_off[chunk] -= 1
+            has_gradients[chunk] = True
+            note(chunk, "backward_end")
+
+    frontier: list[_Moment] = []
+    for moment in sorted(seen, reverse=True):
+        if not any(other[:2] == moment[:2] and _covers(other, moment) for other in frontier):
+            frontier.append(moment)
+    return frontier
+
+
+def _covers(one: _Moment, other: _Moment) -> bool:
+    ours, theirs = ((*moment.waiting, *moment.put_off, *moment.has_gradients) for moment in (one, other))
+    return all(more >= less for more, less in zip(ours, theirs, strict=True))

@@ -1,0 +1,90 @@
+"""A prediction as a plan, beside the other ways that a user might have taken."""
+
+from dataclasses import replace
+
+from hf_flashpipe.planner.costs import Weights
+from hf_flashpipe.planner.job import Job
+from hf_flashpipe.planner.plan import Baseline, Plan, StagePlan, Traffic
+from hf_flashpipe.planner.prediction import Prediction
+from hf_flashpipe.planner.search import search
+
+
+def summarize(prediction: Prediction, basis: str) -> Plan:
+    """`basis` says where the profile came from."""
+    job, option, layout = prediction.predictor.job, prediction.predictor.option, prediction.layout
+    stages = []
+    for stage, (span, times) in enumerate(zip(prediction.cut, prediction.times, strict=True)):
+        fit, reruns = prediction.fits[layout.positions[stage]], times.rerun * (stage < layout.stages - 1)
+        stages.append(
+            StagePlan(
+                modules=tuple(part.name for part in job.cluster.profiles[0].parts(span)),
+                replicas=len(layout.ranks(stage)),
+                seconds=times.forward + times.backward + reruns,
+                peak_bytes=fit.memory.total,
+                recomputed_layers=prediction.recomputed[stage],
+                memory=fit.memory,
+                device_bytes=fit.device_bytes,
+            )
+        )
+    return Plan(
+        tuple(stages),
+        prediction.step_seconds,
+        schedule=option.schedule.name,
+        num_microbatches=option.microbatches // job.batches,
+        batches=job.batches,
+        recompute=option.recompute,
+        bubble=prediction.timeline.bubble,
+        basis=basis,
+        workload=job.workload,
+        even_split=_baseline(even_split(prediction)),
+        data_parallel=_baseline(search(_data_parallel(job))),
+        traffic=_traffic(prediction),
+    )
+
+
+def even_split(prediction: Prediction) -> Prediction:
+    """1F1B on equal stages, with its own best micro-batches. Where memory counts, every layer is checkpointed.
+
+    It has the plan's stages if those are a pipeline of equal replicas, and otherwise as many as there can be.
+    """
+    job, replicas = prediction.predictor.job, prediction.layout.replicas
+    if job.batches == 1 and (len(set(replicas)) > 1 or len(replicas) == 1):
+        workers = job.cluster.workers
+        depth = max(depth for depth in range(1, job.cluster.layers + 1) if workers % depth == 0)
+        replicas = (workers // depth,) * depth
+    recompute = "layer" if job.recompute == "auto" and None not in job.cluster.memory else job.recompute
+    return search(
+        replace(job, num_stages=None, replicas=replicas, schedule="1f1b", partition="even", recompute=recompute)
+    )
+
+
+def _data_parallel(job: Job) -> Job:
+    """On the same batches. It has no use for more micro-batches than memory asks for, so they are its own choice."""
+    microbatches = None if job.workload else job.num_microbatches
+    free = replace(job, schedule="1f1b", partition=None, recompute="auto", num_microbatches=microbatches)
+    return replace(free, num_stages=1, replicas=(job.cluster.workers,))
+
+
+def _baseline(prediction: Prediction) -> Baseline:
+    recompute, timeline = prediction.predictor.option.recompute, prediction.timeline
+    return Baseline(len(prediction.cut), recompute, timeline.step_seconds, timeline.bubble, prediction.excess <= 0)
+
+
+def _traffic(prediction: Prediction) -> Traffic:
+    """A ring all-reduce over n ranks moves 2(n - 1) times the tensor, and a gather or a scatter half of that."""
+    layout, cluster, costs = prediction.layout, prediction.predictor.cluster, prediction.costs
+    crossings = (costs[stage] for stage in range(layout.stages - 1) if layout.ranks(stage) != layout.ranks(stage + 1))
+    pipeline = 2 * prediction.predictor.option.microbatches * sum(cost.sent_bytes for cost in crossings)
+    held = [
+        Weights.of(tuple(costs[stage] for stage in layout.stages_of(layout.ranks(position).start)))
+        for position in range(len(layout.replicas))
+    ]
+    for weights, replicas in zip(held, layout.replicas, strict=True):
+        pipeline += 2 * (replicas - 1) * (weights.trainable_bytes - weights.tied_bytes)
+    ends = layout.replicas[0] + layout.replicas[-1]
+    pipeline += (1 if ends == 2 else 2 * (ends - 1)) * held[0].tied_bytes
+
+    whole, others = Weights.of(tuple(costs)), cluster.workers - 1
+    # At its cheapest: one micro-batch per worker, with weights and gradients sent in the dtype of the arithmetic.
+    fsdp = others * (2 * whole.parameter_bytes + whole.trainable_bytes) * cluster.profiles[0].cast_ratio
+    return Traffic(pipeline, ddp=2 * others * whole.trainable_bytes, fsdp=round(fsdp))

@@ -1,0 +1,158 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from hf_flashpipe.planner.advice import explain_misfit
+from hf_flashpipe.planner.hardware import USABLE_SHARE, Link
+from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.planner.search import search
+from hf_flashpipe.planner.summary import summarize
+from hf_flashpipe.reports.plan_table import format_forecast
+from tests.planner.jobs import FAST, MB, divisions, job_on, lengths, transformer
+
+
+def memory_of(job):
+    return [fit.memory for fit in search(job).fits]
+
+
+def test_a_head_worth_eight_layers_takes_layers_off_the_last_stage():
+    assert lengths(search(job_on(2, transformer(30, head_ms=240)))) == [19, 11]
+
+
+def test_a_device_half_as_fast_gets_half_as_many_layers():
+    job = job_on(2, documents=64)
+    unequal = replace(job.cluster, profiles=(transformer(slowdown=2), transformer()))
+    assert lengths(search(replace(job, cluster=unequal))) == [4, 8]
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "zero_bubble"])
+def test_no_other_cut_is_simulated_to_be_faster(schedule):
+    chosen = search(job_on(3, transformer(head_ms=70), memory=450, documents=6, schedule=schedule))
+    others = [replace(chosen, cut=tuple(cut)) for cut in divisions(12, 3)]
+    assert chosen.excess <= 0 < sum(other.excess > 0 for other in others)
+    assert chosen.step_seconds == pytest.approx(min(other.step_seconds for other in others if other.excess <= 0))
+
+
+def test_only_as_many_layers_are_recomputed_as_must_be_and_later_stages_need_fewer():
+    prediction = search(job_on(4, transformer(24), memory=480, partition="even"))
+    assert prediction.excess <= 0 and prediction.recomputed == sorted(prediction.recomputed, reverse=True)
+    assert prediction.recomputed[0] > prediction.recomputed[2] > prediction.recomputed[3] == 0
+    for stage, fit in enumerate(prediction.fits[:3]):
+        freed_by_one = (4 - stage) * 19 * MB
+        assert fit.memory.total <= USABLE_SHARE * 480 * MB < fit.memory.total + freed_by_one
+
+
+@pytest.mark.parametrize(
+    ("schedule", "in_flight"),
+    [("1f1b", [4, 3, 2, 1]), ("gpipe", [16] * 4), ("naive", [1] * 4), ("pipedream", [4, 3, 2, 1])],
+)
+def test_activations_are_those_of_the_micro_batches_that_the_schedule_has_in_flight(schedule, in_flight):
+    held = memory_of(job_on(4, schedule=schedule, partition="even", recompute="none"))
+    assert [memory.activations for memory in held] == [count * 61 * MB for count in in_flight]
+
+
+@pytest.mark.parametrize(
+    ("settings", "older"),
+    [
+        ({"schedule": "1f1b"}, [0] * 4),
+        ({"schedule": "pipedream"}, [3, 2, 1, 0]),
+        ({"schedule": "pipedream", "vertical_sync": True}, [3] * 4),
+        ({"schedule": "pipedream_2bw"}, [1] * 4),
+    ],
+)
+def test_stashed_weight_versions_are_counted(settings, older):
+    held = memory_of(job_on(4, partition="even", **settings))
+    assert [memory.stashed / memory.weights for memory in held] == older
+    assert all(memory.optimizer == 2 * memory.weights for memory in held)
+
+
+def test_a_tied_weight_is_held_at_both_ends_unless_one_rank_has_both():
+    def weights(schedule):
+        return sum(held.weights for held in memory_of(job_on(2, transformer(tied=True), schedule=schedule)))
+
+    assert (weights("1f1b"), weights("zero_bubble_v")) == (140 * MB, 130 * MB)
+
+
+def test_gpipe_recomputes_whole_stages_where_the_inputs_of_all_layers_are_too_much():
+    modes = [search(job_on(2, schedule="gpipe", documents=64, memory=size)).predictor.option for size in (9000, 600)]
+    assert [option.recompute for option in modes] == ["auto", "stage"]
+
+
+def test_auto_picks_a_schedule_with_a_smaller_bubble_but_never_one_without_a_flush():
+    plain, auto, stale = (
+        search(job_on(4, transformer(16), documents=8, schedule=name)) for name in ("1f1b", "auto", "pipedream")
+    )
+    assert auto.schedule.flushes and stale.step_seconds < auto.step_seconds < plain.step_seconds
+
+
+def test_a_fixed_cost_per_micro_batch_is_weighed_against_the_bubble():
+    def count(overhead_ms):
+        def sample(tokens):
+            layers = (
+                replace(layer, forward_ms=overhead_ms + tokens / 10, backward_ms=tokens / 5)
+                for layer in transformer().layers
+            )
+            return replace(transformer(), layers=tuple(layers), tokens=tokens)
+
+        job = job_on(4, replace(sample(100), longer=(sample(200),)), documents=32, num_microbatches=None)
+        return search(job).predictor.option.microbatches
+
+    assert count(0) == 32 and count(45) == 8
+
+
+def test_stages_follow_the_links():
+    def replicas(**links):
+        return search(job_on(4, num_stages=None, **links)).layout.replicas
+
+    assert replicas(link=FAST) == (4,)
+    assert replicas(link=Link(1e8)) == (1, 1, 1, 1)
+    assert replicas(link=FAST, nodes=(2, Link(1e8))) == (2, 2)
+
+
+def test_layers_that_are_slow_but_light_are_replicated_and_heavy_ones_are_not():
+    light, heavy, *_ = transformer().layers
+    profile = replace(transformer(), layers=(replace(light, forward_ms=70), replace(heavy, parameter_bytes=2000 * MB)))
+    assert search(job_on(4, profile, link=Link(1e9), documents=48, num_stages=None)).layout.replicas == (3, 1)
+
+
+def test_the_report_says_when_plain_data_parallelism_would_be_faster():
+    fast, slow = (format_forecast(summarize(search(job_on(4, link=link)), "")) for link in (FAST, Link(1e8)))
+    assert "data parallelism would be faster" in fast and "would be faster" not in slow
+
+
+def test_traffic_counts_activations_both_ways_the_replicas_sum_and_the_tie():
+    plan = summarize(search(job_on(4, transformer(tied=True), num_stages=2, replicas="equal")), "")
+    assert plan.traffic.pipeline == (2 * 16 + 2 * 120 + 2 * 3 * 10) * MB
+    assert (plan.traffic.ddp, plan.traffic.fsdp) == (2 * 3 * 130 * MB, 3 * 3 * 130 * MB)
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"recompute": "none"}, 'set recompute to "auto"'),
+        ({"num_microbatches": 1}, 'set num_microbatches to "auto"'),
+        ({"partition": (10, 2)}, 'set partition to "profile"'),
+        ({"num_stages": 1}, 'set num_stages and replicas to "auto"'),
+        ({"num_microbatches": 1, "recompute": "none"}, 'set recompute to "auto" and set num_microbatches to "auto"'),
+    ],
+)
+def test_a_setting_that_keeps_a_model_from_fitting_is_named(settings, advice):
+    closest = search(job_on(2, memory=400, **settings))
+    assert closest.excess > 0 and f"To make it fit, {advice}; or use devices" in explain_misfit(closest)
+
+
+def test_when_nothing_fits_each_change_that_is_offered_is_the_smallest_that_would():
+    def job(workers=2, length=1000, memory=600):
+        return replace(job_on(workers, memory=memory), workload=Workload(16, length))
+
+    message = explain_misfit(search(job()))
+    # 7 layers and the head with gradients and AdamW, 6 inputs, one layer's activations and 2 buffers: 600 MB of 540.
+    assert "is 57.2 MiB over on stage 1" in message
+    length, workers, size = re.search(r"to (\d+) tokens; or use (\d+) workers; or .* ([\d.]+) MiB", message).groups()
+    for name, enough, too_little in (
+        ("length", int(length), int(length) + 128),
+        ("workers", int(workers), int(workers) - 1),
+        ("memory", float(size) * 2**20 / MB, 0.99 * float(size) * 2**20 / MB),
+    ):
+        assert search(job(**{name: enough})).excess <= 0 < search(job(**{name: too_little})).excess
