@@ -54,6 +54,12 @@ def _preview(argv: Sequence[str]) -> int:
     return 0
 
 
+def _plan(argv: Sequence[str]) -> int:
+    from hf_flashpipe.training.plan_command import run_plan
+
+    return run_plan(argv)
+
+
 def _doctor(argv: Sequence[str]) -> int:
     description = "Print the versions and the device, and check the attention kernels on it."
     argparse.ArgumentParser(prog="flashpipe doctor", description=description).parse_args(argv)
@@ -63,13 +69,15 @@ def _doctor(argv: Sequence[str]) -> int:
     return run_doctor()
 
 
-_COMMANDS = {"train": _train, "preview": _preview, "doctor": _doctor}
+_COMMANDS = {"train": _train, "preview": _preview, "plan": _plan, "doctor": _doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flashpipe", description="Pipeline-parallel fine-tuning.")
     parser.add_argument(
-        "command", choices=_COMMANDS, help="train from a recipe or run the demo; preview its data; check this machine"
+        "command",
+        choices=_COMMANDS,
+        help="train from a recipe or run the demo; preview its data; plan a run; check this machine",
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see flashpipe COMMAND --help")
     arguments = parser.parse_args(argv)
