@@ -97,6 +97,8 @@ class ModelProfiler:
         for parameter in module.parameters():
             values = torch.empty(parameter.shape, dtype=self._dtype(parameter), device=self.device)
             substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)
+        for buffer in filter(lambda buffer: buffer.is_meta, module.buffers()):
+            substitutes[id(buffer)] = torch.zeros_like(buffer, device=self.device)
         stand_in = copy.deepcopy(module, substitutes)
         vars(stand_in)["gradient_checkpointing"] = False  # what to recompute is the planner's to say
         return stand_in
@@ -118,8 +120,10 @@ class ModelProfiler:
             tuple((type(child).__name__, child.extra_repr()) for child in module.modules()),
         )
 
-    def _dtype(self, parameter: torch.Tensor) -> torch.dtype:
-        return torch.float32 if self.master_weights and parameter.requires_grad else parameter.dtype
+    def _dtype(self, weight: torch.Tensor) -> torch.dtype:
+        """An adapter may compute its module's `weight` from a frozen one, whose dtype that keeps."""
+        is_trained = isinstance(weight, nn.Parameter) and weight.requires_grad
+        return torch.float32 if self.master_weights and is_trained else weight.dtype
 
     @property
     def _sizes(self) -> list[tuple[int, int]]:

@@ -33,7 +33,9 @@ def test_each_second_is_put_down_to_one_cause():
 
 def traced_run(source, target, schedule):
     args = TrainingArguments(target, per_device_train_batch_size=4, max_steps=3, save_strategy="no", disable_tqdm=True)
-    plugin = FlashPipePlugin(schedule=schedule, num_microbatches=2, partition=[3, 2], trace_steps=[2])
+    plugin = FlashPipePlugin(
+        schedule=schedule, num_microbatches=2, partition=[3, 2], recompute="layer", trace_steps=[2]
+    )
     FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=plugin).train()
 
 
