@@ -48,5 +48,5 @@ def test_the_trainer_traces_the_step_that_was_asked_for(schedule, passes, ranks,
     assert "Forward 2, stage 1" in {event["name"] for event in trace["traceEvents"]}
     for rank, layers in enumerate([3, 2]):
         kinds = Counter(event.get("cat") for event in trace["traceEvents"] if event["tid"] == rank)
-        assert (kinds["compute"], kinds["recompute"], kinds["optimizer"]) == (2 * passes, 2 * layers, 2)
+        assert (kinds["compute"], kinds["recompute"], kinds["optimizer"]) == (2 * passes, 2 * layers, 3)
     assert sum(trace["breakdown"][0].values()) == pytest.approx(sum(trace["breakdown"][1].values()))
