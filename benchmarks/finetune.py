@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import functools
 import json
+import math
 import sys
 import tempfile
 import warnings
@@ -42,7 +43,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--rows", type=int, default=16, help="per step, on all processes together")
     parser.add_argument("--steps", type=int, default=1, help="timed in each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
-    parser.add_argument("--rows_per_pass", type=int, default=1, help="the peers' micro-batch; give their fastest")
+    parser.add_argument("--rows_per_pass", type=int, default=2, help="for TRL, DDP and FSDP2; give their fastest")
+    parser.add_argument("--rows_per_microbatch", type=int, default=1, help="likewise for torch's pipelining")
     parser.add_argument("--checkpointing", action="store_true", help="for peers that would not fit without")
     parser.add_argument("--bf16", action=argparse.BooleanOptionalAction, default=DEVICE.type == "cuda")
     parser.add_argument("--rate", default="1gbit", help="of the slow link, each way")
@@ -50,8 +52,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--ablate", action="store_true", help="run flashpipe without each saving, in place of peers")
     parser.add_argument("--json", type=Path, help="also write every run here, after each")
     arguments = parser.parse_args(argv)
-    if arguments.processes < 2 or arguments.rows % (arguments.processes * arguments.rows_per_pass):
-        parser.error("it takes two or more processes, and --rows must be a multiple of processes times rows_per_pass")
+    if arguments.processes < 2:
+        parser.error("a pipeline needs --processes 2 or more")
+    if arguments.rows % (arguments.processes * math.lcm(arguments.rows_per_pass, arguments.rows_per_microbatch)):
+        parser.error("--rows must share out evenly over the processes, in whole passes and micro-batches")
     return arguments
 
 

@@ -25,6 +25,7 @@ class Job:
     batches: Sequence[Sequence[Row]]  # the first is a warm-up, and is not timed
     bf16: bool  # autocast over float32 weights
     rows_per_pass: int  # for the peers that accumulate gradients
+    rows_per_microbatch: int  # for torch's pipelining
     checkpointing: bool  # for the peers whose best is otherwise without
 
     @property

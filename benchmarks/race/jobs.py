@@ -26,7 +26,8 @@ def plain_job(arguments: argparse.Namespace) -> Job:
     ]
     warm_up = [_row({key: values[-_WARM_UP_TOKENS:] for key, values in row.items()}) for row in rows[:size]]
     batches = [warm_up, *(rows[start : start + size] for start in range(0, len(rows), size))]
-    return Job(arguments.model, batches, arguments.bf16, arguments.rows_per_pass, arguments.checkpointing)
+    sizes = arguments.rows_per_pass, arguments.rows_per_microbatch
+    return Job(arguments.model, batches, arguments.bf16, *sizes, arguments.checkpointing)
 
 
 def _row(row: Row) -> Row:

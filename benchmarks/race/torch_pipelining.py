@@ -43,7 +43,7 @@ def torch_pipelining(job: Job, clock: Clock) -> None:
     for batch in job.batches:
         padded = {name: values.to(job.device) for name, values in pad_rows(list(batch)).items()}
         input_ids, targets = padded["input_ids"], nn.functional.pad(padded["labels"][:, 1:], (0, 1), value=NO_LABEL)
-        microbatches = max(last + 1, len(batch) // job.rows_per_pass)
+        microbatches = max(last + 1, len(batch) // job.rows_per_microbatch)
         stage = _stage_for(module, input_ids[: len(batch) // microbatches])
         schedule = Schedule1F1B(stage, microbatches, functools.partial(_loss, count_labels(batch)), scale_grads=False)
         losses: list[Tensor] = []
