@@ -13,6 +13,7 @@ import socket
 import sys
 import threading
 import time
+import uuid
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, NoReturn
@@ -38,7 +39,8 @@ class Watchdog:
         self.timeout_seconds = float("inf")
         self._rank, self._next = own_rank(), (own_rank() + 1) % count_ranks()
         world: Any = dist.group.WORLD
-        self._store = dist.PrefixStore("flashpipe", world.get_group_store().clone())
+        attempt = gather_objects(uuid.uuid4().hex)[0]  # a launcher that restarts the ranks may keep its store
+        self._store = dist.PrefixStore(f"flashpipe {attempt}", world.get_group_store().clone())
         self._store.set(f"beat{self._rank}", "0")
         self._siblings = _find_siblings()
         self._sections = self._ticks_unanswered = 0
@@ -87,6 +89,7 @@ class Watchdog:
                         self._siblings[self._next].kill()  # a stopped process can't end itself
                 if self._store.check([_FAILURE]):
                     self._exit(json.loads(self._store.get(_FAILURE)))
+            self._store.set(f"beat{self._rank}", _DONE.decode())
         self._stopping.set()
 
     def _watch_store(self) -> None:
@@ -129,11 +132,8 @@ class Watchdog:
         stock(kind, error, traceback)
 
     def _leave(self) -> None:
-        if not self._stopping.is_set():
-            self._stopping.set()
-            self._threads[0].join(2 * _GRACE_TICKS * _TICK_SECONDS)
-            with contextlib.suppress(dist.DistError):
-                self._store.set(f"beat{self._rank}", _DONE.decode())
+        self._stopping.set()
+        self._threads[0].join(2 * _GRACE_TICKS * _TICK_SECONDS)
 
 
 def _find_siblings() -> dict[int, psutil.Process]:

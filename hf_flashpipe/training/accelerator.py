@@ -157,7 +157,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
     def clip_grad_norm_(self, parameters: Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2) -> Tensor:
         """Clip by the norm over all stages, and return it. Without a flush, each stage goes by its own norm."""
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        holders = self._holding(listed) or list(self._pipelines)
+        holders = self._holding(listed)
         if not holders:
             raise FlashPipeError("clip_grad_norm_ came before any model was cut. Call load_model or prepare first.")
         with watched(self.plugin.timeout_seconds), trace.span("optimizer", "clip"):
@@ -207,5 +207,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         raise FlashPipeError("No rank holds the whole state dict. Call save_model(model, folder) on every process.")
 
     def _holding(self, parameters: Iterable[Tensor]) -> list[Pipeline]:
+        """A wholly frozen stage has nothing to show, but must still join the other stages' collectives."""
         given = set(parameters)
-        return [pipeline for pipeline in self._pipelines if not given.isdisjoint(pipeline.model.parameters())]
+        holders = [pipeline for pipeline in self._pipelines if not given.isdisjoint(pipeline.model.parameters())]
+        return holders or list(self._pipelines)

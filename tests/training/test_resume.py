@@ -34,10 +34,10 @@ class SigtermAt(TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def train(folder, resume=None, *, plugin=None, lora=False, dropout=0.2, sigterm_at=None, **options):
+def train(folder, resume=None, *, plugin=None, lora=None, dropout=0.2, sigterm_at=None, **options):
     defaults = {"per_device_train_batch_size": 4, "save_steps": 4, "max_steps": 9, "learning_rate": 0.01}
     args = TrainingArguments(folder, logging_steps=1, disable_tqdm=True, adam_epsilon=1e-4, **defaults | options)
-    model = with_lora(lora_dropout=dropout) if lora else tiny_model(tie_word_embeddings=True, attention_dropout=dropout)
+    model = with_lora(lora_dropout=dropout, **lora) if lora else tiny_model(tie_word_embeddings=True, attention_dropout=dropout)
     plugin = FlashPipePlugin(**{"partition": "even", "num_microbatches": 2} | (plugin or {}))
     trainer = FlashPipeTrainer(model, args, train_dataset=rows(), eval_dataset=rows(3), flashpipe=plugin)
     trainer.add_callback(SigtermAt(sigterm_at))
@@ -58,7 +58,9 @@ def weight_bytes(folder):
     [
         (1, {}),
         (3, {"gradient_accumulation_steps": 2}),
-        (2, {"plugin": {"schedule": "zero_bubble_v"}, "lora": True, "save_steps": 3}),  # at an epoch's end
+        (2, {"plugin": {"schedule": "zero_bubble_v"}, "lora": {"lora_alpha": 8}, "save_steps": 3}),  # at an epoch's end
+        (2, {"lora": {"layers_to_transform": [4]}}),  # the first stage has nothing to train
+        (2, {"plugin": {"schedule": "pipedream"}, "lora": {"layers_to_transform": [4]}}),
         (3, {"plugin": {"schedule": "pipedream"}}),
         (4, {"plugin": {"num_stages": 2, "schedule": "pipedream_2bw"}, "per_device_train_batch_size": 2}),
     ],
@@ -148,7 +150,7 @@ def refused(folder, message, **settings):
         (shutil.rmtree, {}, "no checkpoint"),
         (forge_the_index, {}, "would run builtins.print"),
         (lambda _: None, {"optim": "sgd"}, "holds the state of AdamW.*this run has SGD"),
-        (lambda _: None, {"lora": True}, "absent.*Resume with the model and adapters"),
+        (lambda _: None, {"lora": {"lora_alpha": 8}}, "absent.*Resume with the model and adapters"),
     ],
 )
 def test_a_damaged_or_foreign_checkpoint_is_refused_by_name(damage, settings, message, finished, ranks, tmp_path):
