@@ -1,6 +1,7 @@
 BIN := .venv/bin
 PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
 INSTALLED := .venv/.installed
+TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test test-oldest install-check lint compile-check gpu-check
 
@@ -15,10 +16,10 @@ demo: install
 	$(BIN)/flashpipe train
 
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
 
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(TWO_AT_A_TIME) $(ARGS)
 
 .venv-oldest/.installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest

@@ -78,7 +78,7 @@ def _workload(batches: Sequence[dict[str, torch.Tensor]]) -> Workload:
     lengths = torch.cat([batch["attention_mask"].sum(1) for batch in batches])
     labelled = sum(int((batch["labels"] != NO_LABEL).sum()) for batch in batches)
     rows, tokens = len(lengths) // len(batches), int(lengths.sum())
-    return Workload(rows, tokens // len(lengths), labelled / tokens)
+    return Workload(rows, tokens // len(lengths), labelled / tokens, int(lengths.max()))
 
 
 def _patch(without: str | None) -> contextlib.AbstractContextManager[object]:
