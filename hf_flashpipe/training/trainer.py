@@ -70,7 +70,7 @@ class FlashPipeTrainer(SavesStages, LogsWithoutWaiting):
             use_liger(pipeline.model, args.liger_kernel_config or {})
             args.use_liger_kernel = False  # the Trainer would apply it again, as to a whole model
         super().__init__(staged, args, *positional, **keywords)
-        self._termination = StopOnSigterm(pipeline.runner.lag)
+        self._flushes, self._termination = pipeline.runner.schedule.flushes, StopOnSigterm(pipeline.runner.lag)
         self.add_callback(self._termination)
         if self.flashpipe.trace_steps:
             self.add_callback(TraceSteps(self.flashpipe.trace_steps, self.accelerator))

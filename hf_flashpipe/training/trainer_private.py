@@ -13,9 +13,10 @@ class LogsWithoutWaiting(Trainer):
     """
 
     _logging_alone = False
+    _flushes: bool
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        if not self.control.should_log or self.control.should_evaluate or self.control.should_save:
+        if self._flushes or not self.control.should_log or self.control.should_evaluate or self.control.should_save:
             return super()._maybe_log_save_evaluate(*args, **kwargs)
         stock = type(self.args)
         self.args.__class__ = type(stock.__name__, (stock,), {"parallel_mode": ParallelMode.NOT_DISTRIBUTED})

@@ -37,7 +37,11 @@ class SigtermAt(TrainerCallback):
 def train(folder, resume=None, *, plugin=None, lora=None, dropout=0.2, sigterm_at=None, **options):
     defaults = {"per_device_train_batch_size": 4, "save_steps": 4, "max_steps": 9, "learning_rate": 0.01}
     args = TrainingArguments(folder, logging_steps=1, disable_tqdm=True, adam_epsilon=1e-4, **defaults | options)
-    model = with_lora(lora_dropout=dropout, **lora) if lora else tiny_model(tie_word_embeddings=True, attention_dropout=dropout)
+    model = (
+        with_lora(lora_dropout=dropout, **lora)
+        if lora
+        else tiny_model(tie_word_embeddings=True, attention_dropout=dropout)
+    )
     plugin = FlashPipePlugin(**{"partition": "even", "num_microbatches": 2} | (plugin or {}))
     trainer = FlashPipeTrainer(model, args, train_dataset=rows(), eval_dataset=rows(3), flashpipe=plugin)
     trainer.add_callback(SigtermAt(sigterm_at))
