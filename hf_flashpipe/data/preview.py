@@ -43,5 +43,5 @@ def describe_sizes(part: Part) -> str:
     return (
         f"{len(lengths):,} rows, {lengths.sum():,} tokens, {part.column('trained').sum():,} trained. "
         f"Lengths: shortest {uncut.min():,}, median {median:,}, 95th percentile {most:,}, longest {uncut.max():,}; "
-        f"{(uncut > lengths).sum():,} rows cut at data.max_length."
+        f"{(uncut > lengths).sum():,} cut at data.max_length."
     )

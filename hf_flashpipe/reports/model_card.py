@@ -59,6 +59,7 @@ def write_model_card(folder: Path, run: Run) -> None:
         "## Settings",
         _table(("setting", "value"), list(run.settings.items())),
         "## Plan",
+        "Its times and memory are predictions.",
         format_plan(run.plan),
         *_loss_section(folder, run.log),
         "## Versions",

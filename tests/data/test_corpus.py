@@ -66,5 +66,5 @@ def test_the_preview_marks_the_trained_tokens_and_gives_the_lengths(checkpoints,
     shown = capsys.readouterr().out
     assert "line 1: 8 tokens, cut from 11, 5 trained\n<s>a\n⟦bcdef⟧" in shown
     assert "line 3: 7 tokens, 2 trained\n<s>2+2\n⟦4</s>⟧" in shown and "line 4" not in shown
-    assert "3 rows, 23 tokens, 10 trained. Lengths: shortest 7, median 11," in shown and "2 rows cut" in shown
+    assert "3 rows, 23 tokens, 10 trained. Lengths: shortest 7, median 11," in shown and "2 cut at" in shown
     assert "Warning: 1 of 4 rows" in shown
