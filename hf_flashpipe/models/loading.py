@@ -20,6 +20,7 @@ from hf_flashpipe.models.empty import build_empty_model, fill
 from hf_flashpipe.models.families import EMBEDDING, HEAD, check_architecture, check_config
 from hf_flashpipe.models.transformers_private import find_file
 
+_VALUES_PER_READ = 2**26
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # What these ask for is what happens anyway, as only transformers' own classes and safetensors are ever loaded.
 _ALWAYS_SATISFIED = {"trust_remote_code": (False, True), "use_safetensors": (True,), "low_cpu_mem_usage": (True, False)}
@@ -68,18 +69,13 @@ class Checkpoint:
             stored = [alias for alias in ([name, f"{HEAD}.weight"] if tied else [name]) if alias in files]
             if not stored:
                 raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
-            values, *copies = (self._read(files[alias], alias) for alias in stored)
-            if values.shape != parameter.shape:
-                raise FlashPipeError(
-                    f"{name} is {tuple(values.shape)} in {self.name}, but the config makes it "
-                    f"{tuple(parameter.shape)}. Check that the config fits the weights."
-                )
+            values, *copies = (self._read(files[alias], alias, parameter, device) for alias in stored)
             if copies and not torch.equal(values, copies[0]):
                 raise FlashPipeError(
                     f"The config of {self.name} ties the head to the embedding, but their weights differ. "
                     "Set tie_word_embeddings to false."
                 )
-            fill(parameter, values.to(device, parameter.dtype, copy=True))
+            fill(parameter, values)
         model.to(device)
 
     def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
@@ -126,10 +122,20 @@ class Checkpoint:
             "in another format, convert them with from_pretrained and save_pretrained."
         )
 
-    def _read(self, file: str, name: str) -> torch.Tensor:
-        # Opened anew for each tensor, so that the pages of those already copied don't stay mapped.
+    def _read(self, file: str, name: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
         with self._open(file) as tensors:
-            return tensors.get_tensor(name)
+            shape = tuple(tensors.get_slice(name).get_shape())
+        if shape != like.shape:
+            raise FlashPipeError(
+                f"{name} is {shape} in {self.name}, but the config makes it {tuple(like.shape)}. "
+                "Check that the config fits the weights."
+            )
+        values, rows = torch.empty_like(like, device=device), max(1, _VALUES_PER_READ * len(like) // like.numel())
+        for start in range(0, len(like), rows):
+            # Opened anew each time, so that the pages already copied don't stay mapped: 1 GB for Llama-3's head.
+            with self._open(file) as tensors:
+                values[start : start + rows] = tensors.get_tensor(name)[start : start + rows]
+        return values
 
     @contextlib.contextmanager
     def _open(self, file: str) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.cutting import keep_only
 from hf_flashpipe.models.families import module_names
 from hf_flashpipe.models.loading import Checkpoint
-from tests.tiny import LAYERS, assert_same_weights, tiny_config
+from tests.tiny import LAYERS, assert_same_weights, tiny_config, tiny_model
 
 CPU = torch.device("cpu")
 
@@ -32,11 +32,22 @@ def load_stage(folder, span=range(LAYERS), **options):
 )
 def test_a_stage_reads_its_own_tensors_only(tied, expected, checkpoints, monkeypatch):
     read, original = [], Checkpoint._read
-    monkeypatch.setattr(Checkpoint, "_read", lambda self, file, name: read.append(name) or original(self, file, name))
+    monkeypatch.setattr(
+        Checkpoint, "_read", lambda self, file, name, *rest: read.append(name) or original(self, file, name, *rest)
+    )
     model = load_stage(checkpoints[tied], range(4, 5))
     assert read == [name for name, _ in model.named_parameters()]
     assert {".".join(name.split(".")[:3]).removesuffix(".weight") for name in read} == expected
     assert_same_weights(model, AutoModelForCausalLM.from_pretrained(checkpoints[tied]), tolerance=0)
+
+
+def test_a_tensor_is_read_in_blocks_of_rows(checkpoints, monkeypatch):
+    monkeypatch.setattr("hf_flashpipe.models.loading._VALUES_PER_READ", 1000)
+    checkpoint = Checkpoint(checkpoints[False])
+    model = checkpoint.empty_model()
+    checkpoint.load_into(model, torch.device("cpu"))
+    expected = tiny_model().state_dict()
+    assert all(torch.equal(tensor, expected[name]) for name, tensor in model.state_dict().items())
 
 
 def test_keywords_set_the_dtype_and_the_config(tmp_path, checkpoints):
