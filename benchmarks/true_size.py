@@ -1,0 +1,121 @@
+"""Trains two short LoRA steps of a Llama-3-8B of random weights on two CPU processes, and checks their peak memory.
+
+It needs Linux, 23 GB of memory, and 16 GB in the scratch folder, which is emptied afterwards.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
+
+from benchmarks.measure import print_row
+from hf_flashpipe.models.empty import build_empty_model
+from hf_flashpipe.models.families import module_names
+from hf_flashpipe.planner.plan import Plan
+
+_ROOT = Path(__file__).parents[1]
+_RECIPE = _ROOT / "configs/llama-3-8b-lora-2x24gb.yaml"
+_ALLOWANCE = 2.5e9  # bytes per rank, beyond its own weights
+_STEPS, _ROWS, _TOKENS = 2, 2, 8
+_COLUMNS = ("rank", "weights GB", "peak GB", "beyond the weights GB", "within 2.5 GB")
+
+
+def write_checkpoint(config: PreTrainedConfig, folder: Path) -> dict[str, int]:
+    """A shard for each module, so that one is in memory at a time. Returns their sizes in bytes."""
+    model, bits = build_empty_model(config, torch.bfloat16), np.random.default_rng(0)
+    files: dict[str, str] = {}
+    sizes, layers = {}, config.num_hidden_layers
+    for module in module_names(range(layers), layers):
+        parameters = model.get_submodule(module).named_parameters(prefix=module)
+        tensors = {name: _random_weights(parameter.shape, bits) for name, parameter in parameters}
+        save_file(tensors, folder / f"{module}.safetensors", metadata={"format": "pt"})
+        files |= dict.fromkeys(tensors, f"{module}.safetensors")
+        sizes[module] = sum(tensor.nbytes for tensor in tensors.values())
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    config.save_pretrained(folder)
+    vocabulary = Tokenizer(models.WordLevel({"word": 0, "</s>": 1}))  # the rows are token ids already
+    PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>").save_pretrained(folder)
+    return sizes
+
+
+def _random_weights(shape: torch.Size, bits: np.random.Generator) -> torch.Tensor:
+    """Ones for a norm. Else a random sign and mantissa at a size of 2⁻⁶, which is far quicker than drawing normals."""
+    if len(shape) == 1:
+        return torch.ones(shape, dtype=torch.bfloat16)
+    values = bits.integers(2**16, size=tuple(shape), dtype=np.uint16) & 0x807F | 0x3C80
+    return torch.from_numpy(values).view(torch.bfloat16)
+
+
+def train(folder: Path, vocabulary: int) -> dict[int, int]:
+    """Run the real script on the real recipe, and return each rank's peak resident memory, mapped files included."""
+    rows = np.random.default_rng(0).integers(vocabulary, size=(_STEPS * _ROWS, _TOKENS)).tolist()
+    (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", _ROOT / "configs/accelerate.yaml"]
+    launcher += ["--num_processes", "2", "--main_process_port", "0"]
+    training = f"output_dir: out, use_cpu: true, max_steps: {_STEPS}, per_device_train_batch_size: {_ROWS}"
+    overrides = ["model=model", "data={train: rows.jsonl}", f"training={{{training}}}"]
+    command: list[Any] = [sys.executable, *launcher, _ROOT / "scripts/finetune.py", _RECIPE, *overrides]
+
+    peaks: dict[int, int] = {}
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": str(folder / "cache")}
+    with subprocess.Popen(command, cwd=folder, env=environment) as launch:
+        while launch.poll() is None:
+            for child in psutil.Process(launch.pid).children():
+                with contextlib.suppress(psutil.Error, OSError, KeyError):  # it has just ended, or is no rank
+                    # The kernel keeps this peak, so none is missed between two looks.
+                    if peak := re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{child.pid}/status").read_text()):
+                        peaks[int(child.environ()["RANK"])] = int(peak[1]) * 1024
+            time.sleep(0.05)
+    if launch.returncode:
+        raise SystemExit(f"Training failed with status {launch.returncode}.")
+    return peaks
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--config", default=_ROOT / "configs/llama-3-8b.json", help="the model's config.json, or its folder"
+    )
+    parser.add_argument("--scratch", help="where to write the checkpoint; by default the system's temporary folder")
+    arguments = parser.parse_args(argv)
+
+    config = AutoConfig.from_pretrained(arguments.config)
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as name:
+        folder = Path(name).resolve()
+        (folder / "model").mkdir()
+        sizes = write_checkpoint(config, folder / "model")
+        print(f"Wrote {sum(sizes.values()) // 2:,} random parameters.", flush=True)
+        peaks = train(folder, config.vocab_size)
+        plan, adapter = Plan.load(folder / "out/plan.json"), load_file(folder / "out/adapter_model.safetensors")
+        print((folder / "out/metrics.jsonl").read_text(), end="")
+
+    # lora_B starts at zero.
+    trained = {name.split(".")[4] for name, tensor in adapter.items() if "lora_B" in name and tensor.any()}
+    print(f"The adapter holds trained weights for {len(trained)} of {config.num_hidden_layers} layers.")
+    weights = [sum(sizes[module] for module in stage.modules) for stage in plan.stages]
+    fits = [peaks[rank] <= own + _ALLOWANCE for rank, own in enumerate(weights)]
+    widths = list(map(len, _COLUMNS))
+    print_row(_COLUMNS, widths)
+    for rank, own in enumerate(weights):
+        gigabytes = (f"{size / 1e9:.2f}" for size in (own, peaks[rank], peaks[rank] - own))
+        print_row((rank, *gigabytes, "yes" if fits[rank] else "NO"), widths)
+    return 0 if all(fits) and len(trained) == config.num_hidden_layers else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
