@@ -47,6 +47,10 @@ class WeightGradientRouter:
     def __init__(self) -> None:
         self.route = _AT_ONCE
 
+    def __deepcopy__(self, _: object) -> "WeightGradientRouter":
+        """A layer that PEFT copies still belongs to this executor."""
+        return self
+
     def take_over(self, model: nn.Module) -> None:
         for module in model.modules():
             if type(module) is nn.Linear and "flashpipe_unrouted" not in vars(module):

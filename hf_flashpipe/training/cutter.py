@@ -55,6 +55,8 @@ class Cutter:
             raise FlashPipeError(
                 f"Mixed precision is {self.mixed_precision}, which a pipeline doesn't support. Use bf16 or none."
             )
+        if self.device.type == "cpu":  # accelerate says cpu:0, and moving a tensor there copies it
+            self.device = torch.device("cpu")
         self.arrangement = arrange(self.plugin, ranks.count_ranks())
 
     @classmethod

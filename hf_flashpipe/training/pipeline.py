@@ -13,6 +13,7 @@ from transformers.utils import ModelOutput
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.slow_bfloat16 import multiply_in_float32
 from hf_flashpipe.runtime.cut_model import CutModel, Dealer
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
@@ -87,6 +88,7 @@ class Pipeline:
         """Collective: agree on what the user may have changed since the cut, such as adapters and frozen weights."""
         self.drain()
         self.autocast_dtype = autocast_dtype
+        multiply_in_float32(self.model)
         for parameter in self.model.parameters():
             if master_weights and parameter.requires_grad:
                 parameter.data = parameter.data.float()

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.slow_bfloat16 import multiply_in_float32
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.stages import join_processes, load_stage
@@ -28,7 +27,6 @@ class _UnderSFTTrainer(FlashPipeTrainer):
     """What `SFTTrainer` calls as its parent, once the model has its adapters and the data is tokenised."""
 
     def __init__(self, model: Any, **keywords: Any) -> None:
-        multiply_in_float32(model)
         super().__init__(model, flashpipe=self.flashpipe, **keywords)
 
 

@@ -30,12 +30,12 @@ from hf_flashpipe.training.termination import StopOnSigterm
 from hf_flashpipe.training.tracing import TraceSteps
 from hf_flashpipe.training.trainer_checkpoints import SavesStages
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
-from hf_flashpipe.training.trainer_private import LogsWithoutWaiting
+from hf_flashpipe.training.trainer_private import StageTrainer
 
 _SAMPLED_ROWS = 64
 
 
-class FlashPipeTrainer(SavesStages, LogsWithoutWaiting):
+class FlashPipeTrainer(SavesStages, StageTrainer):
     """Takes `Trainer`'s arguments, and `flashpipe`, the plugin.
 
     `model` is a whole model, which is cut in place, or a folder or hub name, of which each rank reads its own part.

@@ -6,16 +6,14 @@ from transformers import Trainer
 from transformers.training_args import ParallelMode
 
 
-class LogsWithoutWaiting(Trainer):
-    """To log, the Trainer averages the loss over all ranks, which would stall a pipeline that doesn't flush.
-
-    Every rank has the same loss already.
-    """
+class StageTrainer(Trainer):
+    """Leaves out what the Trainer does for copies of a model, and a stage doesn't need."""
 
     _logging_alone = False
     _flushes: bool
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """To log, it averages the loss over all ranks. They have the same already, and PipeDream would stall."""
         if self._flushes or not self.control.should_log or self.control.should_evaluate or self.control.should_save:
             return super()._maybe_log_save_evaluate(*args, **kwargs)
         stock = type(self.args)
@@ -25,6 +23,9 @@ class LogsWithoutWaiting(Trainer):
             return super()._maybe_log_save_evaluate(*args, **kwargs)
         finally:
             self.args.__class__, self._logging_alone = stock, False
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        """The stage is there already. On a CPU, moving it again would copy every weight."""
 
     def store_flos(self) -> None:
         """Its sum over the ranks waits for the next save or the end."""

@@ -53,6 +53,18 @@ def test_it_logs_and_saves_what_the_stock_trainer_does(processes, options, ranks
         )
 
 
+def weights_stay_in_place(source, target):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    places = {parameter: parameter.data_ptr() for parameter in model.parameters()}
+    args = TrainingArguments(target, max_steps=1, save_strategy="no", disable_tqdm=True)
+    FlashPipeTrainer(model, args, train_dataset=rows(), flashpipe=FlashPipePlugin(partition="even")).train()
+    return all(parameter.data_ptr() == places[parameter] for parameter in model.parameters())
+
+
+def test_no_weight_is_copied_on_a_cpu(ranks, checkpoints, tmp_path):
+    assert ranks(2).run(weights_stay_in_place, checkpoints[False], tmp_path) == [True, True]
+
+
 def arguments_before_any_plugin(source, target):
     assert "ACCELERATE_USE_CPU" not in os.environ and not torch.distributed.is_initialized()
     args = TrainingArguments(target)
