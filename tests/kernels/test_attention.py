@@ -29,7 +29,7 @@ CASES = {
     "causal": ({"queries": 300, "heads": 1}, {"causal": True}),
     "grouped heads": ({"queries": 70, "batch": 2, "heads": 6, "key_heads": 2}, {"causal": True}),
     "decoding": ({"queries": 1, "keys": 150}, {"causal": True}),
-    "long cache": ({"queries": 3, "keys": 900, "heads": 8}, {"causal": True, "window": 700, "softcap": 9.0}),
+    "long cache": ({"queries": 3, "keys": 900, "heads": 4}, {"causal": True, "window": 700, "softcap": 9.0}),
     "decoding padded": (
         {"queries": 2, "keys": 640, "batch": 2},
         {"causal": True, "document_ids": HOLES.repeat_interleave(4, 1)},

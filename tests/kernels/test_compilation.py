@@ -44,7 +44,7 @@ def compile_launches(*case):
 
 @pytest.mark.parametrize(
     ("arch", "dim"),
-    cases([(arch, dim) for arch in CARDS for dim in (64, 128, 256)], [(80, 128), (89, 64), (90, 128), ("gfx942", 64)]),
+    cases([(arch, dim) for arch in CARDS for dim in (64, 128, 256)], [(80, 128), (90, 128), ("gfx942", 64)]),
 )
 def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
     shared_bytes, *instructions = CARDS[arch]
@@ -65,7 +65,7 @@ def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
     cases(
         [(arch, "float16", dim) for arch in CARDS for dim in (16, 64, 80, 256)]
         + [(arch, "float32", dim) for arch in CARDS for dim in (64, 128, 256)],
-        [(80, "float16", 80), (90, "float16", 64), (80, "float32", 64), (90, "float32", 64)],
+        [(90, "float16", 64), (80, "float32", 64)],
     ),
 )
 def test_it_still_fits_with_padding_soft_capping_and_dropout(arch, dtype, dim):

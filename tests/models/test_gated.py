@@ -3,6 +3,7 @@ import socket
 import threading
 
 import pytest
+from huggingface_hub import HfApi
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.loading import Checkpoint
@@ -28,6 +29,8 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch, tmp_path):
         url = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         for name, value in {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": url, "HF_HUB_OFFLINE": False}.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        # transformers keeps its first client, and that one's endpoint, for the life of the process.
+        monkeypatch.setattr("transformers.utils.hub.hf_api", lambda: HfApi(endpoint), raising=False)
         try:
             with pytest.raises(FlashPipeError, match=r"is gated.*huggingface\.co/someone/model .*hf auth login"):
                 Checkpoint("someone/model", cache_dir=tmp_path, token=False)

@@ -14,7 +14,7 @@ def recipe_in(folder, model, *overrides):
     content = {
         "model": str(model),
         "data": {"train": data, "eval": data},
-        "flashpipe": {"partition": "even"},
+        "flashpipe": {"partition": "even", "num_microbatches": 2},  # no timing may change a sum's order
         "training": {"output_dir": str(folder / "out"), **training},
     }
     return Recipe.from_mapping(apply_overrides(content, overrides))
