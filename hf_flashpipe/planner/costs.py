@@ -32,6 +32,7 @@ class StageCost:
     loss_bytes: int  # beyond `kept`
     backward_start: tuple[int, ...]  # all that it holds early in its backward
     backward_end: int  # and late in it
+    embedding_gradient_bytes: int  # a backward's own, before it is added to an earlier one
     put_off_bytes: int
 
     @property
@@ -112,7 +113,8 @@ class CostTable:
             backward_start=tuple(
                 max(sizes) + working for sizes in zip(kept, accumulate(revived, max, initial=0), strict=True)
             ),
-            backward_end=max([layers[0].saved + working, *(part.working_bytes for part in embedding)]),
+            backward_end=layers[0].saved + working,
+            embedding_gradient_bytes=max((part.working_bytes for part in embedding), default=0),
             put_off_bytes=sum(layer.put_off_bytes for layer in layers),
         )
 

@@ -42,6 +42,8 @@ class RankMemory:
         ]
         fixed = sum(stage.buffer_bytes for stage in stages)
         fixed += min(_BUCKET_BYTES, weights.trainable_bytes) * self.replicated
+        # A lone backward's gradient simply becomes the embedding's, unless the head has put a tied one there.
+        adds_to_earlier = len(self.worker.microbatches) > 1 or any(stage.is_last and stage.tied for stage in stages)
 
         def held(moment: _Moment) -> tuple[int, int, int]:
             gradients = activations = 0
@@ -50,7 +52,7 @@ class RankMemory:
                 activations += moment.waiting[chunk] * kept[chunk] + moment.put_off[chunk] * stage.put_off_bytes
             stage, count = stages[moment.chunk], recomputed[moment.chunk]
             if moment.phase == "backward_end":
-                own, working = 0, stage.backward_end
+                own, working = 0, max(stage.backward_end, stage.embedding_gradient_bytes * adds_to_earlier)
             else:
                 own = stage.kept[count]
                 working = stage.loss_bytes if moment.phase == "loss" else stage.backward_start[count] - own

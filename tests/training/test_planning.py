@@ -97,16 +97,16 @@ def test_each_auto_is_settled_and_the_gradients_stay_those_of_one_batch(ranks):
 WIDE = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 16, "num_hidden_layers": 8, "vocab_size": 512}
 
 
-def predicted_and_measured_peak(**plugin):
+def predicted_and_measured_peak(rows=3, vocabulary=512, **plugin):
     def train():
         for _ in range(2):
             accelerator.backward(stage(input_ids=tokens, labels=tokens).loss)
             optimizer.step()
             optimizer.zero_grad()
 
-    accelerator, tokens = accelerator_for(num_microbatches=3, **plugin), torch.ones(3, 128, dtype=torch.long)
-    accelerator.cutter.workload = Workload(3, 128)
-    stage = accelerator.prepare(tiny_model(**WIDE, tie_word_embeddings=True))
+    accelerator, tokens = accelerator_for(num_microbatches=rows, **plugin), torch.ones(rows, 128, dtype=torch.long)
+    accelerator.cutter.workload = Workload(rows, 128)
+    stage = accelerator.prepare(tiny_model(**WIDE | {"vocab_size": vocabulary}, tie_word_embeddings=True))
     optimizer = accelerator.prepare(torch.optim.AdamW(stage.parameters(), fused=True))
     measured = peak_bytes(train) + sum(parameter.nbytes for parameter in stage.parameters())
     return Pipeline.of(stage).plan.stages[own_rank()].peak_bytes, measured
@@ -115,6 +115,11 @@ def predicted_and_measured_peak(**plugin):
 @pytest.mark.parametrize("plugin", [{}, {"recompute": "layer"}, {"schedule": "zero_bubble_v"}])
 def test_predicted_peak_memory_is_within_a_tenth_of_the_real_one(plugin, ranks):
     for predicted, measured in ranks(2).run(predicted_and_measured_peak, **plugin):
+        assert predicted == pytest.approx(measured, rel=0.1)
+
+
+def test_a_lone_micro_batch_is_not_charged_a_second_embedding_gradient(ranks):
+    for predicted, measured in ranks(2).run(predicted_and_measured_peak, rows=1, vocabulary=8192, partition=[1, 7]):
         assert predicted == pytest.approx(measured, rel=0.1)
 
 
