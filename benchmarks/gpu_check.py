@@ -23,6 +23,7 @@ _TESTS = (
     "tests/kernels/test_attention.py",
     "tests/kernels/test_loss.py",
     "tests/models/test_attention.py",
+    "tests/runtime/test_embedding.py",
     "tests/training/test_one_card.py",
 )
 # The attention benchmark goes last: it compiles the most, and keeps its rows so far if it is cut off.

@@ -12,6 +12,7 @@ from hf_flashpipe.kernels.loss import chunked_cross_entropy
 from hf_flashpipe.models.batches import Microbatch
 from hf_flashpipe.models.families import EMBEDDING, HEAD, NORM
 from hf_flashpipe.runtime.cut_model import OnAnotherStage
+from hf_flashpipe.runtime.embedding import AddingRowsInPlace
 from hf_flashpipe.runtime.linear import leave_to_autograd
 from hf_flashpipe.runtime.recompute import checkpointed
 
@@ -65,8 +66,7 @@ class ModelStage:
                 microbatch.layout.mask(True, window, None, None)
         with self._autocast(), self._without_other_chunks():
             output = self.model.model(
-                input_ids=microbatch.input_ids if activation is None else None,
-                inputs_embeds=activation,
+                inputs_embeds=self._embed(microbatch.input_ids) if activation is None else activation,
                 position_ids=microbatch.position_ids,
                 attention_mask=microbatch.layout,
                 use_cache=False,
@@ -86,6 +86,10 @@ class ModelStage:
         if gradient is None:
             return loss, None
         return loss, torch.zeros_like(output).index_copy_(1, microbatch.labelled, gradient[None])
+
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        with AddingRowsInPlace():
+            return self.model.get_submodule(EMBEDDING)(input_ids)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         with self._autocast():

@@ -131,7 +131,8 @@ class _Estimate:
 
     def _embedding(self, name: str) -> Layer:
         size = self.shape.vocabulary * self.shape.hidden * self.method.weight_size
-        gradient = size * self._is_full  # a dense one is made, and then added
+        # A float32 gradient is added row by row. In half precision a dense one is made, and then added.
+        gradient = (self._output_bytes if self.method.weight_size == _FLOAT32 else size) * self._is_full
         forward_ms, backward_ms = self._memory_ms(2 * self._output_bytes), self._memory_ms(4 * gradient)
         return self._part(
             name, size, forward_ms=forward_ms, backward_ms=backward_ms, saved_bytes=0, working_bytes=gradient
