@@ -135,7 +135,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=96, help="per row")
-    parser.add_argument("--steps", type=int, default=3, help="that are timed, per plan")
+    parser.add_argument("--steps", type=int, default=5, help="that are timed, per plan")
     arguments = parser.parse_args(argv)
     times, sizes = ("predicted s", "measured s", "spread", "error"), ("predicted MiB", "measured MiB", "error")
     print_row(["plan", "layers", "micro-batches", *times, *sizes], _WIDTHS)

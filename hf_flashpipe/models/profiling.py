@@ -22,6 +22,7 @@ from hf_flashpipe.runtime.ranks import private_randomness
 
 _MOST_TOKENS = {"cpu": 512, "cuda": 8192}
 _MOST_DOCUMENTS = 3
+_TIMED_DOCUMENTS = 8  # the profile lasts about as long as so many take through the whole model
 _SMALL_LAYER_BYTES = 2**26  # alone, such a layer would stay in the cache, so two are run
 
 
@@ -52,8 +53,7 @@ class ModelProfiler:
             update_rate = update_ms_per_byte(sum(p.nbytes for p in self.model.parameters() if p.requires_grad), device)
             skeleton = build_empty_model(self.model.config, self.model.dtype)
             for names in ([EMBEDDING], *kinds.values(), [NORM], [HEAD]):
-                is_small = sum(p.nbytes for p in self.model.get_submodule(names[0]).parameters()) < _SMALL_LAYER_BYTES
-                by_name |= dict.fromkeys(names, self._measure_part(skeleton, names[: 1 + is_small], microbatches))
+                by_name |= dict.fromkeys(names, self._measure_part(skeleton, names, microbatches))
 
         def part(name: str, index: int) -> Layer:
             layer = by_name[name][index]
@@ -74,8 +74,10 @@ class ModelProfiler:
         )
         return replace(first, longer=tuple(longer))
 
-    def _measure_part(self, skeleton: Any, names: Sequence[str], microbatches: Sequence[Microbatch]) -> list[Layer]:
+    def _measure_part(self, skeleton: Any, alike: Sequence[str], microbatches: Sequence[Microbatch]) -> list[Layer]:
         """`skeleton` is a model without weights, which holds each part in turn."""
+        is_small = sum(p.nbytes for p in self.model.get_submodule(alike[0]).parameters()) < _SMALL_LAYER_BYTES
+        names = alike[: 1 + is_small]
         skeleton.set_submodule(EMBEDDING, nn.Embedding(1, 1, device="meta"))  # a stage asks it for a dtype
         for name in names:
             skeleton.set_submodule(name, self._stand_in(self.model.get_submodule(name), skeleton.config))
@@ -87,7 +89,7 @@ class ModelProfiler:
 
         layers = 0 if names[0] in (EMBEDDING, NORM, HEAD) else len(names)
         profiler = StageProfiler(stage, skeleton, is_first=stage.is_first, layers=layers)
-        measured = [profiler.measure(microbatch) for microbatch in microbatches]
+        measured = profiler.measure(microbatches, uses=_TIMED_DOCUMENTS * len(alike) / len(names))
         for parameter in skeleton.parameters():  # frees them now; the stage is in a reference cycle
             parameter.data, parameter.grad = parameter.new_empty(0), None
         return measured

@@ -3,8 +3,8 @@
 import statistics
 import time
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ from hf_flashpipe.runtime.cut_model import LayeredStage
 from hf_flashpipe.runtime.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.runtime.torch_private import TorchDispatchMode, tree_leaves
 
-_LEAST_REPEATS, _MOST_REPEATS = 2, 3
-_ENOUGH_MS = 1000  # a part that has run this long is not repeated more than it must be
+_LEAST_REPEATS = 2
+_MOST_MS = 10_000  # of timing one part, unless its least repeats take longer
 _MOST_UPDATED_BYTES = 2**26
 
 
@@ -23,6 +23,25 @@ def now_ms(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter() * 1000
+
+
+class _Case(NamedTuple):
+    microbatch: Any
+    output_grad: Tensor
+
+
+class _Run(NamedTuple):
+    """Milliseconds, but for the last."""
+
+    forward: float
+    input_gradient: float
+    weight_gradient: float
+    recompute: float  # what checkpointing adds
+    put_off_bytes: int  # that the weight gradients wait with
+
+    @property
+    def total(self) -> float:
+        return self.forward + self.input_gradient + self.weight_gradient
 
 
 class StageProfiler:
@@ -39,50 +58,59 @@ class StageProfiler:
         for parameter in self.parameters:  # as for every micro-batch but a step's first
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 
-    def measure(self, microbatch: Any) -> Layer:
-        """The loss counts as forward time, gradient included: that is when the executor computes it."""
-        self._microbatch, self._output_grad = microbatch, self.stage.empty_output(microbatch).normal_(std=1e-3)
-        saved, working = self._count_bytes()  # which also compiles the kernels
-        runs: list[tuple[float, ...]] = []
-        while len(runs) < _LEAST_REPEATS or (len(runs) < _MOST_REPEATS and sum(map(sum, runs)) < _ENOUGH_MS):
-            *times, put_off = self._time(recomputed=0)
-            extra = sum(self._time(self.layers)[:3]) - sum(times) if self.layers else 0.0
-            runs.append((*times, max(0.0, extra)))
+    def measure(self, microbatches: Sequence[Any], uses: float = 1) -> list[Layer]:
+        """One result for each micro-batch. The loss counts as forward time, gradient included, as in the executor.
 
-        count = max(1, self.layers)
-        forward, inputs, weights, recompute = (statistics.median(times) / count for times in zip(*runs, strict=True))
+        A device's speed wanders, so the sizes take turns, and a part is timed for longer the more of a step it makes
+        up: `uses` is how many runs of the first micro-batch through this stage a step amounts to.
+        """
+        cases = [_Case(one, self.stage.empty_output(one).normal_(std=1e-3)) for one in microbatches]
+        sizes = [self._count_bytes(case) for case in cases]  # which also compiles the kernels
+        device = cases[0].output_grad.device
+        start, rounds = now_ms(device), [[self._run(case) for case in cases]]
+        enough_ms = min(uses * rounds[0][0].total, _MOST_MS)
+        while len(rounds) < _LEAST_REPEATS or now_ms(device) - start < enough_ms:
+            rounds.append([self._run(case) for case in cases])
+        return list(map(self._layer, cases, sizes, zip(*rounds, strict=True)))
+
+    def _layer(self, case: _Case, sizes: tuple[int, int], runs: Sequence[_Run]) -> Layer:
+        count, (saved, working) = max(1, self.layers), sizes
+        forward, inputs, weights, recompute, put_off = (_typical(values) / count for values in zip(*runs, strict=True))
         return Layer(
             "",
             forward,
             inputs + weights,
-            output_bytes=self._output_grad.nbytes,
+            output_bytes=case.output_grad.nbytes,
             parameter_bytes=sum(parameter.nbytes for parameter in self.parameters) // count,
             trainable_bytes=sum(parameter.nbytes for parameter in self.parameters if parameter.requires_grad) // count,
             weight_backward_ms=weights,
             # A difference of two times is noisy, but this one is known to be most of a forward.
             recompute_ms=min(max(recompute, forward / 2), 2 * forward),
             saved_bytes=saved // count,
-            put_off_bytes=int(put_off) // count,
+            put_off_bytes=int(put_off),
             working_bytes=working,
         )
 
-    def _count_bytes(self) -> tuple[int, int]:
+    def _count_bytes(self, case: _Case) -> tuple[int, int]:
         """What the forward leaves for the backward, and the most that either needs beyond that."""
-        self.stage.recomputed_layers, activation = 0, self._activation()
+        self.stage.recomputed_layers, activation = 0, self._activation(case)
         with _LiveBytes() as memory:
             # A copy, so that the input is counted if, and only if, the backward needs it.
-            output, output_grad = self._forward(None if activation is None else activation.clone())
+            output, output_grad = self._forward(case, None if activation is None else activation.clone())
             held = memory.held - (output_grad.nbytes if self.stage.is_last else 0)
             if output.requires_grad:
                 output.backward(output_grad)
         return max(0, held - output.nbytes), memory.peak - held
 
-    def _time(self, recomputed: int) -> tuple[float, float, float, float]:
-        """The forward, the input gradient and the weight gradients; then the bytes that those wait with."""
-        self.stage.recomputed_layers, activation, device = recomputed, self._activation(), self._output_grad.device
+    def _run(self, case: _Case) -> _Run:
+        run = self._time(case, recomputed=0)
+        return run._replace(recompute=self._time(case, self.layers).total - run.total) if self.layers else run
+
+    def _time(self, case: _Case, recomputed: int) -> _Run:
+        self.stage.recomputed_layers, activation, device = recomputed, self._activation(case), case.output_grad.device
         put_off: list[WeightGradient] = []
         start = now_ms(device)
-        output, output_grad = self._forward(activation)
+        output, output_grad = self._forward(case, activation)
         forwarded = now_ms(device)
         with self.router.routing(put_off.append):
             if output.requires_grad:
@@ -91,23 +119,28 @@ class StageProfiler:
         for gradient in put_off:
             gradient.accumulate()
         waiting = _storages(tensor for gradient in put_off for tensor in (gradient.inputs, gradient.output_grad))
-        return forwarded - start, returned - forwarded, now_ms(device) - returned, sum(map(len, waiting))
+        return _Run(forwarded - start, returned - forwarded, now_ms(device) - returned, 0.0, sum(map(len, waiting)))
 
-    def _activation(self) -> Tensor | None:
-        return None if self.is_first else self.stage.empty_input(self._microbatch).normal_().requires_grad_()
+    def _activation(self, case: _Case) -> Tensor | None:
+        return None if self.is_first else self.stage.empty_input(case.microbatch).normal_().requires_grad_()
 
-    def _forward(self, activation: Tensor | None) -> tuple[Tensor, Tensor]:
-        output = self.stage.forward(self._microbatch, activation)
-        output_grad = self.stage.loss(self._microbatch, output)[1] if self.stage.is_last else self._output_grad
+    def _forward(self, case: _Case, activation: Tensor | None) -> tuple[Tensor, Tensor]:
+        output = self.stage.forward(case.microbatch, activation)
+        output_grad = self.stage.loss(case.microbatch, output)[1] if self.stage.is_last else case.output_grad
         assert output_grad is not None
         return output, output_grad
+
+
+def _typical(values: Sequence[float]) -> float:
+    """A step adds up slow runs and fast ones, so this is their mean, but without a stray at either end."""
+    return statistics.fmean(sorted(values)[1:-1] or values)
 
 
 def update_ms_per_byte(trainable_bytes: int, device: torch.device) -> float:
     """What a step does once to each trainable weight: make, scale and clip its gradient, and run a fused AdamW."""
     weight = nn.Parameter(torch.zeros(max(1, min(trainable_bytes, _MOST_UPDATED_BYTES) // 4), device=device))
     optimizer, times = torch.optim.AdamW([weight], fused=True), []
-    for _ in range(1 + _MOST_REPEATS):
+    for _ in range(4):
         start = now_ms(device)
         weight.grad = torch.ones_like(weight).mul_(0.5)
         nn.utils.clip_grad_norm_(weight, 1.0)

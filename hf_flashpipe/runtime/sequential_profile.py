@@ -24,6 +24,6 @@ def profile_sequential(model: nn.Sequential, example: Tensor, device: torch.devi
             alone = nn.Sequential(copy.deepcopy(child).to(device), nn.Identity())
             rows = Rows(example.detach(), example, 1.0, {"0": shapes[index], "1": shapes[index + 1]}, BatchStatistics())
             stage = SequentialStage(alone, ["0"], nn.functional.mse_loss, device)
-            layer = StageProfiler(stage, alone, is_first=index == 0, layers=1).measure(rows)
+            [layer] = StageProfiler(stage, alone, is_first=index == 0, layers=1).measure([rows])
             layers.append(replace(layer, name=name, update_ms=update_rate * layer.trained))
     return Profile(tuple(layers))

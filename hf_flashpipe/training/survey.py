@@ -19,7 +19,7 @@ from hf_flashpipe.runtime.devices import describe_device, locate_device
 from hf_flashpipe.runtime.links import measure_links
 from hf_flashpipe.runtime.ranks import gather_objects, own_rank
 
-_NOISE = 0.15  # like devices whose times differ by less are taken as equal
+_NOISE = 0.25  # like devices whose times differ by less are taken as equal
 _MESSAGE_BYTES = 2**18, 2**25  # the least and the most that a link is measured with
 _PACKAGES = ("hf_flashpipe", "torch", "transformers", "peft", "triton")
 _VARIABLES = ("FLASHPIPE_BACKEND", "FLASHPIPE_TILES", "TRITON_INTERPRET", "NCCL_", "GLOO_")

@@ -61,7 +61,7 @@ def test_one_kind_of_part_is_held_at_a_time_and_the_weights_and_random_state_are
 )
 def test_the_estimate_has_the_sizes_that_are_measured(family, dtype, autocast, rank, monkeypatch):
     monkeypatch.setattr("hf_flashpipe.runtime.profiler._LEAST_REPEATS", 1)  # only sizes are compared
-    monkeypatch.setattr("hf_flashpipe.runtime.profiler._MOST_REPEATS", 1)
+    monkeypatch.setattr("hf_flashpipe.runtime.profiler._MOST_MS", 0)
     config = tiny_config(family, hidden_size=64, intermediate_size=224, head_dim=16, vocab_size=2000)
     model, workload = build_empty_model(config, dtype), Workload(1, 128)
     if rank:
@@ -76,6 +76,7 @@ def test_the_estimate_has_the_sizes_that_are_measured(family, dtype, autocast, r
     for name in ("saved_bytes", "put_off_bytes"):
         assert getattr(estimate.layers[0], name) == pytest.approx(getattr(measured.layers[0], name), rel=0.05), name
     assert estimate.head[1].working_bytes == pytest.approx(measured.head[1].working_bytes, rel=0.05)
+    assert max(profile.embedding[0].working_bytes for profile in (estimate, measured)) <= 3 * 128 * 64 * 4  # no table
     assert estimate.cast_ratio == measured.cast_ratio
 
 
