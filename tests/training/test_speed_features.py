@@ -1,9 +1,11 @@
 """What is there for speed changes no result, and does what it is there for."""
 
+import contextlib
 import os
 from collections import Counter
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -86,21 +88,36 @@ def test_all_layers_share_one_compiled_graph_for_every_length(ranks):
     assert ranks(2).run(graphs_after_each_step, "layer") == [[1, 1, 1]] * 2
 
 
+@contextlib.contextmanager
+def interpreter_fit_for_liger():
+    """Unlike the compiler, it has no libdevice, and leaves a kernel's float arguments as Python's."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def converted(argument, stock=interpreter._implicit_cvt):
+        if not isinstance(argument, float):
+            return stock(argument)
+        return tl.tensor(interpreter.TensorHandle(np.array([argument], np.float32), tl.float32), tl.float32)
+
+    with (
+        mock.patch.object(interpreter, "_implicit_cvt", converted),
+        mock.patch("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x)),
+    ):
+        yield
+
+
 def step_with_liger(source, target):
-    """Of Liger's kernels only the rotary one runs in the interpreter. The others are just seen to be in place."""
-
-    def stage_with(**kernels):
-        args = TrainingArguments(target, use_liger_kernel=True, liger_kernel_config=kernels)
-        return FlashPipeTrainer(source, args, flashpipe=FlashPipePlugin(partition="even", recompute="none")).model
-
+    """Its backward passes write over their inputs, which a weight gradient that was put off may still need."""
     whole = AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager")
     batch = ragged_batch((4, 3), unlabelled=())
     whole(**batch).loss.backward()
-    stage = stage_with(rms_norm=False, swiglu=False)
-    stage(**batch).loss.backward()
+    plugin = FlashPipePlugin(partition="even", recompute="none", schedule="zero_bubble", num_microbatches=2)
+    stage = FlashPipeTrainer(source, TrainingArguments(target, use_liger_kernel=True), flashpipe=plugin).model
+    with interpreter_fit_for_liger():
+        stage(**batch).loss.backward()
     assert_same_gradients(stage, whole)
     assert "liger" in modeling_llama.apply_rotary_pos_emb.__module__
-    patched = (name for name, module in stage_with().named_modules() if "Liger" in module._get_name())
+    patched = (name for name, module in stage.named_modules() if "Liger" in module._get_name())
     return Counter(name.rpartition(".")[2] for name in patched)
 
 
