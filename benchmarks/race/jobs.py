@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.race.job import NO_LABEL, Job, Row, count_tokens
+from benchmarks.race.job import Job, Row, count_tokens
 from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.formats import NO_LABEL
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import load_tokenizer
 

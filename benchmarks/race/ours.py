@@ -2,17 +2,18 @@
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import torch
 
-from benchmarks.race.job import ADAMW, NO_LABEL, Clock, Job
+from benchmarks.race.job import ADAMW, Clock, Job
 from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
+from hf_flashpipe.data.formats import NO_LABEL
 from hf_flashpipe.data.padding import pad_rows
-from hf_flashpipe.models import cutting
+from hf_flashpipe.models import cutting, stage
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.reports.breakdown import format_breakdown
 from hf_flashpipe.runtime import trace
@@ -24,6 +25,8 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "the profiled cut": {"partition": "even"},
     "no needless recomputation": {"recompute": "layer"},
     "zero-bubble scheduling": {"schedule": "1f1b"},
+    # Under the V schedule, one rank holds both ends and nothing of the embedding is sent.
+    "that, and the embedding's used rows only": {"schedule": "1f1b"},
 }
 SAVINGS = (
     *_SETTINGS,
@@ -32,7 +35,6 @@ SAVINGS = (
     "logits on labelled tokens only",
     "weight gradients in place",
     "a fused optimizer",
-    "sending only the embedding's used rows",
 )
 
 
@@ -60,7 +62,7 @@ def flashpipe(job: Job, clock: Clock, without: str | None = None) -> None:
 
     pipeline = Pipeline.of(model)
     assert pipeline is not None
-    layers = [sum("layers" in name for name in stage.modules) for stage in pipeline.plan.stages]
+    layers = [sum("layers" in name for name in own.modules) for own in pipeline.plan.stages]
     breakdown = f"\n{format_breakdown(gather_objects(spans))}" if spans else ""
     clock.result.note = f"{pipeline.arrangement.schedule.name}, layers {layers}{breakdown}"
 
@@ -85,14 +87,23 @@ def _patch(without: str | None) -> contextlib.AbstractContextManager[object]:
     if without == "micro-batches of equal cost":
         return mock.patch.object(cutting, "deal_documents", _deal_in_order)
     if without == "weight gradients in place":
-        return mock.patch.object(WeightGradient, "accumulate", _add_a_temporary)
-    if without == "sending only the embedding's used rows":
+        return _with_temporaries()
+    if without == "that, and the embedding's used rows only":
         return mock.patch.object(cutting.CutLanguageModel, "_looked_up", lambda *_: {})
     return contextlib.nullcontext()
 
 
 def _deal_in_order(lengths: Sequence[int], microbatches: int, quadratic: float) -> list[list[int]]:
     return [run.tolist() for run in torch.arange(len(lengths)).tensor_split(microbatches)]
+
+
+@contextlib.contextmanager
+def _with_temporaries() -> Iterator[None]:
+    with (
+        mock.patch.object(WeightGradient, "accumulate", _add_a_temporary),
+        mock.patch.object(stage, "AddingRowsInPlace", contextlib.nullcontext),
+    ):
+        yield
 
 
 def _add_a_temporary(gradient: WeightGradient) -> None:
