@@ -12,7 +12,7 @@ from hf_flashpipe.schedules.actions import Backward, Forward, InputBackward
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.layout import Worker
 
-_BUCKET_BYTES = 25 * 2**20  # replicas copy one bucket of gradients at a time
+BUCKET_BYTES = 25 * 2**20  # replicas copy one bucket of gradients at a time
 
 
 class _Moment(NamedTuple):
@@ -41,7 +41,7 @@ class RankMemory:
             stage.input_bytes if whole_stages else stage.kept[n] for stage, n in zip(stages, recomputed, strict=True)
         ]
         fixed = sum(stage.buffer_bytes for stage in stages)
-        fixed += min(_BUCKET_BYTES, weights.trainable_bytes) * self.replicated
+        fixed += min(BUCKET_BYTES, weights.trainable_bytes) * self.replicated
         # A lone backward's gradient simply becomes the embedding's, unless the head has put a tied one there.
         adds_to_earlier = len(self.worker.microbatches) > 1 or any(stage.is_last and stage.tied for stage in stages)
 

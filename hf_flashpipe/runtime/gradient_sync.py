@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-BUCKET_BYTES = 25 * 2**20
+from hf_flashpipe.planner.memory import BUCKET_BYTES
 
 
 class GradientSync:

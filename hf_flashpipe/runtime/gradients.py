@@ -64,12 +64,14 @@ class _OnBackward(torch.autograd.Function):
 
 def are_finite(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
     """Whether this rank's gradients all are. Their norm is the quickest way to tell."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return torch.nn.utils.get_total_norm(gradients).to(device).isfinite()
+    return _own_norm(parameters, 2, device).isfinite()
 
 
 def global_norm(parameters: Sequence[Tensor], norm_type: float, device: torch.device) -> Tensor:
     """Collective: the norm of the gradients that all ranks name. Each must be named by one rank only."""
+    return torch.linalg.vector_norm(gather_scalars(_own_norm(parameters, norm_type, device)), norm_type)
+
+
+def _own_norm(parameters: Iterable[Tensor], norm_type: float, device: torch.device) -> Tensor:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    own_norm = torch.nn.utils.get_total_norm(gradients, norm_type).to(device, torch.float32)
-    return torch.linalg.vector_norm(gather_scalars(own_norm), norm_type)
+    return torch.nn.utils.get_total_norm(gradients, norm_type).to(device, torch.float32)

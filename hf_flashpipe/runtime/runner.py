@@ -69,7 +69,7 @@ class Runner:
         return [parameter for parameter in dict.fromkeys([*own, *self.tied]) if parameter.requires_grad]
 
     def evaluate(self, batch: Batch) -> Tensor:
-        self.drain()
+        """No batch may be in flight: `drain` first."""
         return self._run_whole(batch, Window.evaluation)
 
     def train(self, batch: Batch) -> Tensor:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from accelerate import PartialState
 from accelerate.utils import GradientAccumulationPlugin
 from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
@@ -25,7 +24,7 @@ from hf_flashpipe.training.accelerator import FlashPipeAccelerator
 from hf_flashpipe.training.cutter import Cutter
 from hf_flashpipe.training.outcome import comparing_with_plan
 from hf_flashpipe.training.plugin import FlashPipePlugin
-from hf_flashpipe.training.processes import prepare_launch
+from hf_flashpipe.training.stages import join_processes
 from hf_flashpipe.training.termination import StopOnSigterm
 from hf_flashpipe.training.tracing import TraceSteps
 from hf_flashpipe.training.trainer_checkpoints import SavesStages
@@ -58,8 +57,7 @@ class FlashPipeTrainer(SavesStages, StageTrainer):
         refuse_unsupported_options(args, given)
         if model is None:
             raise FlashPipeError("FlashPipeTrainer needs a model. Pass one, or its folder or hub name.")
-        prepare_launch(self.flashpipe, use_cpu=args.use_cpu)
-        PartialState(cpu=args.device.type == "cpu")  # `args` shares this state, which the line above may have reset
+        join_processes(args, self.flashpipe)
         use_one_gpu_per_process(args)
 
         workload = _sample_workload(given.get("train_dataset"), args.per_device_train_batch_size)
