@@ -12,6 +12,8 @@ from hf_flashpipe.kernels.mask import Mask
 
 # Queries per block where scores or a mask are spelled out. It keeps memory linear in the length.
 STRIP = 256
+# The fused kernel skips hidden keys only in whole runs of 512, so a shorter causal document is quicker in thin strips.
+_FUSED_KEYS, _THIN_STRIP = 512, 64
 
 
 @dataclass(frozen=True)
@@ -63,17 +65,20 @@ def _cut_row(
 
     boundaries = [0, *(np.flatnonzero(start[1:] >= end[:-1]) + 1), len(queries)]
     for low, high in pairwise(boundaries):
+        height = STRIP
         if not strips_only:
             on_triangle = (start[low:high] == start[low]) & (end[low:high] - start[low] == np.arange(high - low) + 1)
             side = high - low if on_triangle.all() else int(on_triangle.argmin())
+            if side == high - low and 2 * _THIN_STRIP <= side <= _FUSED_KEYS:
+                side = height = _THIN_STRIP
             if side:
                 yield block(low, low + side, causal=True)
                 low += side
             if low < high and start[low] == start[high - 1] and end[low] == end[high - 1]:
                 yield block(low, high)
                 continue
-        for strip in range(low, high, STRIP):
-            yield block(strip, min(strip + STRIP, high), masked=True)
+        for strip in range(low, high, height):
+            yield block(strip, min(strip + height, high), masked=True)
 
 
 def _index(positions: np.ndarray, device: torch.device) -> slice | Tensor:

@@ -7,7 +7,7 @@ from torch.profiler import profile
 from hf_flashpipe import FlashPipeError, flash_attention
 from hf_flashpipe.kernels import ops
 from hf_flashpipe.kernels.backends import choose_backend
-from hf_flashpipe.kernels.blocks import STRIP
+from hf_flashpipe.kernels.blocks import STRIP, cut_blocks
 from hf_flashpipe.kernels.mask import build_mask
 from hf_flashpipe.kernels.reference import output_and_gradients
 from tests.kernels.reference import (
@@ -129,7 +129,14 @@ def test_the_cpu_path_never_holds_tokens_by_tokens(options):
     assert max(torch.Size(shape).numel() for shape in shapes if shape and isinstance(shape[0], int)) <= STRIP * 2048
 
 
-def test_the_cpu_path_makes_one_fused_call_per_document():
+@pytest.mark.parametrize(("tokens", "calls", "share"), [(127, 1, 1), (256, 4, 10 / 16), (512, 8, 36 / 64), (513, 1, 1)])
+def test_the_cpu_path_skips_the_hidden_triangle_where_torch_would_not(tokens, calls, share):
+    blocks = list(cut_blocks(build_mask(torch.arange(tokens)[None], tokens, causal=True), strips_only=False))
+    areas = [(block.queries.stop - block.queries.start) * (block.keys.stop - block.keys.start) for block in blocks]
+    assert (len(blocks), sum(areas) / tokens**2) == (calls, share)
+
+
+def test_the_cpu_path_makes_one_fused_call_per_short_document():
     query, key, value, _ = (tensor.cpu() for tensor in random_inputs(160))
     with profile(record_shapes=True) as profiler:
         flash_attention(query, key, value, causal=True, document_ids=PACKED[:1], backend="torch")
