@@ -43,7 +43,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--rows", type=int, default=16, help="per step, on all processes together")
     parser.add_argument("--steps", type=int, default=1, help="timed in each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
-    parser.add_argument("--rows_per_pass", type=int, default=2, help="for TRL, DDP and FSDP2; give their fastest")
+    parser.add_argument("--rows_per_pass", type=int, default=1, help="for TRL, DDP and FSDP2; give their fastest")
     parser.add_argument("--rows_per_microbatch", type=int, default=1, help="likewise for torch's pipelining")
     parser.add_argument("--checkpointing", action="store_true", help="for peers that would not fit without")
     parser.add_argument("--bf16", action=argparse.BooleanOptionalAction, default=DEVICE.type == "cuda")
@@ -90,7 +90,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     results: dict[Entry, list[Result]] = {entry: [] for entry in chosen}
     print(", ".join(f"{name} {value}" for name, value in describe_environment().items()), flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        jobs = dict.fromkeys(_HEATS, job := plain_job(arguments)) | {entries.EQUAL_ROWS: with_equal_rows(job)}
+        jobs = dict.fromkeys(_HEATS, job := plain_job(arguments, folder)) | {entries.EQUAL_ROWS: with_equal_rows(job)}
         if any(entry.heat == entries.UNTIED for entry in chosen):
             jobs[entries.UNTIED] = untied(job, folder)
         for turn in range(arguments.rounds):

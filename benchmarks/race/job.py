@@ -27,6 +27,7 @@ class Job:
     rows_per_pass: int  # for the peers that accumulate gradients
     rows_per_microbatch: int  # for torch's pipelining
     checkpointing: bool  # for the peers whose best is otherwise without
+    profiles: str  # the folder for flashpipe's: none is left from earlier, and all runs plan from the same
 
     @property
     def device(self) -> torch.device:

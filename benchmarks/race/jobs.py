@@ -16,7 +16,7 @@ from hf_flashpipe.data.tokenizer import load_tokenizer
 _WARM_UP_TOKENS = 4
 
 
-def plain_job(arguments: argparse.Namespace) -> Job:
+def plain_job(arguments: argparse.Namespace, folder: str) -> Job:
     settings = DataSettings(arguments.data, prompt=arguments.prompt, completion=arguments.completion)
     vocabulary, size = AutoConfig.from_pretrained(arguments.model).vocab_size, arguments.rows
     tokens = load_corpus(settings, load_tokenizer(arguments.model), vocabulary).parts["train"].tokens
@@ -28,7 +28,7 @@ def plain_job(arguments: argparse.Namespace) -> Job:
     warm_up = [_row({key: values[-_WARM_UP_TOKENS:] for key, values in row.items()}) for row in rows[:size]]
     batches = [warm_up, *(rows[start : start + size] for start in range(0, len(rows), size))]
     sizes = arguments.rows_per_pass, arguments.rows_per_microbatch
-    return Job(arguments.model, batches, arguments.bf16, *sizes, arguments.checkpointing)
+    return Job(arguments.model, batches, arguments.bf16, *sizes, arguments.checkpointing, folder)
 
 
 def _row(row: Row) -> Row:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -39,6 +40,7 @@ SAVINGS = (
 
 
 def flashpipe(job: Job, clock: Clock, without: str | None = None) -> None:
+    os.environ["FLASHPIPE_CACHE"] = job.profiles
     plugin = replace(FlashPipePlugin(schedule="auto"), **_SETTINGS.get(without or "", {}))
     accelerator = FlashPipeAccelerator(plugin, mixed_precision="bf16" if job.bf16 else "no")
     batches = [_as_tensors(rows, without) for rows in job.batches]
