@@ -89,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     chosen = entries.ABLATIONS if arguments.ablate else [e for e in entries.PEERS if e.heat in arguments.heats]
     results: dict[Entry, list[Result]] = {entry: [] for entry in chosen}
     print(", ".join(f"{name} {value}" for name, value in describe_environment().items()), flush=True)
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         jobs = dict.fromkeys(_HEATS, job := plain_job(arguments, folder)) | {entries.EQUAL_ROWS: with_equal_rows(job)}
         if any(entry.heat == entries.UNTIED for entry in chosen):

@@ -3,8 +3,10 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.race.job import Job, Row, count_tokens
@@ -14,6 +16,7 @@ from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import load_tokenizer
 
 _WARM_UP_TOKENS = 4
+_MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 
 
 def plain_job(arguments: argparse.Namespace, folder: str) -> Job:
@@ -28,7 +31,12 @@ def plain_job(arguments: argparse.Namespace, folder: str) -> Job:
     warm_up = [_row({key: values[-_WARM_UP_TOKENS:] for key, values in row.items()}) for row in rows[:size]]
     batches = [warm_up, *(rows[start : start + size] for start in range(0, len(rows), size))]
     sizes = arguments.rows_per_pass, arguments.rows_per_microbatch
-    return Job(arguments.model, batches, arguments.bf16, *sizes, arguments.checkpointing, folder)
+    return Job(_on_disk(arguments.model), batches, arguments.bf16, *sizes, arguments.checkpointing, folder)
+
+
+def _on_disk(model: str) -> str:
+    """The ranks on a slow link can't reach the hub."""
+    return model if Path(model).is_dir() else snapshot_download(model, allow_patterns=_MODEL_FILES)
 
 
 def _row(row: Row) -> Row:
