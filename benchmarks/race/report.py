@@ -13,7 +13,7 @@ from benchmarks.race.entries import Entry
 from benchmarks.race.job import Job, Result, count_labels, count_tokens
 from hf_flashpipe.models.empty import build_empty_model
 
-_WIDTHS = (10, 46, 8, 11, 9, 6, 8, 10, 7)
+_WIDTHS = (10, 48, 8, 11, 9, 6, 8, 10, 7)
 
 
 def _product_flops(job: Job) -> float:

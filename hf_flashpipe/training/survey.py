@@ -26,6 +26,12 @@ _VARIABLES = ("FLASHPIPE_BACKEND", "FLASHPIPE_TILES", "TRITON_INTERPRET", "NCCL_
 
 
 @dataclass(frozen=True)
+class _Device:
+    name: str
+    place: str
+
+
+@dataclass(frozen=True)
 class _Survey:
     profiles: tuple[Profile, ...]  # by kind of device
     kinds: tuple[int, ...]  # by rank
@@ -40,7 +46,7 @@ def survey(
     path = None if subject is None or own_rank() else _cache_file(repr((subject, setups)))
     found = gather_objects(_read(path))[0]
     if found is None:
-        profiles, kinds = _pool(gather_objects(measure()), [name for name, *_ in setups])
+        profiles, kinds = _measure_devices(measure, [_Device(name, place) for name, place, _ in setups])
         size = max(layer.parameter_bytes for layer in profiles[0].parts())
         found = _Survey(profiles, kinds, measure_links(min(max(size, _MESSAGE_BYTES[0]), _MESSAGE_BYTES[1]), device))
         _write(path, found)
@@ -48,20 +54,38 @@ def survey(
     return Cluster(by_rank, tuple(memory), found.links, overlaps=device.type == "cuda")
 
 
-def _pool(profiles: Sequence[Profile], devices: Sequence[str]) -> tuple[tuple[Profile, ...], tuple[int, ...]]:
-    """Otherwise noise alone would give equal devices unequal stages."""
-    samples = [(profile, *profile.longer) for profile in profiles]
-    times = [sum(part.forward_ms + part.backward_ms for one in own for part in one.parts()) for own in samples]
+def _measure_devices(
+    measure: Callable[[], Profile], devices: Sequence[_Device]
+) -> tuple[tuple[Profile, ...], tuple[int, ...]]:
+    """Like devices are pooled, or noise alone would give them unequal stages for as long as the cache lasts."""
+    own = measure()
+    groups = _group_alike(profiles := gather_objects(own), devices)
+    if len(groups) > len({device.name for device in devices}):  # a slow spell passes, and a slow device stays slow
+        own = min(own, measure(), key=_milliseconds)
+        groups = _group_alike(profiles := gather_objects(own), devices)
+    kinds = {rank: kind for kind, group in enumerate(groups) for rank in group}
+    pooled = tuple(mean_profile([profiles[rank] for rank in group]) for group in groups)
+    return pooled, tuple(kinds[rank] for rank in range(len(profiles)))
+
+
+def _group_alike(profiles: Sequence[Profile], devices: Sequence[_Device]) -> list[list[int]]:
+    """Ranks that share a device are always of one group."""
+    by_device: dict[_Device, list[float]] = {}
+    for device, profile in zip(devices, profiles, strict=True):
+        by_device.setdefault(device, []).append(_milliseconds(profile))
+    times = [statistics.fmean(by_device[device]) for device in devices]
     groups: list[list[int]] = []
-    for rank in sorted(range(len(profiles)), key=lambda rank: (devices[rank], times[rank])):
-        last = groups[-1] if groups and devices[groups[-1][0]] == devices[rank] else None
+    for rank in sorted(range(len(profiles)), key=lambda rank: (devices[rank].name, times[rank])):
+        last = groups[-1] if groups and devices[groups[-1][0]].name == devices[rank].name else None
         if last and times[rank] <= (1 + _NOISE) * statistics.median(times[other] for other in last):
             last.append(rank)
         else:
             groups.append([rank])
-    kinds = {rank: kind for kind, group in enumerate(groups) for rank in group}
-    pooled = tuple(mean_profile([profiles[rank] for rank in group]) for group in groups)
-    return pooled, tuple(kinds[rank] for rank in range(len(profiles)))
+    return groups
+
+
+def _milliseconds(profile: Profile) -> float:
+    return sum(part.forward_ms + part.backward_ms for one in (profile, *profile.longer) for part in one.parts())
 
 
 def _software() -> list[object]:

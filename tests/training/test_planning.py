@@ -26,17 +26,51 @@ from tests.tiny import LAYERS, ragged_batch, rows, tiny_model
 from tests.training.pipelines import accelerator_for, assert_same_step, stage_and_whole
 
 
+def one_layer(milliseconds):
+    return Profile((Layer("a", milliseconds[own_rank()], 0, 1, 1),))
+
+
+def surveyed(measure, subject=None):
+    cluster = survey(measure, subject, [1] * 3, torch.device("cpu"))
+    return [profile.layers[0].forward_ms for profile in cluster.profiles], cluster.links
+
+
+def placed(places):
+    return mock.patch("hf_flashpipe.training.survey.locate_device", lambda _: places[own_rank()])
+
+
+def pooled(places, measurements):
+    accelerator_for()  # which joins the processes
+    profiles = map(one_layer, measurements)
+    with placed(places):
+        times, _ = surveyed(lambda: next(profiles))
+    assert not list(profiles)
+    return times
+
+
+@pytest.mark.parametrize(
+    ("places", "measurements", "times"),
+    [
+        pytest.param("abc", [[10, 11, 12]], [11, 11, 11], id="noise"),
+        pytest.param("abc", [[10, 11, 20], [10, 11, 21]], [10.5, 10.5, 20], id="a slow device"),
+        pytest.param("abc", [[10, 11, 20], [30, 11, 12]], [11, 11, 11], id="slow spells"),
+        pytest.param("aaa", [[10, 12, 20]], [14, 14, 14], id="one shared device"),
+        pytest.param("aba", [[10, 30, 20]] * 2, [15, 30, 15], id="a shared device and a slow one"),
+    ],
+)
+def test_like_devices_are_unequal_only_if_they_are_apart_and_differ_twice(places, measurements, times, ranks):
+    assert ranks(3).run(pooled, places, measurements) == [times] * 3
+
+
 def surveys(folder):
-    """Rank 2 is twice as slow, and rank 1 slower by noise only."""
     measured = []
 
     def measure():
         measured.append(True)
-        return Profile((Layer("a", [10, 11, 20][own_rank()], 0, 1, 1),))
+        return one_layer([10, 11, 12])
 
     def times(subject):
-        cluster = survey(measure, subject, [1] * 3, torch.device("cpu"))
-        return [profile.layers[0].forward_ms for profile in cluster.profiles], cluster.links
+        return surveyed(measure, subject)
 
     accelerator = accelerator_for()
     with mock.patch.dict(os.environ, FLASHPIPE_CACHE=str(folder)):
@@ -53,9 +87,9 @@ def surveys(folder):
     return first
 
 
-def test_a_survey_pools_like_devices_and_is_kept_until_something_that_it_depends_on_changes(ranks, tmp_path):
+def test_a_survey_is_kept_until_something_that_it_depends_on_changes(ranks, tmp_path):
     (times, links), *others = ranks(3).run(surveys, tmp_path)
-    assert times == [10.5, 10.5, 20] and others == [(times, links)] * 2
+    assert times == [11] * 3 and others == [(times, links)] * 2
     assert len(links) == 2 and all(link.bandwidth > 0 and link.latency > 0 for link in links)
 
 
@@ -76,7 +110,7 @@ def slowed(factor):
 def planned(factors, layers=LAYERS, **plugin):
     accelerator = accelerator_for(partition="profile", **plugin)
     accelerator.cutter.workload = Workload(8, 16)
-    with slowed(factors[own_rank()]):
+    with slowed(factors[own_rank()]), placed(factors):
         stage, whole = stage_and_whole(accelerator, num_hidden_layers=layers)
     assert_same_step(stage, whole, ragged_batch())
     return Pipeline.of(stage).plan, accelerator.num_pipelines
