@@ -62,7 +62,7 @@ def print_llama_table(folder: Path) -> None:
         "Training",
         "Fits",
         "Layers per stage x replicas",
-        "Recomputed",
+        "Recomputed: whole + selective",
         "Step",
         "Even split over this",
     ]
@@ -84,7 +84,7 @@ def _describe(plan: Plan | str) -> list[str]:
     replicas = "-".join(dict.fromkeys(str(stage.replicas) for stage in plan.stages))
     if "-" in replicas:
         replicas = "-".join(str(stage.replicas) for stage in plan.stages)
-    recomputed = "-".join(str(stage.recomputed_layers) for stage in plan.stages)
+    recomputed = "-".join(f"{stage.recomputed_layers}+{stage.selective_layers}" for stage in plan.stages)
     gain = f"{plan.even_split.step_seconds / plan.step_seconds:.2f}" + ", which doesn't fit" * (
         not plan.even_split.fits
     )

@@ -16,6 +16,7 @@ training:
   per_device_eval_batch_size: 128
   num_train_epochs: 1
   learning_rate: 1e-5
+  optim: adamw_torch_fused
   lr_scheduler_type: cosine
   warmup_steps: 100
   logging_steps: 10

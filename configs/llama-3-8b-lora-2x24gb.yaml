@@ -20,6 +20,7 @@ training:
   per_device_eval_batch_size: 32
   num_train_epochs: 1
   learning_rate: 2e-4
+  optim: adamw_torch_fused
   lr_scheduler_type: cosine
   warmup_steps: 100
   logging_steps: 10

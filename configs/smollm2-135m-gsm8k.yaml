@@ -15,3 +15,4 @@ training:
   per_device_eval_batch_size: 20
   max_steps: 20
   learning_rate: 1e-4
+  optim: adamw_torch_fused

@@ -27,7 +27,8 @@ def main() -> None:
 
     accelerator = FlashPipeAccelerator(FlashPipePlugin(schedule="gpipe", num_microbatches=4))
     model = accelerator.prepare_sequential(whole, nn.functional.cross_entropy, example=held_out[0][:16])
-    optimizer, loader = accelerator.prepare(torch.optim.AdamW(model.parameters()), DataLoader(train, 64, shuffle=True))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer, loader = accelerator.prepare(optimizer, DataLoader(train, 64, shuffle=True))
 
     for images, quarters in loader:
         accelerator.backward(model(images, quarters).loss)

@@ -109,5 +109,5 @@ def _with_temporaries() -> Iterator[None]:
 
 
 def _add_a_temporary(gradient: WeightGradient) -> None:
-    weight, computed = gradient.weight, gradient.compute()
+    weight, computed = gradient.weight, gradient.output_grad.T @ gradient.inputs
     weight.grad = computed if weight.grad is None else weight.grad.add_(computed)

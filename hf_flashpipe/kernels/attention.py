@@ -84,8 +84,12 @@ def masked_attention(
     softcap: float | None = None,
     dropout_p: float = 0.0,
     backend: str = "auto",
+    keep: ops.Keep | None = None,
 ) -> Tensor:
-    """`flash_attention` under a mask that is already built, so that a model's layers can share one."""
+    """`flash_attention` under a mask that is already built, so that a model's layers can share one.
+
+    A checkpoint that doesn't recompute attention gives `keep`.
+    """
     _check_shapes(query, key, value)
     masked = (mask.keys_of_query.shape[0], mask.keys_of_query.shape[2], mask.queries_of_key.shape[2])
     given = (query.shape[0], query.shape[2], key.shape[2])
@@ -107,7 +111,8 @@ def masked_attention(
         dropout_p=float(dropout_p),
         seed=torch.randint(2**62, (), device=query.device) if dropout_p else None,
     )
-    output, _ = ops.attention(*inputs, *mask, *scoring, backend)
+    arguments = (*inputs, *mask, *scoring, backend)
+    output, _ = ops.attention(*arguments) if keep is None else ops.KeptAttention.apply(keep, *arguments)
     return output.to(dtype)
 
 

@@ -1,6 +1,7 @@
 """Attention as a `torch.library` operator, so that autograd and `torch.compile` treat either backend as one step."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 from hf_flashpipe.kernels.layout import empty_heads, empty_per_query
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.scoring import Scoring
+
+Keep = Callable[[Callable[[], tuple[Tensor, ...]]], tuple[Tensor, ...]]  # gives a function's results, perhaps old ones
 
 
 def _backend(name: str) -> ModuleType:
@@ -81,3 +84,17 @@ def _backward(ctx: Any, output_grad: Tensor, _: Tensor) -> tuple[Tensor | None, 
 
 
 attention.register_autograd(_backward, setup_context=_save_for_backward)
+
+
+class KeptAttention(torch.autograd.Function):
+    """`attention`, whose results come through the `Keep` that precedes its arguments."""
+
+    @staticmethod
+    def forward(ctx: Any, keep: Keep, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output, log_sum_exp = keep(lambda: attention(*inputs))
+        _save_for_backward(ctx, inputs, (output, log_sum_exp))
+        return output, log_sum_exp
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_backward(ctx, *grads)

@@ -11,6 +11,7 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.attention import masked_attention
 from hf_flashpipe.models.masks import TokenLayout, describe_tokens
 from hf_flashpipe.models.transformers_private import accept_attention_name
+from hf_flashpipe.runtime.recompute import is_selective, keep_attention
 
 NAME = "flashpipe"
 
@@ -59,8 +60,9 @@ def attention_forward(
         )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     mask = layout.mask(causal, sliding_window, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
+    keep = keep_attention if not torch.compiler.is_compiling() and is_selective() else None
     output = masked_attention(
-        query, key, value, mask.to(query.device), scale=scaling, softcap=softcap, dropout_p=dropout
+        query, key, value, mask.to(query.device), scale=scaling, softcap=softcap, dropout_p=dropout, keep=keep
     )
     return output.transpose(1, 2), None
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from hf_flashpipe.models.attention import NAME
-from hf_flashpipe.models.slow_bfloat16 import multiply_in_float32
+from hf_flashpipe.runtime.slow_bfloat16 import multiply_in_float32
 
 
 def build_empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> Any:

@@ -1,7 +1,7 @@
 """Profiles a model on this rank's device, one part at a time, on stand-ins with random weights."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +13,14 @@ from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
 from hf_flashpipe.models.cutting import keep_only
 from hf_flashpipe.models.empty import build_empty_model
 from hf_flashpipe.models.families import EMBEDDING, HEAD, LAYER, NORM
-from hf_flashpipe.models.slow_bfloat16 import multiply_in_float32
+from hf_flashpipe.models.fused_lora import fuse_lora
+from hf_flashpipe.models.liger import liger_options
 from hf_flashpipe.models.stage import ModelStage
 from hf_flashpipe.planner.estimate import chunk_tokens
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
 from hf_flashpipe.runtime.profiler import StageProfiler, update_ms_per_byte
 from hf_flashpipe.runtime.ranks import private_randomness
+from hf_flashpipe.runtime.slow_bfloat16 import multiply_in_float32
 
 _MOST_TOKENS = {"cpu": 512, "cuda": 8192}
 _MOST_DOCUMENTS = 3
@@ -35,12 +37,14 @@ class ModelProfiler:
     device: torch.device
     autocast_dtype: torch.dtype | None = None
     master_weights: bool = False  # whether trainable weights will become float32
+    compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords
 
     def describe(self) -> object:
         """All that the profile depends on, besides the device and the software."""
         config = {key: value for key, value in self.model.config.to_dict().items() if not key.startswith("_")}
         parts = [self._kind(name) for name in (EMBEDDING, *self._layer_names, NORM, HEAD)]
-        return config, parts, self._is_tied, self._sizes, self._labelled_share, str(self.autocast_dtype)
+        method = str(self.autocast_dtype), self.compiling, liger_options(self.model)
+        return config, parts, self._is_tied, self._sizes, self._labelled_share, method
 
     def measure(self) -> Profile:
         # Layers of one kind cost the same, so the first of each stand for the rest.
@@ -48,7 +52,7 @@ class ModelProfiler:
         for name in self._layer_names:
             kinds.setdefault(self._kind(name), []).append(name)
         device, vocabulary, by_name = self.device, self.model.config.vocab_size, dict[str, list[Layer]]()
-        with private_randomness(0, device), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+        with private_randomness(0, device), torch.enable_grad():
             microbatches = [self._random_microbatch(*size) for size in self._sizes]
             update_rate = update_ms_per_byte(sum(p.nbytes for p in self.model.parameters() if p.requires_grad), device)
             skeleton = build_empty_model(self.model.config, self.model.dtype)
@@ -88,7 +92,8 @@ class ModelProfiler:
         multiply_in_float32(skeleton.to(self.device).train())
 
         layers = 0 if names[0] in (EMBEDDING, NORM, HEAD) else len(names)
-        profiler = StageProfiler(stage, skeleton, is_first=stage.is_first, layers=layers)
+        profiler = StageProfiler(stage, skeleton, is_first=stage.is_first, layers=layers, compiling=self.compiling)
+        fuse_lora(skeleton, profiler.router.casts)
         measured = profiler.measure(microbatches, uses=_TIMED_DOCUMENTS * len(alike) / len(names))
         for parameter in skeleton.parameters():  # frees them now; the stage is in a reference cycle
             parameter.data, parameter.grad = parameter.new_empty(0), None

@@ -32,6 +32,7 @@ def shape_of(config: PreTrainedConfig) -> Shape:
         normalised=(2 * hidden, after_blocks + (query_width + key_width) * normalises_heads),
         logits_per_chunk=LOGITS_PER_CHUNK,
         scales_in_float32=is_gemma,
+        normalises_outputs=is_gemma,
         fuses_projections=family == "phi3",
         caps_logits=getattr(config, "final_logit_softcapping", None) is not None,
     )

@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from hf_flashpipe.kernels.loss import chunked_cross_entropy
 from hf_flashpipe.models.batches import Microbatch
 from hf_flashpipe.models.families import EMBEDDING, HEAD, NORM
 from hf_flashpipe.runtime.cut_model import OnAnotherStage
 from hf_flashpipe.runtime.embedding import AddingRowsInPlace
-from hf_flashpipe.runtime.linear import leave_to_autograd
-from hf_flashpipe.runtime.recompute import checkpointed
+from hf_flashpipe.runtime.patching import unwrap_forwards
+from hf_flashpipe.runtime.recompute import checkpointed, selectively_checkpointed
+from hf_flashpipe.runtime.torch_private import allowing_side_effects
 
 _SKIPPED = OnAnotherStage()
+_COSTLY = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.flashpipe.attention.default]
+_keeping_the_costly = functools.partial(create_selective_checkpoint_contexts, _COSTLY)
 
 
 class ModelStage:
@@ -27,22 +31,27 @@ class ModelStage:
         self.is_first, self.is_last = EMBEDDING in modules, HEAD in modules
         self.activation_dtype: torch.dtype = model.get_input_embeddings().weight.dtype
         self.autocast_dtype: torch.dtype | None = None
-        self.recomputed_layers = 0
+        self.recomputed_layers = self.selective_layers = 0
         self._beside_embedding = self.is_first or EMBEDDING in held
         self._other_chunks = [name for name in held if name not in (*modules, EMBEDDING, HEAD)]
         self._forwards: list[Callable[..., Tensor]] = []
+        self._selective: list[Callable[..., Tensor]] = []  # the same, under selective recomputation
         self._compiled = False
         for index, name in enumerate(name for name in modules if name not in (EMBEDDING, NORM, HEAD)):
             layer = model.get_submodule(name)
             self._forwards.append(layer.forward)
+            self._selective.append(functools.partial(selectively_checkpointed, layer.forward))
             layer.forward = functools.partial(self._run_layer, index, layer)
 
     def compile_layers(self, **options: Any) -> None:
         """Takes `torch.compile`'s keywords. Layers of one kind share their graphs, for every length."""
         for name in set(self.modules) - {HEAD}:
-            leave_to_autograd(self.model.get_submodule(name))
+            unwrap_forwards(self.model.get_submodule(name))  # each wrapped module would need a graph of its own
         if not self._compiled:
-            self._forwards = [torch.compile(forward, **{"dynamic": True, **options}) for forward in self._forwards]
+            compiler = functools.partial(torch.compile, **{"dynamic": True, **options})
+            selectively = allowing_side_effects(compiler(_selectively_traced))
+            self._selective = [functools.partial(selectively, forward) for forward in self._forwards]
+            self._forwards = list(map(compiler, self._forwards))
         self._compiled = True
 
     def parameters(self) -> list[nn.Parameter]:
@@ -113,6 +122,13 @@ class ModelStage:
         forward = self._forwards[index]
         # transformers' own checkpointing, where the user turned it on, acts in training mode only.
         checkpoints_itself = layer.gradient_checkpointing and layer.training
-        if index < self.recomputed_layers and torch.is_grad_enabled() and not checkpoints_itself:
+        if checkpoints_itself or not torch.is_grad_enabled() or index >= self.recomputed_layers + self.selective_layers:
+            return forward(*args, **kwargs)
+        if index < self.recomputed_layers:
             return checkpointed(forward, *args, **kwargs)
-        return forward(*args, **kwargs)
+        return self._selective[index](*args, **kwargs)
+
+
+def _selectively_traced(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """The compiler follows torch's own selective checkpoint, and leaves none of its cost in the graph."""
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=_keeping_the_costly, **kwargs)

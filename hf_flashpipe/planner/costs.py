@@ -1,29 +1,46 @@
 """What a stage costs, from the profile of its parts."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from hf_flashpipe.planner.profile import Layer, Profile
 
 
+class Recomputation(NamedTuple):
+    """Of a stage: its first `layers` are checkpointed whole, and so many after those selectively."""
+
+    layers: int = 0
+    selective: int = 0
+
+    @classmethod
+    def of_all(cls, layers: int, mode: str) -> "Recomputation":
+        """What a mode other than "auto" means for a stage of so many layers."""
+        return cls(layers * (mode == "layer"), layers * (mode == "selective"))
+
+
 @dataclass(frozen=True, eq=False)
 class StageCost:
-    """Seconds and bytes for one micro-batch. Tuples are by the count of recomputed layers, which are the first ones."""
+    """Seconds and bytes for one micro-batch. Tuples are by level of recomputation, which indexes `levels`."""
 
     is_first: bool
     is_last: bool
+    levels: tuple[Recomputation, ...]  # from none: one more layer selectively, and once all are, one more whole
     forward: float
     backward: float
     weight_backward: float  # the part of `backward` that can be put off
     rerun: float  # the forward without the loss
     recompute: tuple[float, ...]
+    cast: float  # added where the weights' casts are not kept
     update: float
     received_bytes: int
     sent_bytes: int
 
     parameter_bytes: int
     trainable_bytes: int
+    cast_bytes: int
     head_gradient_bytes: int  # these exist from the first forward on
     tied: Layer | None  # the embedding, if the head shares its weight
     input_bytes: int
@@ -37,7 +54,15 @@ class StageCost:
 
     @property
     def layers(self) -> int:
-        return len(self.kept) - 1
+        return self.levels[-1].layers
+
+    @property
+    def selective_level(self) -> int:
+        """The highest at which no layer is recomputed whole."""
+        return len(self.levels) - 1 - self.layers
+
+    def level_for(self, mode: str) -> int:
+        return {"selective": self.selective_level, "layer": len(self.levels) - 1}.get(mode, 0)
 
     @functools.cached_property
     def weights(self) -> "Weights":
@@ -48,7 +73,7 @@ class CostTable:
     """Times are those of a typical micro-batch, and memory that of the largest."""
 
     def __init__(self, typical: Profile, largest: Profile) -> None:
-        self._typical, self._largest = typical, largest
+        self._typical, self._largest, self._has_selective = typical, largest, largest.has_selective
         # A transformer's layers are alike, so most spans cost the same as one that is already known.
         kinds: dict[Layer, int] = {}
         self._kinds = tuple(kinds.setdefault(replace(layer, name=""), len(kinds)) for layer in typical.layers)
@@ -78,45 +103,67 @@ class CostTable:
             min(source.output_bytes, layer.saved) for source, layer in zip((before, *layers), layers, strict=False)
         ]
         whole = sum(part.saved for part in parts) + layers[-1].output_bytes
-        kept = tuple(
-            accumulate((size - layer.saved for size, layer in zip(inputs, layers, strict=True)), initial=whole)
-        )
-        # By the time that a layer is recomputed, all those after it have been freed.
-        revived = [
-            sum_before + layer.saved for sum_before, layer in zip(accumulate(inputs, initial=0), layers, strict=False)
-        ]
+        levels = _levels(layers, timed_layers, inputs, self._has_selective)
         working = max(layer.working_bytes for layer in layers)
         received, sent = (0 if is_first else before.output_bytes), (0 if is_last else layers[-1].output_bytes)
-        recompute_ms = (
-            layer.forward_ms if layer.recompute_ms is None else layer.recompute_ms for layer in timed_layers
-        )
 
         return StageCost(
             is_first,
             is_last,
+            tuple(level.recomputation for level in levels),
             forward=sum(part.forward_ms for part in timed) / 1000,
             backward=sum(part.backward_ms for part in timed) / 1000,
             weight_backward=sum(part.weight_backward_ms for part in timed) / 1000,
             rerun=sum(part.forward_ms for part in timed[: len(timed) - len(head)]) / 1000,
-            recompute=tuple(total / 1000 for total in accumulate(recompute_ms, initial=0.0)),
+            recompute=tuple(level.added_ms / 1000 for level in levels),
+            cast=sum(part.cast_ms for part in timed) / 1000,
             update=sum(part.update_ms for part in timed) / 1000,
             received_bytes=0 if is_first else self._typical.layers[span.start - 1].output_bytes,
             sent_bytes=0 if is_last else timed_layers[-1].output_bytes,
             parameter_bytes=sum(part.parameter_bytes for part in parts),
             trainable_bytes=sum(part.trained for part in parts),
+            cast_bytes=sum(part.cast_bytes for part in parts),
             head_gradient_bytes=sum(part.trained for part in head),
             tied=profile.embedding[0] if profile.tied else None,
             input_bytes=received + (layers[-1].output_bytes if is_last else 0),  # the loss leaves its gradient
             buffer_bytes=2 * (received + sent),
-            kept=kept,
+            kept=tuple(whole - level.freed_bytes for level in levels),
             loss_bytes=max((part.working_bytes for part in head), default=0),
-            backward_start=tuple(
-                max(sizes) + working for sizes in zip(kept, accumulate(revived, max, initial=0), strict=True)
-            ),
+            backward_start=tuple(max(whole - level.freed_bytes, level.revived_bytes) + working for level in levels),
             backward_end=layers[0].saved + working,
             embedding_gradient_bytes=max((part.working_bytes for part in embedding), default=0),
             put_off_bytes=sum(layer.put_off_bytes for layer in layers),
         )
+
+
+class _Level(NamedTuple):
+    recomputation: Recomputation
+    added_ms: float
+    freed_bytes: int
+    revived_bytes: int  # the most that is held while a layer is recomputed, when all after it have been freed
+
+
+def _levels(layers: Sequence[Layer], timed: Sequence[Layer], inputs: Sequence[int], selective: bool) -> list[_Level]:
+    """`inputs` are the bytes that each layer keeps when it is checkpointed whole."""
+    middle = [max(size, layer.selectively_saved) for size, layer in zip(inputs, layers, strict=True)]
+    peaks = [before + layer.saved for before, layer in zip(accumulate(middle, initial=0), layers, strict=False)]
+    levels = [_Level(Recomputation(), 0.0, 0, 0)]
+    for index, layer in enumerate(layers if selective else ()):
+        _, added, freed, revived = levels[-1]
+        added, freed = added + timed[index].selective_ms, freed + layer.saved - middle[index]
+        levels.append(_Level(Recomputation(0, index + 1), added, freed, max(revived, peaks[index])))
+
+    # By layer, the highest peak among those after it, which stay selective.
+    later_peaks = [*accumulate(reversed(peaks[1:]), max, initial=0)][::-1] if selective else [0] * len(layers)
+    revived = lowered = 0
+    for index, times in enumerate(timed):
+        _, added, freed, _ = levels[-1]
+        added += (times.forward_ms if times.recompute_ms is None else times.recompute_ms) - times.selective_ms
+        revived, gain = max(revived, peaks[index] - lowered), middle[index] - inputs[index]
+        lowered, rest = lowered + gain, (len(layers) - index - 1) * selective
+        peak = max(revived, later_peaks[index] - lowered)
+        levels.append(_Level(Recomputation(index + 1, rest), added, freed + gain, peak))
+    return levels
 
 
 @dataclass(frozen=True)

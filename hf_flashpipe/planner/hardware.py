@@ -13,7 +13,7 @@ from hf_flashpipe.planner.stored import read_record, require_positive
 Preset = TypeVar("Preset")
 
 GIB = 2**30
-USABLE_SHARE = 0.9  # of a device's memory. The rest is left for the driver, NCCL's buffers and fragmentation
+USABLE_SHARE = 0.9  # of a device's memory. The rest is left for libraries' workspaces and for fragmentation
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,14 @@ class Link:
         return 2 * (ranks - 1) * (self.latency + size / ranks / (self.reduce_bandwidth or self.bandwidth))
 
 
+# A card offers less memory than it is sold with.
 DEVICES = {
-    "a100-40gb": Device(40 * GIB, 312e12, 19.5e12, 1555e9),
-    "a100-80gb": Device(80 * GIB, 312e12, 19.5e12, 2039e9),
-    "h100-80gb": Device(79 * GIB, 989e12, 67e12, 3350e9, efficiency=0.65),
-    "l40s": Device(45 * GIB, 362e12, 91.6e12, 864e9, efficiency=0.6),  # of 48 GB, error correction takes the rest
-    "rtx-3090": Device(24 * GIB, 71e12, 35.6e12, 936e9, efficiency=0.85),
-    "rtx-4090": Device(24 * GIB, 165e12, 82.6e12, 1008e9, efficiency=0.85),
+    "a100-40gb": Device(round(39.5 * GIB), 312e12, 19.5e12, 1555e9),
+    "a100-80gb": Device(round(79.25 * GIB), 312e12, 19.5e12, 2039e9),
+    "h100-80gb": Device(round(79.25 * GIB), 989e12, 67e12, 3350e9, efficiency=0.65),
+    "l40s": Device(round(44.4 * GIB), 362e12, 91.6e12, 864e9, efficiency=0.6),
+    "rtx-3090": Device(round(23.5 * GIB), 71e12, 35.6e12, 936e9, efficiency=0.85),
+    "rtx-4090": Device(round(23.5 * GIB), 165e12, 82.6e12, 1008e9, efficiency=0.85),
 }
 # What a transfer can expect, which is less than the wire's rate.
 LINKS = {

@@ -34,12 +34,10 @@ class RankMemory:
     versions: int = 1
     replicated: bool = False
 
-    def peak(self, recomputed: Sequence[int], whole_stages: bool = False) -> Memory:
-        """`recomputed` is the count of layers by chunk. With `whole_stages`, only a stage's input is kept."""
+    def peak(self, levels: Sequence[int], whole_stages: bool = False) -> Memory:
+        """`levels` of recomputation are by chunk. With `whole_stages`, only a stage's input is kept."""
         stages, weights = self.stages, Weights.of(self.stages)
-        kept = [
-            stage.input_bytes if whole_stages else stage.kept[n] for stage, n in zip(stages, recomputed, strict=True)
-        ]
+        kept = [stage.input_bytes if whole_stages else stage.kept[n] for stage, n in zip(stages, levels, strict=True)]
         fixed = sum(stage.buffer_bytes for stage in stages)
         fixed += min(BUCKET_BYTES, weights.trainable_bytes) * self.replicated
         # A lone backward's gradient simply becomes the embedding's, unless the head has put a tied one there.
@@ -50,12 +48,12 @@ class RankMemory:
             for chunk, stage in enumerate(stages):
                 gradients += stage.trainable_bytes if moment.has_gradients[chunk] else stage.head_gradient_bytes
                 activations += moment.waiting[chunk] * kept[chunk] + moment.put_off[chunk] * stage.put_off_bytes
-            stage, count = stages[moment.chunk], recomputed[moment.chunk]
+            stage, level = stages[moment.chunk], levels[moment.chunk]
             if moment.phase == "backward_end":
                 own, working = 0, max(stage.backward_end, stage.embedding_gradient_bytes * adds_to_earlier)
             else:
-                own = stage.kept[count]
-                working = stage.loss_bytes if moment.phase == "loss" else stage.backward_start[count] - own
+                own = stage.kept[level]
+                working = stage.loss_bytes if moment.phase == "loss" else stage.backward_start[level] - own
             return min(gradients, weights.trainable_bytes), activations + own, working + fixed
 
         gradients, activations, working = max(map(held, _moments(self.schedule, self.worker)), key=sum)
@@ -63,18 +61,19 @@ class RankMemory:
         return Memory(weights.parameter_bytes, gradients, states, stashed, activations, working)
 
     def least_recomputation(self, limit: float) -> tuple[int, ...]:
-        """By chunk, the fewest layers that bring the peak within `limit`; all of them if nothing does."""
-        counts = range(sum(stage.layers for stage in self.stages))
+        """By chunk, the lowest levels that bring the peak within `limit`; the highest if nothing does."""
+        steps = range(sum(len(stage.levels) - 1 for stage in self.stages))
         if self.peak(self._spread(0)).total <= limit:
             return self._spread(0)
-        return self._spread(bisect.bisect_left(counts, True, key=lambda n: self.peak(self._spread(n)).total <= limit))
+        return self._spread(bisect.bisect_left(steps, True, key=lambda n: self.peak(self._spread(n)).total <= limit))
 
-    def _spread(self, count: int) -> tuple[int, ...]:
-        """Earlier chunks first, as their activations live longest."""
-        counts: list[int] = []
-        for stage in self.stages:
-            counts.append(min(stage.layers, count - sum(counts)))
-        return tuple(counts)
+    def _spread(self, steps: int) -> tuple[int, ...]:
+        """Selective in all chunks before whole layers in any. Earlier chunks first: their activations live longest."""
+        levels = [0] * len(self.stages)
+        for mode in ("selective", "layer"):
+            for chunk, stage in enumerate(self.stages):
+                levels[chunk] = min(stage.level_for(mode), levels[chunk] + steps - sum(levels))
+        return tuple(levels)
 
 
 @functools.lru_cache(maxsize=4096)

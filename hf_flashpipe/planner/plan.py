@@ -1,21 +1,21 @@
 """A plan: what each stage holds, and what to expect of it. Users keep it as a file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.planner.stored import read_record, require_positive, to_json
+from hf_flashpipe.planner.stored import IF_USED, read_record, require_positive, to_json
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 
-RECOMPUTE_MODES = ("auto", "none", "layer", "stage")
+RECOMPUTE_MODES = ("auto", "none", "selective", "layer", "stage")
 
 
 @dataclass(frozen=True)
 class Memory:
     """What a rank holds at its peak, in bytes."""
 
-    weights: int
+    weights: int  # with their casts, where those are kept
     gradients: int
     optimizer: int
     stashed: int  # older weight versions
@@ -36,6 +36,7 @@ class StagePlan:
     recomputed_layers: int | None = None  # None: left to each batch
     memory: Memory | None = None
     device_bytes: int | None = None
+    selective_layers: int = field(default=0, metadata=IF_USED)  # after the `recomputed_layers`
 
     def __post_init__(self) -> None:
         require_positive(self, "replicas")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hf_flashpipe.planner.costs import CostTable, StageCost, Weights
+from hf_flashpipe.planner.costs import CostTable, Recomputation, StageCost, Weights
 from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.memory import RankMemory
@@ -32,7 +32,8 @@ class Place:
 class Fit:
     """How a position's stages fit its devices."""
 
-    recomputed: tuple[int, ...]  # layers, by chunk
+    levels: tuple[int, ...]  # of recomputation, by chunk
+    keeps_casts: bool  # from a weight's first product to the end of the step
     memory: Memory
     device_bytes: int | None
 
@@ -63,14 +64,14 @@ class Predictor:
         place = self.place(ranks, layout)
         # With several chunks on a rank, memory depends on the others, so it is settled afterwards.
         if place.device_bytes is None or len(place.worker.stages) > 1:
-            recomputed = cost.layers * (self.option.recompute == "layer")
+            level, keeps_casts = cost.level_for(self.option.recompute), self.option.schedule.flushes
         else:
             fit = self.fit((cost,), place)
             if fit.excess > 0:
                 return math.inf
-            [recomputed] = fit.recomputed
+            [level], keeps_casts = fit.levels, fit.keeps_casts
 
-        times, share = self.times(cost, recomputed, ranks), -(-self.option.microbatches // len(ranks))
+        times, share = self.times(cost, level, keeps_casts, ranks), -(-self.option.microbatches // len(ranks))
         reruns = 0 if cost.is_last else times.rerun
         busy = share * (times.forward + times.backward + reruns) + times.update
         busy += max(times.sync - times.backward, times.sync_tail)
@@ -82,16 +83,17 @@ class Predictor:
     def fit(self, costs: tuple[StageCost, ...], place: Place) -> Fit:
         return self._cached_fit(costs, place.worker, place.versions, len(place.ranks) > 1, place.device_bytes)
 
-    def times(self, cost: StageCost, recomputed: int, ranks: range) -> StageTimes:
+    def times(self, cost: StageCost, level: int, keeps_casts: bool, ranks: range) -> StageTimes:
         """Without what depends on other stages."""
-        backward, weights, sync = cost.backward + cost.recompute[recomputed], cost.weights, 0.0
+        weights, sync, cast = cost.weights, 0.0, 0.0 if keeps_casts else cost.cast / 2  # in each pass over the layers
+        backward = cost.backward + cost.recompute[level] + cast * (1 + cost.levels[level].layers / cost.layers)
         if len(ranks) > 1:
             sync = self.cluster.link(ranks).all_reduce_seconds(weights.trainable_bytes - weights.tied_bytes, len(ranks))
         return StageTimes(
-            cost.forward,
+            cost.forward + cast,
             backward,
             cost.weight_backward,
-            rerun=cost.rerun if self.option.recompute == "stage" else 0.0,
+            rerun=cost.rerun + cast if self.option.recompute == "stage" else 0.0,
             sync=sync,
             sync_tail=sync / cost.layers if self.cluster.overlaps else sync,
             update=weights.update,
@@ -126,11 +128,12 @@ class Predictor:
     ) -> Fit:
         mode, workload = self.option.recompute, self.job.workload or Workload(1, 1)
         memory = RankMemory(self.option.schedule, worker, costs, workload.optimizer_states, versions, replicated)
-        if mode == "auto" and device_bytes is not None:
-            recomputed = memory.least_recomputation(USABLE_SHARE * device_bytes)
-        else:
-            recomputed = tuple(cost.layers * (mode == "layer") for cost in costs)
-        return Fit(recomputed, memory.peak(recomputed, whole_stages=mode == "stage"), device_bytes)
+        limit = USABLE_SHARE * (device_bytes or math.inf)
+        levels = memory.least_recomputation(limit) if mode == "auto" else tuple(cost.level_for(mode) for cost in costs)
+        peak, casts = memory.peak(levels, whole_stages=mode == "stage"), sum(cost.cast_bytes for cost in costs)
+        # Without a flush, a step's forwards and backwards use different versions of the weights.
+        keeps_casts = self.option.schedule.flushes and peak.total + casts <= limit
+        return Fit(levels, keeps_casts, replace(peak, weights=peak.weights + casts * keeps_casts), device_bytes)
 
 
 @dataclass(frozen=True)
@@ -161,18 +164,24 @@ class Prediction:
         return max(fit.excess for fit in self.fits)
 
     @functools.cached_property
-    def recomputed(self) -> list[int]:
-        """Layers, by stage."""
-        counts = [iter(fit.recomputed) for fit in self.fits]
-        return [next(counts[position]) for position in self.layout.positions]
+    def levels(self) -> list[int]:
+        """Of recomputation, by stage."""
+        levels = [iter(fit.levels) for fit in self.fits]
+        return [next(levels[position]) for position in self.layout.positions]
+
+    @property
+    def recomputed(self) -> list[Recomputation]:
+        """By stage."""
+        return [cost.levels[level] for cost, level in zip(self.costs, self.levels, strict=True)]
 
     @functools.cached_property
     def times(self) -> list[StageTimes]:
         layout, cluster, times = self.layout, self.predictor.cluster, []
-        for stage, (cost, recomputed) in enumerate(zip(self.costs, self.recomputed, strict=True)):
+        for stage, (cost, level) in enumerate(zip(self.costs, self.levels, strict=True)):
             ranks, after = layout.ranks(stage), layout.ranks(min(stage + 1, layout.stages - 1))
             transfer = cluster.link(ranks, after).transfer_seconds(cost.sent_bytes) if ranks != after else 0.0
-            times.append(replace(self.predictor.times(cost, recomputed, ranks), transfer=transfer))
+            keeps_casts = self.fits[layout.positions[stage]].keeps_casts
+            times.append(replace(self.predictor.times(cost, level, keeps_casts, ranks), transfer=transfer))
 
         first, last = layout.ranks(0), layout.ranks(layout.stages - 1)
         if first == last:  # one copy of a tied weight

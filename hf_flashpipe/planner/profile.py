@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.planner.stored import read_record, require_positive
+from hf_flashpipe.planner.stored import IF_USED, read_record, require_positive
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ class Layer:
     put_off_bytes: int = 0  # kept from the input gradient until the weight gradient
     working_bytes: int = 0  # the most that it needs beyond `saved_bytes` while it runs
     chunk_tokens: int | None = None  # the most that it works on at a time
+    # `saved_bytes` under selective recomputation, if it has that, and the time that it adds.
+    selective_saved_bytes: int | None = field(default=None, metadata=IF_USED)
+    selective_ms: float = field(default=0.0, metadata=IF_USED)
+    # Its weights as cast for the arithmetic, and the time added by casting for each product in place of once a step.
+    cast_bytes: int = field(default=0, metadata=IF_USED)
+    cast_ms: float = field(default=0.0, metadata=IF_USED)
 
     def __post_init__(self) -> None:
         require_positive(self, "chunk_tokens")
@@ -57,6 +63,10 @@ class Layer:
     @property
     def saved(self) -> int:
         return self.output_bytes if self.saved_bytes is None else self.saved_bytes
+
+    @property
+    def selectively_saved(self) -> int:
+        return self.saved if self.selective_saved_bytes is None else min(self.saved, self.selective_saved_bytes)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,10 @@ class Profile:
     @classmethod
     def load(cls, path: Path) -> "Profile":
         return read_record(cls, path, "profile")
+
+    @property
+    def has_selective(self) -> bool:
+        return any(layer.selective_saved_bytes is not None for layer in self.layers)
 
     def parts(self, span: range | None = None) -> tuple[Layer, ...]:
         """Those of the stage that holds these layers; by default, of the whole model."""
@@ -131,7 +145,7 @@ def mean_profile(profiles: Sequence[Profile]) -> Profile:
 
 
 _TIMES = [field.name for field in fields(Layer) if field.name.endswith("_ms")]
-_PER_STEP = ("name", "parameter_bytes", "trainable_bytes", "update_ms", "chunk_tokens")
+_PER_STEP = ("name", "parameter_bytes", "trainable_bytes", "update_ms", "chunk_tokens", "cast_bytes")
 _PER_MICROBATCH = [field.name for field in fields(Layer) if field.name not in _PER_STEP]
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import types
 import typing
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +13,22 @@ from hf_flashpipe.errors import FlashPipeError, refuse_unknown_keys
 Record = TypeVar("Record")
 
 FORMAT_VERSION = 1
+# The metadata of a field that is left out at its default, so that releases without it can read the file.
+IF_USED = {"written": "if used"}
 _EXPECTED = {int: "a whole number, 0 or more", float: "a number, 0 or more", str: "text", bool: "true or false"}
 
 
 def to_json(record: Any) -> str:
-    return json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=2) + "\n"
+    return json.dumps({"format_version": FORMAT_VERSION, **_plain(record)}, indent=2) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    if not is_dataclass(value):
+        return value
+    items = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: _plain(item) for field, item in items if field.metadata != IF_USED or item != field.default}
 
 
 def read_record(kind: type[Record], path: Path, noun: str) -> Record:

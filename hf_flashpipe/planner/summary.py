@@ -21,7 +21,8 @@ def summarize(prediction: Prediction, basis: str) -> Plan:
                 replicas=len(layout.ranks(stage)),
                 seconds=times.forward + times.backward + reruns,
                 peak_bytes=fit.memory.total,
-                recomputed_layers=prediction.recomputed[stage],
+                recomputed_layers=prediction.recomputed[stage].layers,
+                selective_layers=prediction.recomputed[stage].selective,
                 memory=fit.memory,
                 device_bytes=fit.device_bytes,
             )

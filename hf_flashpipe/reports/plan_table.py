@@ -89,7 +89,8 @@ def _describe_recomputation(plan: Plan, stage: StagePlan) -> str:
     count = stage.recomputed_layers
     if count is None or plan.recompute == "stage":
         return {"auto": "as needed", "layer": "every layer"}.get(plan.recompute, plan.recompute)
-    return f"{count} layer{'s' * (count > 1)}" if count else "none"
+    whole = [f"{count} layer{'s' * (count > 1)}"] * bool(count)
+    return ", ".join(whole + [f"{stage.selective_layers} selective"] * bool(stage.selective_layers)) or "none"
 
 
 def _describe_memory(stage: StagePlan) -> str:

@@ -35,6 +35,7 @@ def is_on_another_stage(parameter: Tensor) -> bool:
 class LayeredStage(Stage[Any], Protocol):
     autocast_dtype: torch.dtype | None
     recomputed_layers: int  # so many of its layers, from the first, are checkpointed
+    selective_layers: int  # and so many after those keep only the results of their products and attention
 
     def compile_layers(self, **options: Any) -> None:
         """Takes `torch.compile`'s keywords."""

@@ -1,6 +1,7 @@
 """The one loop that runs any schedule."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from hf_flashpipe.runtime import trace
 from hf_flashpipe.runtime.gradient_sync import GradientSync
@@ -15,7 +17,7 @@ from hf_flashpipe.runtime.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.ranks import private_randomness
 from hf_flashpipe.runtime.recompute import recomputing
-from hf_flashpipe.runtime.stage import Stage
+from hf_flashpipe.runtime.stage import Stage, outside_autocast
 from hf_flashpipe.schedules.actions import (
     Action,
     Backward,
@@ -59,14 +61,14 @@ class Executor:
         self.stages, self.network, self.tied = stages, network, tied
         self.router = WeightGradientRouter()
         self.recompute_stages = False  # keep only a stage's input until its backward
+        self.keep_casts = False  # cast each weight to the dtype of the arithmetic once a run
         self._syncs: dict[int, GradientSync] = {}
         self._first = 0
 
     def run(self, program: Program, flights: Mapping[int, Flight], first: int = 0) -> None:
         """`first` is what a trace calls micro-batch 0."""
         self._first, self._syncs = first, {}
-        # The stages set autocast for their forward passes. The caller's must not reach the backward ones.
-        with torch.autocast(self.network.transport.device.type, enabled=False):
+        with outside_autocast(self.network.transport.device), self.router.casts.keeping(self.keep_casts):
             self._run_actions(program.actions[self.network.transport.rank], flights)
         for sync in self._syncs.values():
             with trace.span("sync", "gradient sync"):
@@ -161,15 +163,20 @@ class Executor:
             with self.router.routing(flight.put_off.setdefault(action.stage, []).append):
                 yield
         elif sync := self._syncs.get(action.stage):
-            # Autograd alone knows when a weight has had its last use, so the last backward is left to it.
             sync.mark_ready(self.stages[action.stage].loss_parameters())
-            with contextlib.ExitStack() as hooks, self.router.routing(WeightGradient.compute):
+            with contextlib.ExitStack() as hooks:
                 for parameter in sync.awaited:
-                    hooks.callback(parameter.register_post_accumulate_grad_hook(lambda p: sync.mark_ready([p])).remove)
+                    # Autograd reaches this node after the weight's last use, even with no gradient to give it.
+                    node, mark = get_gradient_edge(parameter).node, functools.partial(_mark_ready, sync, parameter)
+                    hooks.callback(node.register_hook(mark).remove)
                 yield
             sync.send_the_rest()
         else:
             yield
+
+
+def _mark_ready(sync: GradientSync, parameter: Tensor, *_: object) -> None:
+    sync.mark_ready([parameter])
 
 
 def _at_hand(tensor: Tensor) -> Callable[[], Tensor]:

@@ -5,7 +5,6 @@ schedule. Either way each matrix product is computed once.
 """
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_flashpipe.runtime.patching import wrap_forward
+from hf_flashpipe.runtime.products import Product, WeightCasts, add_product_, arithmetic_dtype, as_operand, product_with
+from hf_flashpipe.runtime.recompute import is_selective, keep_product
 from hf_flashpipe.runtime.torch_private import has_gradient_hooks
 
 
@@ -25,27 +27,23 @@ class WeightGradient:
     inputs: Tensor  # (tokens, in features)
     output_grad: Tensor  # (tokens, out features)
 
-    def compute(self) -> Tensor:
-        return (self.output_grad.T @ self.inputs).to(self.weight.dtype)
-
     @torch.no_grad()
     def accumulate(self) -> None:
+        if self.weight.grad is None and self.weight.dtype == self.inputs.dtype:
+            self.weight.grad = self.output_grad.T @ self.inputs
+            return
         if self.weight.grad is None:
-            self.weight.grad = self.compute()
-        elif self.weight.dtype == self.inputs.dtype:
-            self.weight.grad.addmm_(self.output_grad.T, self.inputs)
-        else:
-            self.weight.grad.add_(self.output_grad.T @ self.inputs)
+            self.weight.grad = torch.zeros_like(self.weight)
+        add_product_(self.weight.grad, self.output_grad.T, self.inputs)
 
 
-# Takes a weight gradient as the backward reaches it. What it returns, if anything, autograd adds to `.grad`.
-Route = Callable[[WeightGradient], Tensor | None]
+Route = Callable[[WeightGradient], None]  # takes a weight gradient as the backward reaches it
 _AT_ONCE: Route = operator.methodcaller("accumulate")
 
 
 class WeightGradientRouter:
     def __init__(self) -> None:
-        self.route = _AT_ONCE
+        self.route, self.casts = _AT_ONCE, WeightCasts()
 
     def __deepcopy__(self, _: object) -> "WeightGradientRouter":
         """A layer that PEFT copies still belongs to this executor."""
@@ -53,9 +51,8 @@ class WeightGradientRouter:
 
     def take_over(self, model: nn.Module) -> None:
         for module in model.modules():
-            if type(module) is nn.Linear and "flashpipe_unrouted" not in vars(module):
-                vars(module)["flashpipe_unrouted"] = vars(module).get("forward")
-                vars(module)["forward"] = functools.partial(self._forward, module, module.forward)
+            if type(module) is nn.Linear:
+                wrap_forward(module, self._forward)
 
     @contextlib.contextmanager
     def routing(self, route: Route) -> Iterator[None]:
@@ -66,23 +63,15 @@ class WeightGradientRouter:
             self.route = _AT_ONCE
 
     def _forward(self, linear: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        if not (linear.weight.requires_grad and torch.is_grad_enabled()):
+        weight = linear.weight
+        trains = weight.requires_grad and torch.is_grad_enabled()
+        if trains and has_gradient_hooks(weight):  # only autograd would call them
             return stock(input)
-        if has_gradient_hooks(linear.weight):  # only autograd would call them
+        if not (trains or arithmetic_dtype(weight) != weight.dtype or is_selective()):
             return stock(input)
-        if torch.is_autocast_enabled(input.device.type):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
-        tap = _Tap.apply(input, linear.weight, self)
-        return _Product.apply(input, tap, linear.weight.detach(), linear.bias)
-
-
-def leave_to_autograd(model: nn.Module) -> None:
-    """Undo `take_over`. torch.compile would need a graph for each routed layer, and could not split it anyway."""
-    for module in model.modules():
-        if "flashpipe_unrouted" in vars(module):
-            del module.forward
-            if (earlier := vars(module).pop("flashpipe_unrouted")) is not None:
-                module.forward = earlier
+        input = as_operand(input, weight)
+        tap = _Tap.apply(input, weight, self) if trains else None
+        return _Product.apply(input, tap, linear.bias, product_with(weight, input, self.casts))
 
 
 class _Tap(torch.autograd.Function):
@@ -99,22 +88,30 @@ class _Tap(torch.autograd.Function):
         return input.new_empty_strided((*input.shape[:-1], len(weight)), (0,) * input.ndim)
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[None, Tensor | None, None]:
-        inputs, output_grad = (rows.detach().reshape(-1, rows.shape[-1]) for rows in (*ctx.saved_tensors, output_grad))
-        return None, ctx.router.route(WeightGradient(ctx.weight, inputs, output_grad)), None
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[None, None, None]:
+        inputs, output_grad = (_as_rows(tensor.detach()) for tensor in (*ctx.saved_tensors, output_grad))
+        ctx.router.route(WeightGradient(ctx.weight, inputs, output_grad))
+        return None, None, None
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, tap: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight  # cast again in the backward, or each micro-batch in flight would keep its own copy
+    def forward(ctx: Any, input: Tensor, tap: Tensor | None, bias: Tensor | None, product: Product) -> Tensor:
+        ctx.product = product
+        output = keep_product(lambda: product.forward(_as_rows(input), bias))
         # Detached, as a function that returns a view can't be followed by an in-place operation.
-        return nn.functional.linear(input, weight, bias).detach()
+        return output.view(*input.shape[:-1], output.shape[-1]).detach()
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, Tensor, None, Tensor | None]:
-        needs_input, _, _, needs_bias = ctx.needs_input_grad
-        weight, ctx.weight = ctx.weight, None
-        input_grad = output_grad @ weight.to(output_grad.dtype) if needs_input else None
-        bias_grad = output_grad.reshape(-1, len(weight)).sum(0) if needs_bias else None
-        return input_grad, output_grad, None, bias_grad
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None, None]:
+        needs_input, needs_tap, needs_bias, _ = ctx.needs_input_grad
+        product, ctx.product, input_grad = ctx.product, None, None
+        if needs_input:
+            rows = product.input_gradient(_as_rows(output_grad))
+            input_grad = rows.view(*output_grad.shape[:-1], rows.shape[-1])
+        bias_grad = _as_rows(output_grad).sum(0) if needs_bias else None
+        return input_grad, output_grad if needs_tap else None, bias_grad, None
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])

@@ -3,20 +3,24 @@
 import statistics
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.planner.profile import Layer
 from hf_flashpipe.runtime.cut_model import LayeredStage
 from hf_flashpipe.runtime.linear import WeightGradient, WeightGradientRouter
+from hf_flashpipe.runtime.stage import outside_autocast
 from hf_flashpipe.runtime.torch_private import TorchDispatchMode, tree_leaves
 
 _LEAST_REPEATS = 2
 _MOST_MS = 10_000  # of timing one part, unless its least repeats take longer
 _MOST_UPDATED_BYTES = 2**26
+_LEAST_SELECTIVE_SHARE = 0.02  # of a forward, so that noise never makes it free
+_NO_RECOMPUTATION = Recomputation()
 
 
 def now_ms(device: torch.device) -> float:
@@ -31,27 +35,45 @@ class _Case(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Milliseconds, but for the last."""
+    """Milliseconds, but for the bytes."""
 
     forward: float
     input_gradient: float
     weight_gradient: float
-    recompute: float  # what checkpointing adds
     put_off_bytes: int  # that the weight gradients wait with
+    # What is added by checkpointing whole or selectively, and by casting the weights for each product.
+    recompute: float = 0.0
+    selective: float = 0.0
+    cast: float = 0.0
 
     @property
     def total(self) -> float:
         return self.forward + self.input_gradient + self.weight_gradient
 
 
+class _Sizes(NamedTuple):
+    saved: int  # by the forward, for the backward
+    selectively_saved: int
+    working: int  # the most that either pass needs beyond `saved`
+
+
 class StageProfiler:
     """`module` holds the stage's weights, which must be its own: it gives them gradients.
 
     A stage of several like `layers` yields the cost of one. With none it is an end, which is never recomputed.
+    `compiling` holds `torch.compile`'s keywords, if the layers are to be compiled.
     """
 
-    def __init__(self, stage: LayeredStage, module: nn.Module, *, is_first: bool, layers: int = 0) -> None:
-        self.stage, self.is_first, self.layers = stage, is_first, layers
+    def __init__(
+        self,
+        stage: LayeredStage,
+        module: nn.Module,
+        *,
+        is_first: bool,
+        layers: int = 0,
+        compiling: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.stage, self.is_first, self.layers, self.compiling = stage, is_first, layers, compiling
         self.parameters = list(module.parameters())
         self.router = WeightGradientRouter()
         self.router.take_over(module)
@@ -65,52 +87,87 @@ class StageProfiler:
         up: `uses` is how many runs of the first micro-batch through this stage a step amounts to.
         """
         cases = [_Case(one, self.stage.empty_output(one).normal_(std=1e-3)) for one in microbatches]
-        sizes = [self._count_bytes(case) for case in cases]  # which also compiles the kernels
         device = cases[0].output_grad.device
-        start, rounds = now_ms(device), [[self._run(case) for case in cases]]
-        enough_ms = min(uses * rounds[0][0].total, _MOST_MS)
-        while len(rounds) < _LEAST_REPEATS or now_ms(device) - start < enough_ms:
-            rounds.append([self._run(case) for case in cases])
-        return list(map(self._layer, cases, sizes, zip(*rounds, strict=True)))
+        with outside_autocast(device):
+            sizes = [self._count_bytes(case) for case in cases]  # which also compiles the kernels
+            if self.compiling is not None and self.layers:
+                self.stage.compile_layers(**self.compiling)
+                sizes = list(map(self._recount_compiled, cases, sizes))
+            with self.router.casts.keeping():
+                if self.stage.autocast_dtype:
+                    self._time(cases[0])  # makes the casts
+                start, rounds = now_ms(device), [[self._run(case) for case in cases]]
+                enough_ms = min(uses * rounds[0][0].total, _MOST_MS)
+                while len(rounds) < _LEAST_REPEATS or now_ms(device) - start < enough_ms:
+                    rounds.append([self._run(case) for case in cases])
+                return list(map(self._layer, cases, sizes, zip(*rounds, strict=True)))
 
-    def _layer(self, case: _Case, sizes: tuple[int, int], runs: Sequence[_Run]) -> Layer:
-        count, (saved, working) = max(1, self.layers), sizes
-        forward, inputs, weights, recompute, put_off = (_typical(values) / count for values in zip(*runs, strict=True))
+    def _layer(self, case: _Case, sizes: _Sizes, runs: Sequence[_Run]) -> Layer:
+        count = max(1, self.layers)
+        run = _Run._make(_typical(values) / count for values in zip(*runs, strict=True))
+        # A difference of two times is noisy, but this one is known to be most of a forward, and the others less.
+        recompute = min(max(run.recompute, run.forward / 2), 2 * run.forward)
         return Layer(
             "",
-            forward,
-            inputs + weights,
+            run.forward,
+            run.input_gradient + run.weight_gradient,
             output_bytes=case.output_grad.nbytes,
             parameter_bytes=sum(parameter.nbytes for parameter in self.parameters) // count,
             trainable_bytes=sum(parameter.nbytes for parameter in self.parameters if parameter.requires_grad) // count,
-            weight_backward_ms=weights,
-            # A difference of two times is noisy, but this one is known to be most of a forward.
-            recompute_ms=min(max(recompute, forward / 2), 2 * forward),
-            saved_bytes=saved // count,
-            put_off_bytes=int(put_off),
-            working_bytes=working,
+            weight_backward_ms=run.weight_gradient,
+            recompute_ms=recompute,
+            saved_bytes=sizes.saved // count,
+            put_off_bytes=int(run.put_off_bytes),
+            working_bytes=sizes.working,
+            selective_saved_bytes=sizes.selectively_saved // count if self.layers else None,
+            selective_ms=min(max(run.selective, _LEAST_SELECTIVE_SHARE * run.forward), recompute) * bool(self.layers),
+            cast_bytes=self.router.casts.kept_bytes // count,
+            cast_ms=max(0.0, run.cast),
         )
 
-    def _count_bytes(self, case: _Case) -> tuple[int, int]:
-        """What the forward leaves for the backward, and the most that either needs beyond that."""
-        self.stage.recomputed_layers, activation = 0, self._activation(case)
+    def _count_bytes(self, case: _Case) -> _Sizes:
+        saved, working = self._watch_memory(case, Recomputation())
+        selectively_saved = self._watch_memory(case, Recomputation(selective=self.layers))[0] if self.layers else saved
+        return _Sizes(saved, selectively_saved, working)
+
+    def _watch_memory(self, case: _Case, recomputation: Recomputation) -> tuple[int, int]:
+        activation = self._activation(case)
         with _LiveBytes() as memory:
             # A copy, so that the input is counted if, and only if, the backward needs it.
-            output, output_grad = self._forward(case, None if activation is None else activation.clone())
+            output, output_grad = self._forward(case, None if activation is None else activation.clone(), recomputation)
             held = memory.held - (output_grad.nbytes if self.stage.is_last else 0)
             if output.requires_grad:
                 output.backward(output_grad)
         return max(0, held - output.nbytes), memory.peak - held
 
-    def _run(self, case: _Case) -> _Run:
-        run = self._time(case, recomputed=0)
-        return run._replace(recompute=self._time(case, self.layers).total - run.total) if self.layers else run
+    def _recount_compiled(self, case: _Case, eager: _Sizes) -> _Sizes:
+        """Compiled code allocates out of `_LiveBytes`'s sight. Its temporaries are taken to be eager's, at most."""
 
-    def _time(self, case: _Case, recomputed: int) -> _Run:
-        self.stage.recomputed_layers, activation, device = recomputed, self._activation(case), case.output_grad.device
+        def saved_bytes(recomputation: Recomputation) -> int:
+            saved: list[Tensor] = []
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: Tensor()):
+                self._forward(case, self._activation(case), recomputation)
+            self._time(case, recomputation)  # compiles the backward
+            return sum(map(len, _storages(saved) - _storages(self.parameters)))
+
+        self._time(case, Recomputation(self.layers))
+        return _Sizes(saved_bytes(Recomputation()), saved_bytes(Recomputation(selective=self.layers)), eager.working)
+
+    def _run(self, case: _Case) -> _Run:
+        run = self._time(case)
+        if self.layers:
+            whole, selective = (self._time(case, Recomputation.of_all(self.layers, m)) for m in ("layer", "selective"))
+            run = run._replace(recompute=whole.total - run.total, selective=selective.total - run.total)
+        if self.router.casts.kept_bytes:
+            with self.router.casts.keeping(False):
+                run = run._replace(cast=self._time(case).total - run.total)
+        return run
+
+    def _time(self, case: _Case, recomputation: Recomputation = _NO_RECOMPUTATION) -> _Run:
+        activation, device = self._activation(case), case.output_grad.device
         put_off: list[WeightGradient] = []
         start = now_ms(device)
-        output, output_grad = self._forward(case, activation)
+        output, output_grad = self._forward(case, activation, recomputation)
         forwarded = now_ms(device)
         with self.router.routing(put_off.append):
             if output.requires_grad:
@@ -119,12 +176,13 @@ class StageProfiler:
         for gradient in put_off:
             gradient.accumulate()
         waiting = _storages(tensor for gradient in put_off for tensor in (gradient.inputs, gradient.output_grad))
-        return _Run(forwarded - start, returned - forwarded, now_ms(device) - returned, 0.0, sum(map(len, waiting)))
+        return _Run(forwarded - start, returned - forwarded, now_ms(device) - returned, sum(map(len, waiting)))
 
     def _activation(self, case: _Case) -> Tensor | None:
         return None if self.is_first else self.stage.empty_input(case.microbatch).normal_().requires_grad_()
 
-    def _forward(self, case: _Case, activation: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _forward(self, case: _Case, activation: Tensor | None, recomputation: Recomputation) -> tuple[Tensor, Tensor]:
+        self.stage.recomputed_layers, self.stage.selective_layers = recomputation
         output = self.stage.forward(case.microbatch, activation)
         output_grad = self.stage.loss(case.microbatch, output)[1] if self.stage.is_last else case.output_grad
         assert output_grad is not None

@@ -16,7 +16,7 @@ from hf_flashpipe.runtime import batch_norm
 from hf_flashpipe.runtime.batch_norm import BatchStatistics
 from hf_flashpipe.runtime.cut_model import Dealer, remove_modules
 from hf_flashpipe.runtime.ranks import draw_seed
-from hf_flashpipe.runtime.recompute import checkpointed
+from hf_flashpipe.runtime.recompute import checkpointed, selectively_checkpointed
 from hf_flashpipe.runtime.runner import Batch
 
 LossFunction = Callable[[Tensor, Tensor], Tensor]
@@ -38,7 +38,7 @@ class SequentialStage:
         self.is_last = not self._next
         self.layers = nn.ModuleList(model.get_submodule(name) for name in names)
         self.autocast_dtype: torch.dtype | None = None
-        self.recomputed_layers = 0
+        self.recomputed_layers = self.selective_layers = 0
         self._loss_fn, self._device, self._statistics = loss_fn, device, BatchStatistics()
         self.norms = [m for m in self.layers.modules() if isinstance(m, batch_norm.KINDS) and m.track_running_stats]
         for norm in self.norms:
@@ -66,8 +66,9 @@ class SequentialStage:
         with self._autocast():
             for index, layer in enumerate(self.layers):
                 # A layer may work in place, so it gets a copy of an input that is kept.
-                if index < self.recomputed_layers and torch.is_grad_enabled():
-                    hidden = checkpointed(lambda layer, kept: layer(kept.clone()), layer, hidden)
+                if index < self.recomputed_layers + self.selective_layers and torch.is_grad_enabled():
+                    run = checkpointed if index < self.recomputed_layers else selectively_checkpointed
+                    hidden = run(lambda layer, kept: layer(kept.clone()), layer, hidden)
                 else:
                     hidden = layer(hidden if index else hidden.clone())
         return hidden if self.is_last else hidden.to(rows.entering[self._next].dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 Microbatch_contra = TypeVar("Microbatch_contra", contravariant=True)
@@ -29,3 +30,12 @@ class Stage(Protocol[Microbatch_contra]):
 
     def loss(self, microbatch: Microbatch_contra, output: Tensor) -> tuple[Tensor, Tensor | None]:
         """The micro-batch's share of the step's loss and, with gradients enabled, its gradient by `output`."""
+
+
+def outside_autocast(device: torch.device) -> torch.autocast:
+    """Around a stage's passes. It sets autocast for its forward, and the caller's must not reach its backward.
+
+    Blocks inside inherit that nothing is cached: the cache lasts until the outermost ends, and would hold a copy of
+    each micro-batch's input.
+    """
+    return torch.autocast(device.type, enabled=False, cache_enabled=False)

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 from accelerate import DistributedType
 from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import DynamoBackend
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -25,7 +24,7 @@ from hf_flashpipe.runtime.watchdog import watched
 from hf_flashpipe.training.accelerate_private import is_prepared, remember, stock_optimizer
 from hf_flashpipe.training.accelerator_gathering import GathersOverPipelines
 from hf_flashpipe.training.accelerator_state import SavesState
-from hf_flashpipe.training.cutter import Cutter
+from hf_flashpipe.training.cutter import Cutter, compile_options
 from hf_flashpipe.training.pipeline import Pipeline
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.processes import prepare_launch
@@ -46,7 +45,8 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         self.plugin = FlashPipePlugin.or_default(plugin)
         prepare_launch(self.plugin, use_cpu=kwargs.get("cpu", False))
         super().__init__(**kwargs)
-        self.cutter = Cutter(self.plugin, self.device, self.mixed_precision)
+        compiling = compile_options(self.state.dynamo_plugin)
+        self.cutter = Cutter(self.plugin, self.device, self.mixed_precision, compiling=compiling)
         self.num_pipelines = self.cutter.arrangement.pipelines
         self._network = Network(self.cutter.arrangement.layout, self.device)
         self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
@@ -87,8 +87,8 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             raise FlashPipeError("device_placement is False, but a pipeline places each stage itself. Leave it out.")
         pipeline = self.cutter.prepare(model)
         self._pipelines.add(pipeline)
-        if self.state.dynamo_plugin.backend != DynamoBackend.NO:
-            pipeline.compile_layers(**self.state.dynamo_plugin.to_kwargs())
+        if self.cutter.compiling is not None:
+            pipeline.compile_layers(**self.cutter.compiling)
         remember(self, "models", model)
         return model
 

@@ -3,10 +3,12 @@
 import copy
 import os
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin
 from torch import Tensor, nn
 from transformers import TrainingArguments
 
@@ -15,6 +17,7 @@ from hf_flashpipe.models.adapters import add_adapters
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.cutting import CutLanguageModel
 from hf_flashpipe.models.families import check_architecture, check_config, without_adapters
+from hf_flashpipe.models.liger import use_liger
 from hf_flashpipe.models.loading import Checkpoint
 from hf_flashpipe.models.profiling import ModelProfiler
 from hf_flashpipe.planner.plan import Plan
@@ -40,6 +43,10 @@ _ASSUMED_WORKLOAD = {True: Workload(16, 256), False: Workload(32, 1024)}  # by w
 _OPTIMIZER_STATES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1}  # all others are taken for AdamW
 
 
+def compile_options(dynamo: TorchDynamoPlugin) -> dict[str, Any] | None:
+    return None if dynamo.backend == DynamoBackend.NO else dynamo.to_kwargs()
+
+
 @dataclass
 class Cutter:
     """Every method is collective."""
@@ -49,6 +56,8 @@ class Cutter:
     mixed_precision: str
     workload: Workload | None = None
     gradient_checkpointing: bool = False
+    compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords, if the layers will be compiled
+    liger: Mapping[str, bool] | None = None  # Liger's options, if it is to be used
 
     def __post_init__(self) -> None:
         if self.mixed_precision not in ("no", "bf16"):
@@ -65,7 +74,10 @@ class Cutter:
             # Accumulated gradients are one more copy of the trainable weights.
             states = _OPTIMIZER_STATES.get(args.optim, 2) + (args.gradient_accumulation_steps > 1)
             workload = replace(workload, optimizer_states=states)
-        return cls(plugin, args.device, args.mixed_precision, workload, bool(args.gradient_checkpointing))
+        compiling = compile_options(TorchDynamoPlugin(backend=args.torch_compile_backend, mode=args.torch_compile_mode))
+        liger = args.liger_kernel_config or {} if args.use_liger_kernel else None
+        checkpointing = bool(args.gradient_checkpointing)
+        return cls(plugin, args.device, args.mixed_precision, workload, checkpointing, compiling, liger)
 
     def load(self, name: str | os.PathLike[str], peft_config: Any = None, /, **options: Any) -> Pipeline:
         """The plan allows for the adapters of `peft_config`, which the caller is to add."""
@@ -94,6 +106,8 @@ class Cutter:
                 raise FlashPipeError("The model is spread over devices or has no weights. Load it without device_map.")
             pipeline = self._cut(whole)
             whole.set_attn_implementation(NAME)
+        elif self.liger is not None:
+            use_liger(pipeline.model, self.liger)
         refuse_whole_model_methods(model)
         pipeline.settle(self._autocast_dtype(), master_weights=self.mixed_precision == "bf16")
         pipeline.make_replicas_equal()
@@ -126,6 +140,8 @@ class Cutter:
 
     def _cut(self, model: Any, as_trained: Any = None) -> Pipeline:
         """`as_trained` is the model with the adapters that it will get."""
+        for whole in filter(None, (model, as_trained)) if self.liger is not None else ():
+            use_liger(whole, self.liger or {})  # before the profile, which copies these layers
         checkpointing = self.gradient_checkpointing or checkpointing_enabled(model)
         plugin = replace(self.plugin, recompute=recompute_mode(self.plugin, checkpointing))
         layers, memory, arrangement = model.config.num_hidden_layers, self._memory(), self.arrangement
@@ -133,8 +149,8 @@ class Cutter:
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
         if needs_a_profile(plugin) or (self.workload and not stored_plan(plugin)):
             workload = self.workload or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
-            master_weights = self.mixed_precision == "bf16"
-            profiler = ModelProfiler(as_trained or model, workload, self.device, self._autocast_dtype(), master_weights)
+            precision = self._autocast_dtype(), self.mixed_precision == "bf16"
+            profiler = ModelProfiler(as_trained or model, workload, self.device, *precision, self.compiling)
             cluster = survey(profiler.measure, profiler.describe(), memory, self.device)
             warn = self.workload is not None and ranks.own_rank() == 0
             plan, arrangement = searched_plan(job_for(plugin, cluster, workload), warn=warn)

@@ -13,11 +13,12 @@ from transformers.utils import ModelOutput
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.slow_bfloat16 import multiply_in_float32
+from hf_flashpipe.models.fused_lora import fuse_lora
 from hf_flashpipe.runtime.cut_model import CutModel, Dealer
 from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
+from hf_flashpipe.runtime.slow_bfloat16 import multiply_in_float32
 from hf_flashpipe.runtime.watchdog import watched
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.tuning import Tuner
@@ -94,7 +95,9 @@ class Pipeline:
                 parameter.data = parameter.data.float()
         self.model.to(self.device)
         self.cut.settle()
-        self.runner.executor.router.take_over(self.model)
+        router = self.runner.executor.router
+        router.take_over(self.model)
+        fuse_lora(self.model, router.casts)
         self.runner.tie(self.cut.tied_parameters)
 
     def compile_layers(self, **options: Any) -> None:
@@ -129,9 +132,10 @@ class Pipeline:
         ambient = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         if not torch.is_grad_enabled():
             self.drain()  # before the settings below, which the batches in flight may not share
-        recomputed = self.tuner.recomputed_layers(batch, recompute, self.autocast_dtype or ambient)
+        use = self.tuner.memory_use(batch, recompute, self.autocast_dtype or ambient)
+        self.runner.executor.keep_casts = use.keeps_casts
         for number, stage in self.cut.stages.items():
-            stage.recomputed_layers = recomputed[number]
+            stage.recomputed_layers, stage.selective_layers = use.recomputed[number]
             stage.autocast_dtype = self.autocast_dtype or ambient
 
         with watched(self.plugin.timeout_seconds, fatal=True):
@@ -153,7 +157,7 @@ def checkpointing_enabled(model: nn.Module) -> bool:
 
 
 def recompute_mode(plugin: FlashPipePlugin, gradient_checkpointing: bool) -> str:
-    if gradient_checkpointing and plugin.recompute in ("none", "stage"):
+    if gradient_checkpointing and plugin.recompute in ("none", "selective", "stage"):
         warnings.warn(
             f'Gradient checkpointing is on, so flashpipe.recompute is "layer", not "{plugin.recompute}".', stacklevel=1
         )

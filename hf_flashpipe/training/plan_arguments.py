@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from hf_flashpipe.planner.estimate import LAYER_KERNELS
 from hf_flashpipe.planner.hardware import DEVICES, LINKS
 from hf_flashpipe.planner.plan import RECOMPUTE_MODES
 from hf_flashpipe.schedules.catalogue import SCHEDULES
@@ -36,6 +37,7 @@ def parse_plan_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--labelled_share", type=_share, help="of the tokens; 1 by default")
     add("--lora", type=_count, nargs="?", const=16, metavar="RANK", help="adapters on all linear layers; rank 16 alone")
     add("--precision", choices=("bf16", "float32"), help="of the arithmetic; bf16 by default")
+    add("--layer_kernels", choices=LAYER_KERNELS, help="for norms, rotation and activation; liger by default")
     add("--optimizer_states", type=int, choices=range(4), help="copies of the trainable weights; AdamW's 2 by default")
 
     add = parser.add_argument_group("the plugin's fields").add_argument
@@ -68,7 +70,7 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         return "--node_link needs --workers_per_node"
     if arguments.profile and arguments.device and arguments.memory:
         return "with --profile, --device gives the memory alone, so give it or --memory, not both"
-    for flag in ("lora", "precision", "labelled_share"):
+    for flag in ("lora", "precision", "labelled_share", "layer_kernels"):
         if arguments.profile and getattr(arguments, flag) is not None:
             return f"--{flag} can't change a --profile. Leave it out, or give a model"
     return None

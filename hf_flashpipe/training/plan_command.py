@@ -50,7 +50,8 @@ def run_plan(argv: Sequence[str]) -> int:
     if arguments.json:
         print(to_json(plan), end="")
     else:
-        caveat = "An estimate from the config and the device's peak rates: nothing was measured.\n" * bool(config)
+        basis = f"the config and the device's peak rates, with {_layer_kernels(arguments)} layer kernels"
+        caveat = f"An estimate from {basis}: nothing was measured.\n" * bool(config)
         print(f"{subject}\n{caveat}{format_settings(plan)}", format_plan(plan), format_forecast(plan), sep="\n\n")
     return 0
 
@@ -63,11 +64,16 @@ def build_job(arguments: Namespace, config: PreTrainedConfig | None) -> Job:
     workload = Workload(rows, arguments.max_length or _LENGTH, arguments.labelled_share or 1.0, optimizer_states=states)
     if config and device:
         size = 4 if arguments.precision == "float32" else 2
-        method = Method(size if arguments.lora else 4, size, arguments.lora)
+        method = Method(size if arguments.lora else 4, size, arguments.lora, layer_kernels=_layer_kernels(arguments))
         profile = estimate_profile(shape_of(config), method, device, workload)
     else:
         profile = Profile.load(arguments.profile)
         workload = replace(workload, document_length=arguments.max_length or profile.tokens or 1)
+    if plugin.recompute == "selective" and not profile.has_selective:
+        raise FlashPipeError(
+            f"--recompute is selective, but no layer in {arguments.profile} has `selective_saved_bytes`. Add that key, "
+            "or choose another mode."
+        )
     for flag in ("max_length", "batch_size", "optimizer_states"):
         if profile.tokens is None and getattr(arguments, flag) is not None:
             raise FlashPipeError(
@@ -80,6 +86,10 @@ def build_job(arguments: Namespace, config: PreTrainedConfig | None) -> Job:
     nodes = (arguments.workers_per_node or workers, find_link(arguments.node_link or "ethernet-100g"))
     cluster = Cluster.uniform(profile, workers, memory, link, nodes)
     return job_for(plugin, cluster, workload if profile.tokens else None)
+
+
+def _layer_kernels(arguments: Namespace) -> str:
+    return arguments.layer_kernels or "liger"  # as recipes take on a GPU
 
 
 def _plugin(arguments: Namespace) -> FlashPipePlugin:

@@ -30,7 +30,8 @@ class FlashPipePlugin:
         vertical_sync: with "pipedream", gives a batch the same weight version on every stage.
         partition: "profile", "even", a list of layers per stage, or the path of a plan file.
         replicas: a number for each stage, or "auto". By default they are equal.
-        recompute: "none", "layer", or "stage" to keep only the stage's input. "auto" is the fewest layers that fit.
+        recompute: "none"; "selective" to keep the results of matrix products and attention; "layer" or "stage" to keep
+            only each one's input. "auto" is the least that fits: selective layers first, then whole ones.
         num_chunks: per rank, with "interleaved". By default 2.
         trace_steps: the steps, from 1, that the Trainer traces into its output folder.
         timeout_seconds: how long a rank may give no sign of life before the run ends. A slow step doesn't count.

@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.errors import FlashPipeError, refuse_unknown_keys
+from hf_flashpipe.models.liger import liger_can_run
 from hf_flashpipe.training.lora import LoraSettings
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.yaml_files import as_mapping, parse_yaml, read_mapping
@@ -71,6 +72,8 @@ class Recipe:
             "dataloader_pin_memory": torch.cuda.is_available(),
             "use_cache": True,  # the Trainer writes this into the saved config
         }
+        if not self.training.get("use_cpu", defaults["use_cpu"]):
+            defaults["use_liger_kernel"] = liger_can_run(torch.device("cuda"))
         try:
             return TrainingArguments(**{**defaults, **self.training})
         except (ValueError, TypeError) as error:

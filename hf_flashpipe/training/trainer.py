@@ -15,7 +15,6 @@ from transformers import Trainer, TrainingArguments
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.batches import NO_LABEL, count_labels
-from hf_flashpipe.models.liger import use_liger
 from hf_flashpipe.models.transformers_private import use_one_gpu_per_process
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.runtime.ranks import failing_together
@@ -64,9 +63,7 @@ class FlashPipeTrainer(SavesStages, StageTrainer):
         cutter = Cutter.for_trainer(self.flashpipe, args, workload)
         staged = model if isinstance(model, nn.Module) else cutter.load(model).model
         pipeline = cutter.prepare(staged)  # before the Trainer moves it to the device, where the whole would not fit
-        if args.use_liger_kernel:
-            use_liger(pipeline.model, args.liger_kernel_config or {})
-            args.use_liger_kernel = False  # the Trainer would apply it again, as to a whole model
+        args.use_liger_kernel = False  # the Trainer would apply it again, as to a whole model
         super().__init__(staged, args, *positional, **keywords)
         self._flushes, self._termination = pipeline.runner.schedule.flushes, StopOnSigterm(pipeline.runner.lag)
         self.add_callback(self._termination)

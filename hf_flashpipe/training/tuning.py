@@ -1,16 +1,18 @@
-"""Settles, batch by batch, what a plan leaves to the data: the micro-batches, and the layers to recompute."""
+"""Settles, batch by batch, what a plan leaves to the data: the micro-batches, and what is kept or recomputed."""
 
 import functools
 import math
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from hf_flashpipe.models.liger import liger_options
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.planner.advice import format_bytes
+from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES, Cluster, Link
 from hf_flashpipe.planner.job import Job, Option
@@ -28,6 +30,14 @@ from hf_flashpipe.training.planning import layer_counts
 _Sizes = tuple[tuple[str, int, int], ...]  # of each module on this rank: its name, its bytes and its trainable bytes
 
 
+class MemoryUse(NamedTuple):
+    """How this rank runs a batch."""
+
+    recomputed: list[Recomputation]  # by stage, although only this rank's are sure to be right
+    keeps_casts: bool = False
+    peak_bytes: int | None = None  # predicted
+
+
 class Tuner:
     """Follows the plan as it stands."""
 
@@ -38,11 +48,14 @@ class Tuner:
         """For the batches of all pipelines together. Every rank gets the same answer."""
         return self.arrangement.count_microbatches(documents, tokens, on_cpu=self.device.type == "cpu")
 
-    def recomputed_layers(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> list[int]:
-        """By stage, although only this rank's are sure to be right."""
+    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+        stages = self.plan.stages
+        peak_bytes = stages[self.arrangement.layout.stages_of(own_rank())[0]].peak_bytes
         if mode == "auto":
-            return [stage.recomputed_layers or 0 for stage in self.plan.stages]
-        return [len(stage.modules) * (mode == "layer") for stage in self.plan.stages]
+            recomputed = [Recomputation(stage.recomputed_layers or 0, stage.selective_layers) for stage in stages]
+        else:
+            recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
+        return MemoryUse(recomputed, peak_bytes=peak_bytes)
 
     def save(self, folder: Path) -> None:
         self.plan.save(folder / "plan.json")
@@ -80,8 +93,8 @@ class LanguageModelTuner(Tuner):
         longer = round(math.log2(tokens / documents / planned.document_length))
         return min(documents, self._cached_microbatches(more, longer) * self.plan.batches)
 
-    def recomputed_layers(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> list[int]:
-        planned = super().recomputed_layers(batch, mode, autocast_dtype)
+    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+        planned = super().memory_use(batch, mode, autocast_dtype)
         if not torch.is_grad_enabled():
             return planned
         tokens = max(microbatch.input_ids.numel() for microbatch in batch.microbatches)
@@ -90,7 +103,9 @@ class LanguageModelTuner(Tuner):
         settings = mode, autocast_dtype, self._sizes(), accumulates
         needed = self._cached_recomputation(len(batch.microbatches), -(-tokens // step) * step, *settings)
         # A plan file's counts are the user's word. Those of our own plan were for the longest document.
-        return needed if self._measured else list(map(max, needed, planned))
+        if self._measured:
+            return needed
+        return needed._replace(recomputed=list(map(max, needed.recomputed, planned.recomputed)))
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -111,7 +126,7 @@ class LanguageModelTuner(Tuner):
 
     def _recomputation(
         self, microbatches: int, tokens: int, mode: str, autocast: torch.dtype | None, sizes: _Sizes, accumulates: bool
-    ) -> list[int]:
+    ) -> MemoryUse:
         layout = self.arrangement.layout
         states = max(self.plan.workload.optimizer_states if self.plan.workload else 2, 3 * accumulates)
         workload = Workload(microbatches, tokens, optimizer_states=states)
@@ -121,7 +136,8 @@ class LanguageModelTuner(Tuner):
         prediction = Predictor(self._job(cluster, workload), option).predict(layout.replicas, spans(self._counts))
 
         position = layout.positions[layout.stages_of(own_rank())[0]]
-        if (excess := prediction.fits[position].excess) > 0 and not self._has_warned:
+        fit = prediction.fits[position]
+        if (excess := fit.excess) > 0 and not self._has_warned:
             self._has_warned = True
             fix = (
                 "shorter documents, or more micro-batches or stages"
@@ -133,7 +149,7 @@ class LanguageModelTuner(Tuner):
                 f"over its memory. If it runs out, use {fix}.",
                 stacklevel=1,
             )
-        return prediction.recomputed
+        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total)
 
     def _job(self, cluster: Cluster, workload: Workload) -> Job:
         layout = self.arrangement.layout
@@ -161,6 +177,7 @@ class LanguageModelTuner(Tuner):
             (autocast or stored).itemsize,
             max(ranks, default=None),
             triton_loss=self.device.type == "cuda",
+            layer_kernels="stock" if liger_options(self._model) is None else "liger",
         )
         estimate = estimate_profile(shape_of(self._model.config), method, DEVICES["a100-80gb"], Workload(1, tokens))
         actual = {name: (size, trainable) for name, size, trainable in sizes}

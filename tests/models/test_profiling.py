@@ -73,7 +73,7 @@ def test_the_estimate_has_the_sizes_that_are_measured(family, dtype, autocast, r
     for ours, real in zip(estimate.parts(), measured.parts(), strict=True):
         assert (ours.name, ours.parameter_bytes, ours.trained) == (real.name, real.parameter_bytes, real.trained)
         assert ours.output_bytes == real.output_bytes
-    for name in ("saved_bytes", "put_off_bytes"):
+    for name in ("saved_bytes", "selectively_saved", "put_off_bytes", "cast_bytes"):
         assert getattr(estimate.layers[0], name) == pytest.approx(getattr(measured.layers[0], name), rel=0.05), name
     assert estimate.head[1].working_bytes == pytest.approx(measured.head[1].working_bytes, rel=0.05)
     assert max(profile.embedding[0].working_bytes for profile in (estimate, measured)) <= 3 * 128 * 64 * 4  # no table
@@ -95,5 +95,6 @@ def test_the_description_changes_with_all_that_the_profile_depends_on():
         describe(workload=Workload(4, 33, 0.5)),
         describe(workload=Workload(4, 32, 0.9)),
         describe(autocast_dtype=torch.bfloat16),
+        describe(compiling={}),
     ]
     assert describe() == describe(tiny_model(seed=1)) and len({describe(), *others}) == 1 + len(others)

@@ -55,7 +55,7 @@ def test_the_search_equals_brute_force_with_replicas_memory_limits_nodes_and_une
                 *range(layers)
             ]
             assert prediction.excess <= 0
-            outcomes += ["unequal"] * (len(set(found.replicas)) > 1) + ["recomputes"] * any(prediction.recomputed)
+            outcomes += ["unequal"] * (len(set(found.replicas)) > 1) + ["recomputes"] * any(prediction.levels)
         else:
             outcomes.append("no fit")
     assert all(outcomes.count(outcome) > 20 for outcome in ("unequal", "recomputes", "no fit"))

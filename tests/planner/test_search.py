@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from hf_flashpipe.planner.advice import explain_misfit
+from hf_flashpipe.planner.costs import CostTable
 from hf_flashpipe.planner.hardware import USABLE_SHARE, Link
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.planner.search import search
@@ -36,8 +37,9 @@ def test_no_other_cut_is_simulated_to_be_faster(schedule):
 
 def test_only_as_many_layers_are_recomputed_as_must_be_and_later_stages_need_fewer():
     prediction = search(job_on(4, transformer(24), memory=480, partition="even"))
-    assert prediction.excess <= 0 and prediction.recomputed == sorted(prediction.recomputed, reverse=True)
-    assert prediction.recomputed[0] > prediction.recomputed[2] > prediction.recomputed[3] == 0
+    recomputed = [stage.layers for stage in prediction.recomputed]
+    assert prediction.excess <= 0 and recomputed == sorted(recomputed, reverse=True)
+    assert recomputed[0] > recomputed[2] > recomputed[3] == 0
     for stage, fit in enumerate(prediction.fits[:3]):
         freed_by_one = (4 - stage) * 19 * MB
         assert fit.memory.total <= USABLE_SHARE * 480 * MB < fit.memory.total + freed_by_one
@@ -156,3 +158,42 @@ def test_when_nothing_fits_each_change_that_is_offered_is_the_smallest_that_woul
         ("memory", float(size) * 2**20 / MB, 0.99 * float(size) * 2**20 / MB),
     ):
         assert search(job(**{name: enough})).excess <= 0 < search(job(**{name: too_little})).excess
+
+
+def selective_transformer(layers):
+    """Selectively, a layer saves 9 MB of its 20, for 1 ms."""
+    profile = transformer(layers)
+    selective = {"selective_saved_bytes": 9 * MB, "selective_ms": 1.0}
+    return replace(profile, layers=tuple(replace(layer, **selective) for layer in profile.layers))
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+def test_no_layer_is_recomputed_whole_until_all_on_its_rank_are_selective(schedule):
+    seen = set()
+    for memory in range(420, 1300, 80):
+        prediction = search(job_on(4, selective_transformer(24), memory=memory, partition="even", schedule=schedule))
+        own = [prediction.recomputed[stage] for stage in prediction.layout.stages_of(0)]
+        whole, selective = map(sum, zip(*own, strict=True))
+        assert prediction.excess <= 0 and (not whole or whole + selective == 6)
+        seen.add((bool(whole), bool(selective)))
+    assert seen >= {(False, False), (False, True), (True, True)}
+
+
+def test_each_level_of_recomputation_costs_what_its_layers_add_up_to():
+    cost = CostTable(*[selective_transformer(12)] * 2)[range(2, 8)]
+    assert len(cost.levels) == 13
+    for level, (whole, selective) in enumerate(cost.levels):
+        kept = [MB] * whole + [9 * MB] * selective + [20 * MB] * (6 - whole - selective)
+        revived = [sum(kept[:layer]) + 20 * MB for layer in range(whole + selective)]
+        assert cost.kept[level] == sum(kept) + MB and cost.backward_start[level] == max([sum(kept) + MB, *revived])
+        assert cost.recompute[level] == pytest.approx(0.01 * whole + 0.001 * selective)
+
+
+def test_casts_are_kept_where_they_fit_and_paid_for_in_time_where_they_do_not():
+    profile = transformer(4)
+    profile = replace(profile, layers=tuple(replace(layer, cast_bytes=5 * MB, cast_ms=2) for layer in profile.layers))
+    roomy = search(job_on(1, profile, memory=1000, recompute="none"))
+    just_short = (roomy.fits[0].memory.total - MB) / USABLE_SHARE / MB
+    tight = search(job_on(1, profile, memory=just_short, recompute="none"))
+    assert tight.excess <= 0 and roomy.fits[0].memory.total - tight.fits[0].memory.total == 4 * 5 * MB
+    assert tight.step_seconds - roomy.step_seconds == pytest.approx(16 * 4 * 0.002)

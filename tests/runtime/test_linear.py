@@ -3,10 +3,10 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from hf_flashpipe.runtime.linear import WeightGradientRouter
 from hf_flashpipe.runtime.recompute import checkpointed
+from tests.observers import Operators, count_flops
 
 INPUT = torch.randn(2, 7, 6, generator=torch.Generator().manual_seed(0))
 
@@ -26,7 +26,7 @@ def gradients(model):
 
 
 def flops(work):
-    with FlopCounterMode(display=False) as counter:
+    with count_flops() as counter:
         work()
     return counter.get_total_flops()
 
@@ -54,9 +54,7 @@ def test_the_two_halves_of_a_split_backward_add_up_to_one_backward(run, models):
     assert routed[0].weight.grad is None
 
     weight_flops = 2 * 14 * (6 * 4 + 2 * 4 * 4)
-    assert flops(lambda: [gradient.compute() for gradient in put_off]) == weight_flops == whole - first_half
-    for gradient in put_off:
-        gradient.accumulate()
+    assert flops(lambda: [gradient.accumulate() for gradient in put_off]) == weight_flops == whole - first_half
     torch.testing.assert_close(gradients(routed), gradients(stock))
 
 
@@ -65,3 +63,15 @@ def test_a_hook_on_a_weight_still_sees_its_gradient(models):
     routed[0].weight.register_hook(torch.zeros_like)
     routed(INPUT).sum().backward()
     assert not routed[0].weight.grad.any()
+
+
+def test_a_float32_gradient_is_summed_with_no_temporary_of_its_size():
+    linear = nn.Linear(64, 48, bias=False)
+    WeightGradientRouter().take_over(linear)
+    with Operators() as seen:
+        for _ in range(2):
+            with torch.autocast("cpu"):
+                output = linear(torch.randn(5, 64))
+            output.sum().backward()
+    made = [name for name, shape in seen.made if shape.numel() == linear.weight.numel()]
+    assert made == ["_to_copy", "zeros_like", "_to_copy"]  # the weight in bf16, and `.grad` itself

@@ -8,7 +8,7 @@ from hf_flashpipe.runtime import profiler
 class ClockedStage:
     """A micro-batch is its number of rows. Only a forward moves the clock: a millisecond a row, times `slowness`."""
 
-    is_last = False
+    is_last, autocast_dtype = False, None
 
     def __init__(self, slowness):
         self.now, self.slowness = 0.0, slowness

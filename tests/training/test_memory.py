@@ -1,31 +1,13 @@
 """Live activations, counted in bytes as tensors are made and freed."""
 
 import itertools
-import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from tests.tiny import ragged_batch
-from tests.training.pipelines import accelerator_for, stage_and_whole
-
-
-class PeakBytes(TorchDispatchMode):
-    """Of floating-point storage made inside. Token ids are left out: those of the whole batch are always held."""
-
-    def __init__(self):
-        super().__init__()
-        self.alive, self.peak = weakref.WeakKeyDictionary(), 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and tensor.ndim:
-                self.alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self.alive.values()))
-        return result
+from tests.observers import Operators, PeakBytes
+from tests.tiny import ragged_batch, tiny_model
+from tests.training.pipelines import accelerator_for, stage_and_whole, with_lora
 
 
 def peak_bytes(microbatches, *, training=True, checkpointing=False, **plugin):
@@ -40,7 +22,7 @@ def peak_bytes(microbatches, *, training=True, checkpointing=False, **plugin):
     return memory.peak
 
 
-@pytest.mark.parametrize("recompute", ["none", "layer", "stage"])
+@pytest.mark.parametrize("recompute", ["none", "selective", "layer", "stage"])
 def test_live_activations_stop_growing_with_the_number_of_micro_batches(recompute, ranks):
     few, many = (ranks(3).run(peak_bytes, count, recompute=recompute) for count in (6, 14))
     assert many == few
@@ -61,6 +43,35 @@ def test_each_kind_of_recomputation_keeps_less_per_micro_batch(ranks):
         few, many = (ranks(2).run(peak_bytes, count, schedule="gpipe", **settings)[0] for count in (3, 5))
         return many - few
 
-    kept = [growth(recompute=recompute) for recompute in ("none", "layer", "stage")]
+    kept = [growth(recompute=recompute) for recompute in ("none", "selective", "layer", "stage")]
     assert all(less < more for more, less in itertools.pairwise(kept))
-    assert growth(recompute="none", checkpointing=True) == kept[1]
+    assert growth(recompute="none", checkpointing=True) == kept[2]
+
+
+def peak_under_autocast(microbatches, lora):
+    model = with_lora(target_modules="all-linear") if lora else tiny_model()
+    stage = accelerator_for(num_microbatches=microbatches).prepare(model)
+    tokens = torch.ones(microbatches, 32, dtype=torch.long)
+    with torch.autocast("cpu"), PeakBytes() as memory:
+        stage(input_ids=tokens, labels=tokens)
+    return memory.peak
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_nor_does_autocast_make_a_step_s_peak_grow(lora, ranks):
+    few, many = (ranks(2).run(peak_under_autocast, count, lora) for count in (4, 12))
+    assert many == few
+
+
+def casts_and_gradient(**plugin):
+    stage = accelerator_for(num_microbatches=3, recompute="none", **plugin).prepare(tiny_model(vocab_size=200))
+    with torch.autocast("cpu"), Operators() as seen:
+        loss = stage(**ragged_batch()).loss
+    loss.backward()
+    return seen.made.count(("_to_copy", stage.lm_head.weight.shape)), stage.model.embed_tokens.weight.grad.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*over its memory")
+def test_a_weight_is_cast_once_a_step_where_memory_allows(ranks):
+    [(roomy, gradient)], [(tight, same)] = (ranks(1).run(casts_and_gradient, device_memory=m) for m in (1e9, 1e5))
+    assert (roomy, tight) == (1, 2 * 3) and gradient == same

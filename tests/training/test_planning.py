@@ -146,7 +146,9 @@ def predicted_and_measured_peak(rows=3, vocabulary=512, **plugin):
     return Pipeline.of(stage).plan.stages[own_rank()].peak_bytes, measured
 
 
-@pytest.mark.parametrize("plugin", [{}, {"recompute": "layer"}, {"schedule": "zero_bubble_v"}])
+@pytest.mark.parametrize(
+    "plugin", [{}, {"recompute": "selective"}, {"recompute": "layer"}, {"schedule": "zero_bubble_v"}]
+)
 def test_predicted_peak_memory_is_within_a_tenth_of_the_real_one(plugin, ranks):
     for predicted, measured in ranks(2).run(predicted_and_measured_peak, **plugin):
         assert predicted == pytest.approx(measured, rel=0.1)
@@ -160,9 +162,9 @@ def test_a_lone_micro_batch_is_not_charged_a_second_embedding_gradient(ranks):
 def recomputed_by_length():
     stage, whole = stage_and_whole(accelerator_for(num_microbatches=4, device_memory=8_000_000), **WIDE)
     [own], counts = Pipeline.of(stage).cut.stages.values(), []
-    for length in (8, 128):
+    for length in (8, 100, 176):
         assert_same_step(stage, whole, ragged_batch([length] * 4, unlabelled=()))
-        counts.append(own.recomputed_layers)
+        counts.append((own.recomputed_layers, own.selective_layers))
         stage.zero_grad(), whole.zero_grad()
     with pytest.warns(UserWarning, match="predicted to be .* over its memory"):
         stage(**ragged_batch([600] * 4))
@@ -170,8 +172,9 @@ def recomputed_by_length():
 
 
 def test_auto_recomputes_what_each_batch_needs_and_warns_if_that_is_not_enough(ranks):
-    (short_first, long_first), (short_last, long_last) = ranks(2).run(recomputed_by_length)
-    assert short_first == short_last == 0 and 4 > long_first > long_last
+    (short, middling, long), (short_last, _, long_last) = ranks(2).run(recomputed_by_length)
+    assert short == short_last == (0, 0) and middling[0] == 0 < middling[1]
+    assert 4 > long[0] > long_last[0] and sum(long) == 4
 
 
 def micro_batches_by_size():

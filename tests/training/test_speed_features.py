@@ -2,21 +2,30 @@
 
 import contextlib
 import os
+import tempfile
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM, TrainingArguments
 from transformers.models.llama import modeling_llama
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
+from hf_flashpipe.models.families import CLASSES
+from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.planner.estimate import Method, estimate_profile
+from hf_flashpipe.planner.hardware import DEVICES
+from hf_flashpipe.planner.profile import Profile, Workload
 from hf_flashpipe.runtime.executor import Executor
+from hf_flashpipe.training.pipeline import Pipeline
 from tests.kernels.reference import interpreted, needs_triton
 from tests.ranks import Ranks
-from tests.tiny import VOCABULARY, assert_same_gradients, ragged_batch
+from tests.tiny import VOCABULARY, assert_same_gradients, ragged_batch, tiny_model
 from tests.training.pipelines import accelerator_for, assert_same_step, stage_and_whole
 from tests.training.wire import recording_calls
 
@@ -80,12 +89,32 @@ def graphs_after_each_step(recompute):
         for lengths in [(23, 5, 17), (40, 19), (3, 4, 7, 29)]:
             assert_same_step(stage, whole, ragged_batch(lengths))
             counts.append(counters["stats"]["unique_graphs"])
-        assert not counters["graph_break"]
+        assert not counters["graph_break"], counters["graph_break"]
     return counts
 
 
-def test_all_layers_share_one_compiled_graph_for_every_length(ranks):
-    assert ranks(2).run(graphs_after_each_step, "layer") == [[1, 1, 1]] * 2
+@pytest.mark.parametrize("recompute", ["selective", "layer"])
+def test_all_layers_share_one_compiled_graph_for_every_length(recompute, ranks):
+    assert ranks(2).run(graphs_after_each_step, recompute) == [[1, 1, 1]] * 2
+
+
+def profiled_layer(**accelerate):
+    torch.compiler.reset()
+    accelerator = accelerator_for(accelerate=accelerate)
+    accelerator.cutter.workload = Workload(2, 64)
+    return saved_layer(accelerator.prepare(tiny_model(num_hidden_layers=2)))
+
+
+def saved_layer(stage):
+    with tempfile.TemporaryDirectory() as folder:
+        Pipeline.of(stage).tuner.save(Path(folder))
+        return Profile.load(Path(folder, "profile.json")).layers[0]
+
+
+def test_the_profile_is_of_the_compiled_layer(ranks):
+    [eager], [compiled] = (ranks(1).run(profiled_layer, dynamo_backend=name) for name in ("no", "aot_eager"))
+    assert compiled.put_off_bytes == 0 < eager.put_off_bytes  # its backward can't be split
+    assert compiled.selectively_saved < compiled.saved != eager.saved
 
 
 @contextlib.contextmanager
@@ -102,6 +131,7 @@ def interpreter_fit_for_liger():
     with (
         mock.patch.object(interpreter, "_implicit_cvt", converted),
         mock.patch("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x)),
+        mock.patch("liger_kernel.ops.geglu.tanh", lambda x: 2 / (1 + tl.exp(-2 * x)) - 1),
     ):
         yield
 
@@ -128,6 +158,52 @@ def test_liger_takes_over_each_stage_s_layers(checkpoints, tmp_path):
         first, last = fresh.run(step_with_liger, checkpoints[False], tmp_path)
     in_a_layer = ("mlp", "input_layernorm", "post_attention_layernorm")
     assert first == dict.fromkeys(in_a_layer, 3) and last == dict.fromkeys(in_a_layer, 2) | {"norm": 1}
+
+
+def selective_step_with_liger(target, family, config, profiled):
+    """It rotates queries and keys in place, over results that a selective checkpoint keeps."""
+
+    def adapted():
+        model = tiny_model(family, num_hidden_layers=1, **config)
+        return get_peft_model(model, LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+
+    whole, batch = adapted(), ragged_batch((4, 3), unlabelled=())
+    whole(**batch).loss.backward()
+    plugin, args = (
+        FlashPipePlugin(partition="even", recompute="selective"),
+        TrainingArguments(target, use_liger_kernel=True),
+    )
+    with (
+        interpreter_fit_for_liger(),
+        mock.patch.multiple("hf_flashpipe.runtime.profiler", _LEAST_REPEATS=1, _MOST_MS=0),
+    ):
+        rows = [{"input_ids": [1] * 4}] if profiled else None
+        stage = FlashPipeTrainer(adapted(), args, train_dataset=rows, flashpipe=plugin).model
+        stage(**batch).loss.backward()
+    assert_same_gradients(stage, whole)
+    if profiled:
+        method = Method(4, 4, lora_rank=2, layer_kernels="liger")
+        estimate = estimate_profile(shape_of(whole.config), method, DEVICES["l40s"], Workload(1, 4)).at(4).layers[0]
+        return estimate.saved, saved_layer(stage).saved
+
+
+@needs_triton
+@interpreted
+@pytest.mark.parametrize(
+    ("family", "config", "profiled"),
+    [
+        ("llama", {"hidden_size": 64, "intermediate_size": 224, "head_dim": 16}, True),
+        ("llama", {"hidden_act": "relu"}, False),
+        *(pytest.param(family, {}, False, marks=pytest.mark.exhaustive) for family in CLASSES),
+        pytest.param("phi3", {"partial_rotary_factor": 0.5}, False, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_liger_is_exact_under_selective_recomputation_and_is_what_gets_profiled(family, config, profiled, tmp_path):
+    with Ranks(1) as fresh:
+        [saved] = fresh.run(selective_step_with_liger, tmp_path, family, config, profiled)
+    if profiled:
+        assert saved[0] == pytest.approx(saved[1], rel=0.05)
 
 
 @needs_triton

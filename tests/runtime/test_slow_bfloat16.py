@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from hf_flashpipe.models import slow_bfloat16
+from hf_flashpipe.runtime import slow_bfloat16
 
 
 @pytest.fixture
