@@ -105,8 +105,11 @@ def masked_attention(
     # Triton's interpreter gets bfloat16 arithmetic silently wrong.
     widen = backend == "triton" and dtype == torch.bfloat16 and triton_is_interpreted()
     inputs = [tensor.to(dtype).float() if widen else tensor.to(dtype) for tensor in (query, key, value)]
+    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+    if scale <= 0:  # the kernels apply it after they have masked the scores and taken their maximum
+        inputs[0], scale = (-inputs[0], -scale) if scale else (inputs[0] * 0, 1.0)
     scoring = Scoring(
-        scale=query.shape[3] ** -0.5 if scale is None else float(scale),
+        scale=scale,
         softcap=None if softcap is None else float(softcap),
         dropout_p=float(dropout_p),
         seed=torch.randint(2**62, (), device=query.device) if dropout_p else None,

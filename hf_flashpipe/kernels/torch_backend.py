@@ -87,7 +87,7 @@ def _widen(tensor: Tensor) -> Tensor:
 
 
 def _choose_method(query: Tensor, scoring: Scoring) -> "_Fused | _Spelled":
-    if query.is_cpu and scoring.softcap is None and scoring.seed is None and scoring.scale > 0:
+    if query.is_cpu and scoring.softcap is None and scoring.seed is None:
         return _Fused(scoring.scale)
     return _Spelled(scoring, query.device)
 

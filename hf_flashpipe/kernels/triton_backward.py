@@ -45,10 +45,10 @@ def _add_query_gradient(
     key = load_inner(keys, first, wanted, INNER, DIM, query.shape[1])
     value = load_inner(values, first, wanted, INNER, DIM, query.shape[1])
 
-    scores, slope = score(query, key, scale, softcap)
+    scores, factor, slope = score(query, key, scale, softcap)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    weights = tl.exp2(scores - log_sum_exp[:, None])
+    weights = tl.exp2(scores * factor - log_sum_exp[:, None])
     weight_grad = multiply(output_grad, tl.trans(value))
     if seed is not None:
         key_positions = first + tl.arange(0, INNER)
@@ -152,7 +152,7 @@ def _add_key_value_gradient(
     output_grad = load_inner(output_grads, first, wanted, INNER, DIM, key.shape[1])
     query_positions = first + tl.arange(0, INNER)
 
-    scores, slope = score(key, query, scale, softcap)
+    scores, factor, slope = score(key, query, scale, softcap)
     if visible is None:
         log_sum_exp = tl.load(log_sum_exps + query_positions)
         delta = tl.load(deltas + query_positions)
@@ -160,7 +160,7 @@ def _add_key_value_gradient(
         log_sum_exp = tl.load(log_sum_exps + query_positions, mask=wanted, other=0.0)
         delta = tl.load(deltas + query_positions, mask=wanted, other=0.0)
         scores = tl.where(visible, scores, float("-inf"))
-    weights = tl.exp2(scores - log_sum_exp[None, :])
+    weights = tl.exp2(scores * factor - log_sum_exp[None, :])
 
     kept = 1.0
     if seed is not None:

@@ -161,14 +161,15 @@ def multiply(left: tl.tensor, right: tl.tensor, accumulator: "tl.tensor | None" 
 
 @triton.jit
 def score(outer: tl.tensor, inner: tl.tensor, scale: float, softcap: "float | None") -> tl.tuple:
-    """Scores in base 2, for `exp2`, and the slope of the soft cap at each."""
-    products = multiply(outer, tl.trans(inner))
-    if softcap is None:
-        scores, slope = products * (scale * LOG2_E), 1.0
-    else:
-        tanh = 1.0 - 2.0 / (tl.exp2(products * (2.0 * LOG2_E * scale / softcap)) + 1.0)
-        scores, slope = tanh * (softcap * LOG2_E), 1.0 - tanh * tanh
-    return scores, slope
+    """Scores, the positive factor that takes them to base 2, and the slope of the soft cap at each.
+
+    Masks and maxima come before the factor, so that it costs nothing: it joins the exponent's multiply-add.
+    """
+    scores, factor, slope = multiply(outer, tl.trans(inner)), scale * LOG2_E, 1.0
+    if softcap is not None:
+        scores = 1.0 - 2.0 / (tl.exp2(scores * (2.0 * factor / softcap)) + 1.0)  # tanh
+        factor, slope = softcap * LOG2_E, 1.0 - scores * scores
+    return scores, factor, slope
 
 
 @triton.jit

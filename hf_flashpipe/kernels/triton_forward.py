@@ -42,14 +42,14 @@ def _fold_keys(
     keys, values = walked
 
     key = load_inner(keys, first, wanted, INNER, DIM, query.shape[1])
-    scores, _ = score(query, key, scale, softcap)
+    scores, factor, _ = score(query, key, scale, softcap)
     if visible is not None:
         scores = tl.where(visible, scores, float("-inf"))
-    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * factor)
     shift = new_max
     if visible is not None:
         shift = tl.where(new_max == float("-inf"), 0.0, new_max)  # no key seen yet: avoid -inf - -inf
-    weights = tl.exp2(scores - shift[:, None])
+    weights = tl.exp2(scores * factor - shift[:, None])
     decay = tl.exp2(row_max - shift)
     row_sum = row_sum * decay + tl.sum(weights, 1)
 
