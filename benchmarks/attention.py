@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.attention_cases import CONTENDERS, KINDS, Attention, Case
-from benchmarks.measure import DEVICE, median_seconds, peak_bytes, print_row
+from benchmarks.attention_contenders import CONTENDERS, Attention
+from benchmarks.measure import peak_bytes, print_row
 from hf_flashpipe.doctor import describe_environment
 from hf_flashpipe.kernels.reference import output_and_gradients
+from hf_flashpipe.kernels.tiles import write_table
+from hf_flashpipe.kernels.tuning.cases import KINDS, Case
+from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
 
 _HEADER = ("case", "tokens", "pass", "contender", "ms", "TFLOP/s", "peak MiB", "its time / ours")
 _WIDTHS = (6, 6, 16, 10, 9, 8, 8, 15)
@@ -88,9 +91,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print(", ".join(f"{name} {value}" for name, value in describe_environment().items()))
     if arguments.sweep:
-        from benchmarks.tile_sweep import sweep_tiles  # needs triton
+        from hf_flashpipe.kernels.tuning.tile_sweep import sweep_tiles  # needs triton
 
-        sweep_tiles(cases, arguments.sweep, arguments.rounds)
+        write_table(sweep_tiles(cases, arguments.rounds), arguments.sweep)
+        print(f"Wrote {arguments.sweep}. Use it with FLASHPIPE_TILES={arguments.sweep}.")
         return
     print_row(_HEADER, _WIDTHS)
     print_row(["-" * width for width in _WIDTHS], _WIDTHS)

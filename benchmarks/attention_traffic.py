@@ -9,9 +9,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.attention_cases import Case
 from hf_flashpipe.kernels.scoring import Scoring
 from hf_flashpipe.kernels.tiles import choose_tiles
+from hf_flashpipe.kernels.tuning.cases import Case
 
 
 def count_bytes(case: Case, architecture: str) -> int:
@@ -37,7 +37,7 @@ def count_bytes(case: Case, architecture: str) -> int:
         create_masked_store=counting(InterpreterBuilder.create_masked_store, 1),
     ):
         tiles = choose_tiles(architecture, case.dim, case.dtype)
-        triton_backend.forward(query, key, value, case.mask(), Scoring(case.dim**-0.5), tiles)
+        triton_backend.forward(query, key, value, case.mask(), Scoring(case.dim**-0.5), tiles._asdict())
     return sum(moved)
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.measure import DEVICE, median_seconds, peak_bytes, print_row
+from benchmarks.measure import peak_bytes, print_row
+from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
 from hf_flashpipe.models.attention import NAME
 
 _LLAMA_3_8B = {

@@ -69,7 +69,22 @@ def _doctor(argv: Sequence[str]) -> int:
     return run_doctor()
 
 
-_COMMANDS = {"train": _train, "preview": _preview, "plan": _plan, "doctor": _doctor}
+def _tune(argv: Sequence[str]) -> int:
+    description = "Find this card's fastest attention tiles, and where cuDNN beats them. Later runs use the result."
+    parser = argparse.ArgumentParser(prog="flashpipe tune", description=description)
+    parser.add_argument("--head_dim", type=int, nargs="+", default=[128, 64], help="128 and 64 by default")
+    parser.add_argument("--tokens", type=int, nargs="+", help="the lengths to time; 2048 and 8192 by default")
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each candidate; the median counts")
+    arguments = parser.parse_args(argv)
+    if min(*arguments.head_dim, *(arguments.tokens or ()), arguments.rounds) < 1:
+        parser.error("--head_dim, --tokens and --rounds must be at least 1")
+
+    from hf_flashpipe.tune import run_tune
+
+    return run_tune(arguments.head_dim, arguments.tokens, arguments.rounds)
+
+
+_COMMANDS = {"train": _train, "preview": _preview, "plan": _plan, "tune": _tune, "doctor": _doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "command",
         choices=_COMMANDS,
-        help="train from a recipe or run the demo; preview its data; plan a run; check this machine",
+        help="train from a recipe or run the demo; preview its data; plan a run; tune or check this machine",
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see flashpipe COMMAND --help")
     arguments = parser.parse_args(argv)

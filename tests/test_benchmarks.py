@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from benchmarks import attention, finetune, schedules, training_step
-from benchmarks.attention_cases import KINDS, Case
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.tiles import active_table, read_table
+from hf_flashpipe.kernels.tuning.cases import KINDS, Case
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 from tests.kernels.reference import interpreted, needs_triton
 
@@ -35,9 +35,9 @@ def test_the_attention_benchmark_gives_a_ratio_for_each_case_and_pass(tmp_path):
 @interpreted
 def test_a_sweep_writes_the_tiles_that_it_timed_fastest(tmp_path, monkeypatch):
     def fewer_warps_win(works, rounds):
-        return {"": sum(tile.warps for tile in works[""].args[-1])}
+        return {"": sum(tile.warps for tile in works[""].args[-1].values())}
 
-    monkeypatch.setattr("benchmarks.tile_sweep.median_seconds", fewer_warps_win)
+    monkeypatch.setattr("hf_flashpipe.kernels.tuning.tile_sweep.median_seconds", fewer_warps_win)
     attention.main([*TOY, "--cases", "dense", "decode", "--dim", "16", "--sweep", str(tmp_path / "tiles.json")])
     expected = tuple(tile._replace(warps=4) for tile in active_table()["sm_90"][64])
     assert read_table(tmp_path / "tiles.json") == {"sm_90": {64: expected}}

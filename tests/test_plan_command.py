@@ -41,13 +41,13 @@ def test_llama_3_8b_is_counted_whole_and_fits_eight_cards(plan):
         "lm_head",
     ]
     assert sum(stage["memory"]["weights"] for stage in stages) == 4 * 8_030_261_248
-    assert all(0 < stage["peak_bytes"] <= USABLE_SHARE * 40 * GIB and stage["seconds"] > 0 for stage in stages)
+    assert all(0 < stage["peak_bytes"] <= USABLE_SHARE * 39.5 * GIB and stage["seconds"] > 0 for stage in stages)
 
 
 def test_the_report_is_labelled_an_estimate_and_compares_the_plan(plan):
     status, report = plan(f"{EIGHT} --plot plan.png")
     assert status == 0 and Path("plan.png").read_bytes().startswith(b"\x89PNG")
-    for expected in ("An estimate", "of 40.0 GiB", "even split into 8, every layer checkpointed", "DDP", "FSDP"):
+    for expected in ("An estimate", "of 39.5 GiB", "even split into 8, every layer checkpointed", "DDP", "FSDP"):
         assert expected in report
 
 

@@ -20,6 +20,7 @@ HARDWARE = {
 def test_the_planner_confirms_that_each_llama_recipe_fits_its_cards(path):
     cards, flags = HARDWARE[path.name]
     plan = planned_card.plan_recipe(Recipe.from_file(path), flags.split())
+    assert Recipe.from_file(path).training["optim"] == "adamw_torch_fused"
     assert sum(stage.replicas for stage in plan.stages) == cards
     assert all(0 < stage.peak_bytes <= stage.device_bytes for stage in plan.stages)
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from benchmarks.measure import DEVICE, median_seconds, print_row
+from benchmarks.measure import print_row
 from benchmarks.race.entries import Entry
 from benchmarks.race.job import Job, Result, count_labels, count_tokens
+from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
 from hf_flashpipe.models.empty import build_empty_model
 
 _WIDTHS = (10, 48, 8, 11, 9, 6, 8, 10, 7)

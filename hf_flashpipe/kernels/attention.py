@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import ops
-from hf_flashpipe.kernels.backends import choose_backend, triton_is_interpreted
+from hf_flashpipe.kernels.backends import choose_backend, suits_cudnn, triton_is_interpreted, where_cudnn_wins
 from hf_flashpipe.kernels.mask import Mask, build_mask
 from hf_flashpipe.kernels.scoring import Scoring
 from hf_flashpipe.kernels.torch_private import assert_on_device
@@ -70,6 +70,7 @@ def flash_attention(
         documents=documents,
         real_keys=real_keys,
         real_queries=real_queries,
+        causal_length=keys if causal and window is None and documents is None and queries == keys else None,
     )
     return masked_attention(query, key, value, mask, scale=scale, softcap=softcap, dropout_p=dropout_p, backend=backend)
 
@@ -101,7 +102,10 @@ def masked_attention(
         raise FlashPipeError(f"softcap is {softcap}. It must be positive, or None for no cap.")
 
     dtype = _result_dtype(query, key, value)
-    backend = choose_backend(backend, query.device, dtype, int(query.shape[3]))
+    problem = backend, query.device, dtype, int(query.shape[3])
+    backend = choose_backend(*problem)
+    if backend == "triton" and softcap is None and not dropout_p and (wins := where_cudnn_wins(*problem)):
+        backend = "cudnn" if suits_cudnn(mask.causal_length, wins) else backend
     # Triton's interpreter gets bfloat16 arithmetic silently wrong.
     widen = backend == "triton" and dtype == torch.bfloat16 and triton_is_interpreted()
     inputs = [tensor.to(dtype).float() if widen else tensor.to(dtype) for tensor in (query, key, value)]
@@ -114,9 +118,22 @@ def masked_attention(
         dropout_p=float(dropout_p),
         seed=torch.randint(2**62, (), device=query.device) if dropout_p else None,
     )
-    arguments = (*inputs, *mask, *scoring, backend)
+    return attend(*inputs, mask=mask, scoring=scoring, backend=backend, keep=keep).to(dtype)
+
+
+def attend(*inputs: Tensor, mask: Mask, scoring: Scoring, backend: str, keep: ops.Keep | None = None) -> Tensor:
+    """On a query, key and value that are known to suit `backend`."""
+    batch = len(inputs[0])
+    if backend == "cudnn":  # which takes a document for each row
+        inputs = tuple(_in_rows(tensor, -1, mask.causal_length) for tensor in inputs)
+    arguments = (*inputs, *mask.tensors, *scoring, backend)
     output, _ = ops.attention(*arguments) if keep is None else ops.KeptAttention.apply(keep, *arguments)
-    return output.to(dtype)
+    return _in_rows(output, batch, -1) if backend == "cudnn" else output
+
+
+def _in_rows(heads: Tensor, rows: int, tokens: int | None) -> Tensor:
+    assert tokens is not None
+    return heads.transpose(1, 2).reshape(rows, tokens, heads.shape[1], heads.shape[3]).transpose(1, 2)
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:

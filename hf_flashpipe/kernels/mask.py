@@ -26,12 +26,17 @@ class Mask(NamedTuple):
     queries_of_key: Tensor  # (batch, 2, keys): start, end
     hidden_keys_before: Tensor | None  # (batch, keys + 1): a running count, so any span is checked in O(1)
     hidden_queries_before: Tensor | None  # (batch, queries + 1)
+    causal_length: int | None = None  # where the host knows that all of it is causal documents of this one length
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        return self.keys_of_query, self.queries_of_key, self.hidden_keys_before, self.hidden_queries_before
 
     def to(self, device: torch.device) -> "Mask":
         """A model may be spread over devices, with one mask for all its layers."""
         if self.keys_of_query.device == device:
             return self
-        return Mask._make(None if part is None else part.to(device) for part in self)
+        return Mask._make(part.to(device) if isinstance(part, Tensor) else part for part in self)
 
 
 def build_mask(
@@ -43,6 +48,7 @@ def build_mask(
     documents: Tensor | None = None,
     real_keys: Tensor | None = None,
     real_queries: Tensor | None = None,
+    causal_length: int | None = None,
 ) -> Mask:
     """Describe who sees whom.
 
@@ -54,6 +60,7 @@ def build_mask(
         documents: (batch, keys), never descending, padding included.
         real_keys: (batch, keys), false for keys that no query sees.
         real_queries: (batch, queries), false for queries that see no key.
+        causal_length: the caller's word for the field of that name.
     """
     start = torch.zeros_like(query_positions)
     end = query_positions + 1 if causal else torch.full_like(query_positions, keys)
@@ -76,7 +83,7 @@ def build_mask(
     queries_of_key, hidden_queries_before = _hide(
         first_query, end_query, real_owners=real_keys, real_members=real_queries
     )
-    return Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before)
+    return Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before, causal_length)
 
 
 def _hide(

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,24 +43,38 @@ def architecture_of(backend: str, arch: int | str) -> str:
     return "sm_80" if arch == 80 else {8: "sm_86", 9: "sm_90", 10: "sm_100"}.get(int(arch) // 10, "sm_120")
 
 
-def choose_tiles(architecture: str, head_dim: int, dtype: torch.dtype) -> Tiles:
+def choose_tiles(architecture: str, head_dim: int, dtype: torch.dtype, tuned: Table | None = None) -> Tiles:
+    """From FLASHPIPE_TILES, else `tuned`, else the built-in table."""
     if dtype == torch.float32:
         # Exact float32 products can't use the matrix units, and large tiles of them take minutes to compile.
         tile = Tile(32, 32, 8, 1) if head_dim <= 128 else Tile(16, 16, 4, 1)
         return Tiles(tile, tile._replace(outer=16, warps=4), tile, tile)
-    by_size = active_table()[architecture]
+    by_size = {size: tiles for table in _tables(tuned or {}) for size, tiles in table.get(architecture, {}).items()}
     return by_size[min(size for size in by_size if size >= head_dim)]
+
+
+def smaller_tiles(tile: Tile) -> Iterator[Tile]:
+    """Each needs less of the card than the last. A third stage goes first, as it buys the least."""
+    for setting, least in (("stages", 2), ("inner", 32), ("outer", 64), ("stages", 1), ("inner", 16), ("outer", 16)):
+        while (value := getattr(tile, setting)) > least:
+            tile = Tile(**tile._asdict() | {setting: value - 1 if setting == "stages" else value // 2})
+            yield tile
 
 
 def active_table() -> Table:
     """The built-in table, overlaid with the file that FLASHPIPE_TILES names."""
-    return _overlaid_table(os.environ.get("FLASHPIPE_TILES"))
+    built_in, _, own = _tables({})
+    return {name: {**by_size, **own.get(name, {})} for name, by_size in built_in.items()}
+
+
+def _tables(tuned: Table) -> tuple[Table, Table, Table]:
+    path = os.environ.get("FLASHPIPE_TILES")
+    return _cached_table(BUILT_IN_TABLE), tuned, _cached_table(path) if path else {}
 
 
 @functools.cache
-def _overlaid_table(path: str | None) -> Table:
-    own = read_table(Path(path)) if path else {}
-    return {name: {**by_size, **own.get(name, {})} for name, by_size in read_table(BUILT_IN_TABLE).items()}
+def _cached_table(path: Path | str) -> Table:
+    return read_table(Path(path))
 
 
 def read_table(path: Path) -> Table:
@@ -73,8 +88,8 @@ def read_table(path: Path) -> Table:
             table.setdefault(entry["architecture"], {})[entry["head_dim"]] = tiles
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FlashPipeError(
-            f"Can't read the tile table {path}: {error!r}. Unset FLASHPIPE_TILES, or write the table again with "
-            "the attention benchmark's --sweep."
+            f"Can't read the tile table {path}: {error!r}. Unset FLASHPIPE_TILES, or copy the tiles.json that "
+            "`flashpipe tune` writes."
         ) from error
     return table
 

@@ -6,5 +6,9 @@ import torch
 fused_cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 fused_cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
+# And these two where it chooses cuDNN.
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+
 # Fails on the device, so the host need not wait for the value.
 assert_on_device = torch._assert_async

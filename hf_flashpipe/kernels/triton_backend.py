@@ -2,17 +2,22 @@
 
 import contextlib
 import functools
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.kernels.layout import empty_heads, empty_per_query
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.scoring import Scoring
-from hf_flashpipe.kernels.tiles import Tile, Tiles, architecture_of, choose_tiles
+from hf_flashpipe.kernels.tiles import Tile, Tiles, architecture_of, choose_tiles, smaller_tiles
 from hf_flashpipe.kernels.triton_backward import key_value_gradient_kernel, query_gradient_kernel
 from hf_flashpipe.kernels.triton_forward import forward_kernel, merge_kernel
 
@@ -21,6 +26,7 @@ INTERPRETED = not isinstance(forward_kernel, triton.JITFunction)
 _MAX_TOKEN_STRIDE = 2**31 // 256  # offsets inside a tile are int32
 _MAX_DECODED_QUERIES = 16
 _MIN_KEYS_PER_SHARE, _MAX_SHARES = 256, 64
+_UNFORCED: Mapping[str, Tile] = {}
 
 
 class Card(NamedTuple):
@@ -40,19 +46,23 @@ def describe_card(device: torch.device) -> Card:
 
 
 def forward(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring, tiles: Tiles | None = None
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED
 ) -> tuple[Tensor, Tensor]:
-    """The output, and each query's log-sum-exp in base 2. `tiles` overrides the table."""
-    tiles = tiles or _tiles_for(query)
+    """The output, and each query's log-sum-exp in base 2. `forced` gives kernels a tile in place of the table's."""
     query, key, value = map(_addressable, (query, key, value))
     output, log_sum_exp = empty_heads(query), empty_per_query(query)
+
+    def launch(tile: Tile) -> None:
+        rest = [log_sum_exp, mask.keys_of_query, mask.hidden_keys_before, *_describe(tile, key, value)]
+        _launch(forward_kernel, tile, query, [query, key, value, output], rest, scoring)
+
     with _on_device_of(query):
         # Dropout is drawn by head and position, which decoding renumbers.
         if query.shape[2] <= _MAX_DECODED_QUERIES and scoring.seed is None:
-            _decode(query, key, value, output, log_sum_exp, mask, scoring, tiles.decode)
+            decode = functools.partial(_decode, query, key, value, output, log_sum_exp, mask, scoring)
+            _fit_and_launch("decode", decode, query, scoring, forced)
         else:
-            rest = [log_sum_exp, mask.keys_of_query, mask.hidden_keys_before, *_describe(tiles.forward, key, value)]
-            _launch(forward_kernel, tiles.forward, query, [query, key, value, output], rest, scoring)
+            _fit_and_launch("forward", launch, query, scoring, forced)
     return output, log_sum_exp
 
 
@@ -65,21 +75,48 @@ def backward(
     log_sum_exp: Tensor,
     mask: Mask,
     scoring: Scoring,
-    tiles: Tiles | None = None,
+    forced: Mapping[str, Tile] = _UNFORCED,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tiles = tiles or _tiles_for(query)
     output_grad, query, key, value, output = map(_addressable, (output_grad, query, key, value, output))
     query_grad, key_grad, value_grad = empty_heads(query), empty_heads(key), empty_heads(value)
     per_query = [log_sum_exp, empty_per_query(query)]
-    with _on_device_of(query):
-        tile, heads = tiles.query_gradient, [query, key, value, output, output_grad, query_grad]
+
+    def launch_for_queries(tile: Tile) -> None:
+        heads = [query, key, value, output, output_grad, query_grad]
         rest = [*per_query, mask.keys_of_query, mask.hidden_keys_before, *_describe(tile, key, value)]
         _launch(query_gradient_kernel, tile, query, heads, rest, scoring)
 
-        tile, heads = tiles.key_value_gradient, [query, key, value, output_grad, key_grad, value_grad]
+    def launch_for_keys(tile: Tile) -> None:
+        heads = [query, key, value, output_grad, key_grad, value_grad]
         rest = [*per_query, mask.queries_of_key, mask.hidden_queries_before, *_describe(tile, query, output_grad)]
         _launch(key_value_gradient_kernel, tile, key, heads, rest, scoring)
+
+    with _on_device_of(query):
+        _fit_and_launch("query_gradient", launch_for_queries, query, scoring, forced)
+        _fit_and_launch("key_value_gradient", launch_for_keys, query, scoring, forced)
     return query_grad, key_grad, value_grad
+
+
+def _fit_and_launch(
+    kernel: str, launch: Callable[[Tile], None], query: Tensor, scoring: Scoring, forced: Mapping[str, Tile]
+) -> None:
+    """Only a launch shows whether a tile fits the card. Where it doesn't, the largest that does is remembered."""
+    if kernel in forced:
+        return launch(forced[kernel])
+    choices, wanted = choices_for(query.device), getattr(tiles_for(query.device, query.shape[3], query.dtype), kernel)
+    features = ", soft cap" * (scoring.softcap is not None) + ", dropout" * (scoring.seed is not None)
+    key = f"{kernel} at {tuple(wanted)} for head size {query.shape[3]}, {query.dtype}{features}"
+    first = choices.smaller.get(key, wanted)
+    for tile in itertools.chain([first], smaller_tiles(first)):
+        try:
+            launch(tile)
+        except OutOfResources as error:
+            shortage = f"needs {error.required} of {error.name}, and the card has {error.limit}"
+            continue
+        if tile != first:
+            choices.remember_smaller(key, tile)
+        return None
+    raise FlashPipeError(f"Even the smallest tile of {key} {shortage}. Set FLASHPIPE_BACKEND=torch.")
 
 
 def _decode(
@@ -153,8 +190,8 @@ def _launch(
     )
 
 
-def _tiles_for(query: Tensor) -> Tiles:
-    return choose_tiles(describe_card(query.device).architecture, query.shape[3], query.dtype)
+def tiles_for(device: torch.device, head_dim: int, dtype: torch.dtype) -> Tiles:
+    return choose_tiles(describe_card(device).architecture, head_dim, dtype, choices_for(device).tiles)
 
 
 def _on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:

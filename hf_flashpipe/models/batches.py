@@ -62,7 +62,8 @@ class Documents:
 def _pack(documents: list[Tensor], loss_weight: float, device: torch.device) -> Microbatch:
     tokens = torch.cat(documents, dim=1)
     labelled = (tokens[2] != NO_LABEL).nonzero()[:, 0].to(device)
-    numbers = torch.repeat_interleave(torch.tensor([document.shape[1] for document in documents]))
+    lengths = [document.shape[1] for document in documents]
+    numbers = torch.repeat_interleave(torch.tensor(lengths))
     has_holes = not tokens[3].all()
     input_ids, position_ids, targets, real = tokens.to(device)[:, None]
     layout = TokenLayout(
@@ -70,6 +71,7 @@ def _pack(documents: list[Tensor], loss_weight: float, device: torch.device) -> 
         keys=len(numbers),
         real_keys=real.bool() if has_holes else None,
         documents=numbers.to(device)[None],
+        document_length=lengths[0] if len(set(lengths)) == 1 and not has_holes else None,
     )
     return Microbatch(input_ids, position_ids, layout, labelled, targets[0, labelled], loss_weight)
 

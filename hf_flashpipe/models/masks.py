@@ -25,6 +25,7 @@ class TokenLayout:
     real_keys: Tensor | None = None  # (batch, keys)
     documents: Tensor | None = None  # (batch, keys); None to have them found from the layer's arguments
     window: int | None = None
+    document_length: int | None = None  # where the host knows that all have this one, with no padding
     _masks: dict[tuple[bool, int | None], Mask] = field(default_factory=dict)
 
     ndim: ClassVar[int] = 4  # with `shape`, lets a layout pass through transformers' mask preparation again
@@ -41,6 +42,7 @@ class TokenLayout:
             documents = self.documents
             if documents is None and (causal or self.query_positions.shape[1] == self.keys):
                 documents = self._find_documents(position_ids, cu_seq_lens)
+            is_plain = causal and (window is None or window >= (self.document_length or 0))
             self._masks[causal, window] = build_mask(
                 self.query_positions,
                 self.keys,
@@ -48,6 +50,7 @@ class TokenLayout:
                 window=window,
                 documents=documents,
                 real_keys=self.real_keys,
+                causal_length=self.document_length if is_plain else None,
             )
         return self._masks[causal, window]
 

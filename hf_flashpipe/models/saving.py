@@ -1,18 +1,22 @@
 """Writes an ordinary HuggingFace folder from the stages, each rank its own shards."""
 
+import collections
 import copy
 import json
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.runtime.groups import host_group
+from hf_flashpipe.runtime.pieces import Entry, in_file_order, on_host, pieces, write_safetensors
 from hf_flashpipe.runtime.ranks import failing_together, gather_objects, own_rank
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -31,7 +35,9 @@ def save_stages(model: Any, folder: Path, max_shard_size: int | str) -> None:
         with failing_together():
             folder.mkdir(parents=True, exist_ok=True)
             for file, shard in zip(own_files, shards, strict=True):
-                _write_shard(shard, _partial(folder, file))
+                entries = in_file_order(_entries(shard))
+                contents = (on_host(piece) for name in entries for piece in pieces(shard[name]))
+                _write(_partial(folder, file), entries, contents)
         with failing_together():
             if own_rank() == 0:
                 _publish(model, folder, dict(zip(files, sizes, strict=True)))
@@ -41,21 +47,46 @@ def save_stages(model: Any, folder: Path, max_shard_size: int | str) -> None:
 
 
 def save_adapters(model: Any, folder: Path) -> None:
-    """Collective. PEFT wants one file per adapter, and adapters are small, so those alone are gathered."""
+    """Collective. PEFT wants one file per adapter, so the first rank writes all ranks' tensors."""
     from peft import get_peft_model_state_dict
 
     for adapter, config in model.peft_config.items():
         own = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
-        gathered = gather_objects({name: tensor.cpu() for name, tensor in own.items()})
+        by_rank = gather_objects(_entries(own))
+        owners = {name: rank for rank, held in reversed(list(enumerate(by_rank))) for name in held}
+        entries = in_file_order({name: by_rank[rank][name] for name, rank in sorted(owners.items())})
+        contents = _passed_to_first_rank(own, entries, owners)
         with failing_together():
-            if own_rank() == 0:
-                target = folder if adapter == "default" else folder / adapter
-                saved_config = copy.copy(config)
-                saved_config.inference_mode = True  # as PEFT saves it
-                saved_config.save_pretrained(target)
-                partial = _partial(target, ADAPTER_SAFE_WEIGHTS_NAME)
-                _write_shard({name: tensor for part in reversed(gathered) for name, tensor in part.items()}, partial)
-                partial.replace(target / ADAPTER_SAFE_WEIGHTS_NAME)
+            try:
+                if own_rank() == 0:
+                    target = folder if adapter == "default" else folder / adapter
+                    saved_config = copy.copy(config)
+                    saved_config.inference_mode = True  # as PEFT saves it
+                    saved_config.save_pretrained(target)
+                    _write(_partial(target, ADAPTER_SAFE_WEIGHTS_NAME), entries, contents)
+                    _partial(target, ADAPTER_SAFE_WEIGHTS_NAME).replace(target / ADAPTER_SAFE_WEIGHTS_NAME)
+            finally:
+                collections.deque(contents, maxlen=0)  # the others send, and go on sending if the first has failed
+
+
+def _passed_to_first_rank(
+    own: Mapping[str, Tensor], entries: Mapping[str, Entry], owners: Mapping[str, int]
+) -> Iterator[Tensor]:
+    """Collective. On the first rank it yields every piece of `entries`, and on the others nothing."""
+    for name, entry in entries.items():
+        if owners[name] == own_rank() == 0:
+            yield from map(on_host, pieces(own[name]))
+        elif owners[name] == own_rank():
+            for piece in pieces(own[name]):
+                dist.send(on_host(piece), 0, group=host_group())
+        elif own_rank() == 0:
+            for piece in pieces(torch.empty(entry.shape, dtype=entry.dtype, device="meta")):
+                dist.recv(received := torch.empty_like(piece, device="cpu"), owners[name], group=host_group())
+                yield received
+
+
+def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
+    return {name: Entry(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
 def _own_shards(model: Any, max_shard_size: int | str) -> list[dict[str, Tensor]]:
@@ -72,10 +103,11 @@ def _partial(folder: Path, file: str) -> Path:
     return folder / f"{file}.partial"
 
 
-def _write_shard(shard: dict[str, Tensor], path: Path) -> None:
+def _write(path: Path, entries: Mapping[str, Entry], contents: Iterator[Tensor]) -> None:
     try:
-        save_file({name: tensor.contiguous() for name, tensor in shard.items()}, path, metadata={"format": "pt"})
-    except SafetensorError as error:
+        write_safetensors(path, entries, contents)
+    except OSError as error:
+        path.unlink(missing_ok=True)
         raise FlashPipeError(f"Can't write {path}: {error}. Check the folder's free space and rights.") from error
 
 

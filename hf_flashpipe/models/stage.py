@@ -19,8 +19,7 @@ from hf_flashpipe.runtime.recompute import checkpointed, selectively_checkpointe
 from hf_flashpipe.runtime.torch_private import allowing_side_effects
 
 _SKIPPED = OnAnotherStage()
-_COSTLY = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.flashpipe.attention.default]
-_keeping_the_costly = functools.partial(create_selective_checkpoint_contexts, _COSTLY)
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 
 
 class ModelStage:
@@ -50,7 +49,9 @@ class ModelStage:
         if not self._compiled:
             compiler = functools.partial(torch.compile, **{"dynamic": True, **options})
             selectively = allowing_side_effects(compiler(_selectively_traced))
-            self._selective = [functools.partial(selectively, forward) for forward in self._forwards]
+            policy = functools.partial(_keep_if_costly, self.model.config.hidden_size // 2)
+            contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+            self._selective = [functools.partial(selectively, contexts, forward) for forward in self._forwards]
             self._forwards = list(map(compiler, self._forwards))
         self._compiled = True
 
@@ -129,6 +130,14 @@ class ModelStage:
         return self._selective[index](*args, **kwargs)
 
 
-def _selectively_traced(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _selectively_traced(
+    contexts: Callable[[], Any], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
     """The compiler follows torch's own selective checkpoint, and leaves none of its cost in the graph."""
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=_keeping_the_costly, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+
+
+def _keep_if_costly(least_depth: int, _: object, operator: object, *args: Any, **__: Any) -> bool:
+    """An adapter's second product is as wide as the base layer's, but only as deep as its rank."""
+    is_deep = operator in _PRODUCTS and args[-1].shape[0] >= least_depth
+    return is_deep or operator is torch.ops.flashpipe.attention.default

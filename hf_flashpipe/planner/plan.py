@@ -15,16 +15,18 @@ RECOMPUTE_MODES = ("auto", "none", "selective", "layer", "stage")
 class Memory:
     """What a rank holds at its peak, in bytes."""
 
-    weights: int  # with their casts, where those are kept
+    weights: int
     gradients: int
     optimizer: int
     stashed: int  # older weight versions
     activations: int
     working: int  # the loss, the layer that is running, and buffers
+    casts: int = field(default=0, metadata=IF_USED)  # the weights in the dtype of the arithmetic, where they are kept
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.stashed + self.activations + self.working
+        lasting = self.weights + self.gradients + self.optimizer + self.stashed
+        return lasting + self.activations + self.working + self.casts
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ class Predictor:
         peak, casts = memory.peak(levels, whole_stages=mode == "stage"), sum(cost.cast_bytes for cost in costs)
         # Without a flush, a step's forwards and backwards use different versions of the weights.
         keeps_casts = self.option.schedule.flushes and peak.total + casts <= limit
-        return Fit(levels, keeps_casts, replace(peak, weights=peak.weights + casts * keeps_casts), device_bytes)
+        return Fit(levels, keeps_casts, replace(peak, casts=casts) if keeps_casts and casts else peak, device_bytes)
 
 
 @dataclass(frozen=True)

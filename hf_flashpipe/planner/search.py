@@ -63,9 +63,8 @@ def leanest(job: Job) -> Prediction:
     frugal = Predictor(job, replace(option, recompute="layer")) if option.recompute == "auto" else predictor
 
     def fullness(span: range, ranks: range) -> float:
-        cost = frugal.table(ranks)[span]
-        fit = frugal.fit((cost,), frugal.place(ranks, layout))
-        return (fit.memory.total - cost.cast_bytes * fit.keeps_casts) / (fit.device_bytes or 1)
+        fit = frugal.fit((frugal.table(ranks)[span],), frugal.place(ranks, layout))
+        return (fit.memory.total - fit.memory.casts) / (fit.device_bytes or 1)
 
     largest = max(size or 0 for size in job.cluster.memory)
     work = [size / largest * min(option.replicas) for size in _resident_bytes(job)]

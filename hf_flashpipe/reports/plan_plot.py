@@ -18,7 +18,7 @@ _TIME_COLOURS = {
     "sync": "#D55E00",
     "optimizer": "#999999",
 }
-_MEMORY_COLOURS = ("#0072B2", "#56B4E9", "#999999", "#CC79A7", "#E69F00", "#009E73")
+_MEMORY_COLOURS = ("#0072B2", "#56B4E9", "#999999", "#CC79A7", "#E69F00", "#009E73", "#937860")
 _MOST_LABELS = 32
 
 

@@ -3,13 +3,14 @@
 import contextlib
 import platform
 import socket
-from collections import Counter
 from pathlib import Path
 
 import psutil
 import torch
 
 from hf_flashpipe.runtime.ranks import gather_objects
+
+_MEMORY_STEP = 2**27  # so that a few megabytes more or less don't change the plan from run to run
 
 
 def describe_device(device: torch.device) -> str:
@@ -28,11 +29,17 @@ def locate_device(device: torch.device) -> str:
 
 
 def memory_by_rank(device: torch.device) -> tuple[int, ...]:
-    """Collective. Ranks that share a card, or a machine's memory, get equal parts of it."""
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_memory()
-    gathered = gather_objects((locate_device(device), total))
-    sharers = Counter(place for place, _ in gathered)
-    return tuple(size // sharers[place] for place, size in gathered)
+    """Collective. Of a card, what is free now or already torch's. Ranks that share a device get equal parts of it."""
+    gather_objects(None)  # until all are here, one that shares this card may still be allocating
+    if device.type == "cuda":
+        free, own = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+    else:
+        free, own = _host_memory(), 0
+    gathered, memory = gather_objects((locate_device(device), free, own)), []
+    for place, _, _ in gathered:
+        frees, owns = zip(*(sizes for other, *sizes in gathered if other == place), strict=True)
+        memory.append((min(frees) + sum(owns)) // len(owns) // _MEMORY_STEP * _MEMORY_STEP)
+    return tuple(memory)
 
 
 def _host_memory() -> int:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hf_flashpipe.runtime.groups import host_group
 from hf_flashpipe.runtime.transport import Delivery, connect
 from hf_flashpipe.schedules.layout import Layout
 
@@ -26,6 +27,10 @@ class Network:
             self.link(stage - 1, stage)
         groups = [self.transport.group(layout.ranks(stage)) for stage in range(layout.stages)]
         self.replicas = groups[self.own_stages[0]]  # the group of this rank's, or None
+        replicated = [stage for stage in range(layout.stages) if len(layout.ranks(stage)) > 1]
+        self._replicas_on_host = {stage: host_group(layout.ranks(stage)) for stage in replicated}.get(
+            self.own_stages[0]
+        )
 
     def link(self, stage: int, other: int) -> None:
         """Collective: connect, both ways, the replicas of two stages that round-robin can pair."""
@@ -35,7 +40,8 @@ class Network:
         self.transport.open(link for pair in pairs if pair[0] != pair[1] for link in (pair, pair[::-1]))
 
     def ends(self) -> Any:
-        """Collective: the group of all ranks that hold the first or the last stage."""
+        """Collective: links the first and the last stage, and gives the group of all ranks that hold either."""
+        self.link(0, self.layout.stages - 1)
         return self.transport.group({*self.layout.ranks(0), *self.layout.ranks(self.layout.stages - 1)})
 
     def send_to_stage(self, tensor: Tensor, stage: int) -> None:
@@ -60,5 +66,5 @@ class Network:
     def gather_over_replicas(self, value: Value) -> list[Value]:
         values = [value] * self.replica_count
         if self.replicas is not None:
-            dist.all_gather_object(values, value, group=self.replicas)
+            dist.all_gather_object(values, value, group=self._replicas_on_host)
         return values

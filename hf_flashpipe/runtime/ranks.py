@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.runtime.groups import host_group
 
 Value = TypeVar("Value")
 
@@ -25,7 +26,7 @@ def gather_objects(value: Value) -> list[Value]:
     if count_ranks() == 1:
         return [value]
     values: list[Any] = [None] * count_ranks()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group=host_group())
     return values
 
 

@@ -59,7 +59,6 @@ class Runner:
     def tie(self, parameters: Sequence[Tensor]) -> None:
         """Name the parameters that both the first and the last stage hold, on different ranks."""
         self._ends = self.network.ends()
-        self.network.link(0, self.layout.stages - 1)
         self.tied = self.executor.tied = parameters
         self._copy_tied_from_first()  # a model made from a config differs from rank to rank
 

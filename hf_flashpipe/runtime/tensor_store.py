@@ -4,17 +4,24 @@ import io
 import pickle
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import SavePlan, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime.atomic_folder import unwritable
+from hf_flashpipe.runtime.groups import host_group
+from hf_flashpipe.runtime.pieces import on_host, pieces
 from hf_flashpipe.runtime.ranks import count_ranks, failing_together, own_rank
+from hf_flashpipe.runtime.torch_private import place_in_file
 
 _OBJECT = "object"
 _INDEX_CLASSES = {
@@ -40,7 +47,9 @@ def write_tensors(folder: Path, tensors: Mapping[str, Tensor], plain: object) ->
             tensors = {**tensors, _OBJECT: _encode(plain)}
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that a lone process is alone
-            dcp.save(dict(tensors), storage_writer=_Writer(folder), no_dist=count_ranks() == 1)
+            group = host_group() if count_ranks() > 1 else None
+            writer, planner = _Writer(folder), _PiecePlanner()
+            dcp.save(dict(tensors), storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise unwritable(folder, f"on rank {rank}, {cause.__context__ or cause}") from None
@@ -74,7 +83,42 @@ class StoredTensors:
         return _decode(self.read([_OBJECT])[_OBJECT])
 
 
+class _PiecePlanner(dcp.DefaultSavePlanner):
+    """Stores each tensor as shards of itself, which any reader of the format joins again."""
+
+    def create_local_plan(self) -> SavePlan:
+        plan, items = super().create_local_plan(), []
+        for item in plan.items:
+            assert item.tensor_data is not None
+            name, start = item.index.fqn, 0
+            for piece in pieces(self.state_dict[name]):
+                offsets = torch.Size([start, *[0] * piece.ndim][: piece.ndim])
+                data = replace(item.tensor_data, chunk=ChunkStorageMetadata(offsets, piece.shape))
+                items.append(WriteItem(MetadataIndex(name, offsets), WriteItemType.SHARD, tensor_data=data))
+                start += len(piece) if piece.ndim else 0
+        self.plan = replace(plan, items=items)
+        return self.plan
+
+    def resolve_data(self, write_item: WriteItem) -> Tensor:
+        assert write_item.tensor_data is not None
+        tensor, chunk = self.state_dict[write_item.index.fqn].detach(), write_item.tensor_data.chunk
+        return on_host(tensor.narrow(0, chunk.offsets[0], chunk.sizes[0]) if tensor.ndim else tensor)
+
+
 class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        """The stock method holds all of a file's tensors in host memory until it closes the file."""
+        name, results = f"__{own_rank()}_0.distcp", []
+        with Path(self.path, name).open("wb") as file:
+            for item in plan.items:
+                start = file.tell()
+                torch.save(planner.resolve_data(item), file)
+                size = file.tell() - start
+                results.append(WriteResult(item.index, size, place_in_file(name, start, size)))
+        done: Future[list[WriteResult]] = Future()
+        done.set_result(results)
+        return done
+
     def storage_meta(self) -> None:
         """Leaves out the folder's path, which is private and is about to change."""
 

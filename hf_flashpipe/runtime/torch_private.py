@@ -1,9 +1,11 @@
 """The private parts of torch that the runtime uses."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -34,3 +36,26 @@ def innermost_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[
 def allowing_side_effects(compiled: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Inside a traced checkpoint. The `kernels` package sets and resets a global around each attention module."""
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(compiled)
+
+
+def configure_allocator(settings: str) -> None:
+    """As PYTORCH_ALLOC_CONF would have, but at any time."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def timeout_of(group: Any) -> timedelta:
+    return max(group._get_backend(device).options._timeout for device in group._device_types)
+
+
+def nccl_options(most_multiprocessors: int, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.min_ctas, options.config.max_ctas = 1, most_multiprocessors
+    options._timeout = timeout  # or torch warns that it differs from the group's
+    return options
+
+
+def place_in_file(name: str, offset: int, length: int) -> object:
+    """As torch.distributed.checkpoint's reader expects it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow, and the attention alone has no use for it
+
+    return _StorageInfo(name, offset, length)

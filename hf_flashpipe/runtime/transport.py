@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_flashpipe.runtime.ranks import own_rank
+from hf_flashpipe.runtime.groups import new_group, new_link
+from hf_flashpipe.runtime.ranks import gather_scalars, own_rank
 
 
 class Delivery:
@@ -47,10 +48,11 @@ class Transport:
         self._sending: dict[int, deque[Delivery]] = defaultdict(deque)
         self._pending: set[Delivery] = set()
         atexit.register(self._finish_at_exit)
+        gather_scalars(torch.zeros((), device=device))  # connects the default group, before memory is planned
 
     def open(self, links: Iterable[tuple[int, int]]) -> None:
         for source, target in sorted(set(links) - set(self._links)):
-            self._links[source, target] = dist.new_group([source, target])
+            self._links[source, target] = new_link(source, target)
             # NCCL connects on first use and blocks until both ends arrive, which a schedule can't promise.
             if self.rank == source:
                 self.send(torch.zeros(1, device=self.device), target)
@@ -62,7 +64,7 @@ class Transport:
         """For collectives. None for a lone rank, and on ranks that are not members."""
         ranks = tuple(sorted(members))
         if len(ranks) > 1 and ranks not in self._groups:
-            self._groups[ranks] = dist.new_group(list(ranks))
+            self._groups[ranks] = new_group(ranks)
             if self.rank in ranks:
                 dist.all_reduce(torch.zeros(1, device=self.device), group=self._groups[ranks])
         return self._groups.get(ranks) if self.rank in ranks else None

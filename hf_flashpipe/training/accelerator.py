@@ -19,6 +19,7 @@ from hf_flashpipe.models.saving import save_adapters, save_stages
 from hf_flashpipe.runtime import trace
 from hf_flashpipe.runtime.cut_model import is_on_another_stage
 from hf_flashpipe.runtime.network import Network
+from hf_flashpipe.runtime.ranks import failing_together
 from hf_flashpipe.runtime.sequential import LossFunction
 from hf_flashpipe.runtime.watchdog import watched
 from hf_flashpipe.training.accelerate_private import is_prepared, remember, stock_optimizer
@@ -119,7 +120,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         stock = stock_optimizer(optimizer)
         self._stock_optimizers.add(stock)
         for pipeline in self._holding(parameter for group in stock.param_groups for parameter in group["params"]):
-            pipeline.runner.use(stock)
+            pipeline.use(stock)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(
@@ -183,9 +184,9 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             raise FlashPipeError("The model has adapters but no PeftModel to save them. Add them with get_peft_model.")
         else:
             save_stages(model, folder, max_shard_size)
-        if self.is_main_process:
-            pipeline.tuner.save(folder)
-        self.wait_for_everyone()
+        with failing_together():
+            if self.is_main_process:
+                pipeline.tuner.save(folder)
 
     def drain(self) -> None:
         """Finish and apply the batches that a PipeDream schedule has in flight. Call it on every process.

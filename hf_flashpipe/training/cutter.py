@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import TrainingArguments
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels.backends import choose_backend
 from hf_flashpipe.models.adapters import add_adapters
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.cutting import CutLanguageModel
@@ -25,9 +26,13 @@ from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
 from hf_flashpipe.runtime import ranks
 from hf_flashpipe.runtime.devices import memory_by_rank
+from hf_flashpipe.runtime.gpus import refuse_unbuilt_gpu, use_expandable_segments
+from hf_flashpipe.runtime.groups import wait_at_least
+from hf_flashpipe.runtime.network import Network
 from hf_flashpipe.runtime.sequential import CutSequential, LossFunction, check_sequential, child_names
 from hf_flashpipe.runtime.sequential_profile import profile_sequential
 from hf_flashpipe.training.arrangement import Arrangement, arrange, job_for, needs_a_profile, stored_plan
+from hf_flashpipe.training.out_of_memory import explaining_out_of_memory
 from hf_flashpipe.training.pipeline import (
     Pipeline,
     checkpointing_enabled,
@@ -66,7 +71,11 @@ class Cutter:
             )
         if self.device.type == "cpu":  # accelerate says cpu:0, and moving a tensor there copies it
             self.device = torch.device("cpu")
+        if self.device.type == "cuda":
+            use_expandable_segments()
+            refuse_unbuilt_gpu(self.device)
         self.arrangement = arrange(self.plugin, ranks.count_ranks())
+        wait_at_least(self.plugin.timeout_seconds)
 
     @classmethod
     def for_trainer(cls, plugin: FlashPipePlugin, args: TrainingArguments, workload: Workload | None) -> Self:
@@ -85,7 +94,7 @@ class Cutter:
         model = checkpoint.empty_model()
         adapted = peft_config and add_adapters(checkpoint.empty_model(), copy.deepcopy(peft_config), seed=0)
         pipeline = self._cut(model, without_adapters(adapted) if peft_config else None)
-        with ranks.failing_together():
+        with ranks.failing_together(), explaining_out_of_memory("loading its weights", pipeline.expectation):
             checkpoint.load_into(model, self.device)
         pipeline.settle(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
         return pipeline
@@ -122,7 +131,7 @@ class Cutter:
 
         if needs_a_profile(plugin) and example is not None:
             fixed_plan(plugin, len(children), ranks.count_ranks(), names)
-            cluster = survey(lambda: profile_sequential(model, example, self.device), None, self._memory(), self.device)
+            cluster = survey(lambda: profile_sequential(model, example, self.device), None, self._memory, self.device)
             plan, arrangement = searched_plan(job_for(plugin, cluster, None), warn=ranks.own_rank() == 0)
             arrangement = replace(arrangement, microbatches=plan.num_microbatches or "auto")
         else:
@@ -140,27 +149,30 @@ class Cutter:
 
     def _cut(self, model: Any, as_trained: Any = None) -> Pipeline:
         """`as_trained` is the model with the adapters that it will get."""
+        choose_backend("auto", self.device, torch.bfloat16)  # what stands in Triton's way is said before the wait
         for whole in filter(None, (model, as_trained)) if self.liger is not None else ():
             use_liger(whole, self.liger or {})  # before the profile, which copies these layers
         checkpointing = self.gradient_checkpointing or checkpointing_enabled(model)
         plugin = replace(self.plugin, recompute=recompute_mode(self.plugin, checkpointing))
-        layers, memory, arrangement = model.config.num_hidden_layers, self._memory(), self.arrangement
+        layers, arrangement = model.config.num_hidden_layers, self.arrangement
         plan, cluster = fixed_plan(plugin, layers, ranks.count_ranks()), None
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
         if needs_a_profile(plugin) or (self.workload and not stored_plan(plugin)):
             workload = self.workload or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
             precision = self._autocast_dtype(), self.mixed_precision == "bf16"
             profiler = ModelProfiler(as_trained or model, workload, self.device, *precision, self.compiling)
-            cluster = survey(profiler.measure, profiler.describe(), memory, self.device)
+            cluster = survey(profiler.measure, profiler.describe(), self._memory, self.device)
             warn = self.workload is not None and ranks.own_rank() == 0
             plan, arrangement = searched_plan(job_for(plugin, cluster, workload), warn=warn)
 
-        plan = for_model(plan, model.config, plugin.partition)
+        plan, memory = for_model(plan, model.config, plugin.partition), self._memory(arrangement)
         tuner = LanguageModelTuner(plan, arrangement, self.device, model, memory, cluster, plugin.vertical_sync)
         cut = CutLanguageModel(model, self._announce(plan, arrangement), self.device)
         return Pipeline(cut, self.plugin, tuner, self.device, model.forward)
 
-    def _memory(self) -> tuple[int, ...]:
+    def _memory(self, arrangement: Arrangement | None = None) -> tuple[int, ...]:
+        """By rank, once the arrangement is connected: NCCL's buffers lie outside torch's allocator."""
+        Network((arrangement or self.arrangement).layout, self.device).ends()
         given = self.plugin.device_memory
         return memory_by_rank(self.device) if given is None else (round(given),) * ranks.count_ranks()
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from transformers.utils import ModelOutput
 
 from hf_flashpipe.errors import FlashPipeError
@@ -20,6 +21,7 @@ from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
 from hf_flashpipe.runtime.slow_bfloat16 import multiply_in_float32
 from hf_flashpipe.runtime.watchdog import watched
+from hf_flashpipe.training.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
 from hf_flashpipe.training.plugin import FlashPipePlugin
 from hf_flashpipe.training.tuning import Tuner
 
@@ -68,6 +70,8 @@ class Pipeline:
             if schedule.flushes
             else PipeDreamRunner(schedule, cut.stages, self.network, plugin.vertical_sync)
         )
+        own = self.plan.stages[self.network.own_stages[0]]
+        self.expectation = Expectation(own.peak_bytes, own.device_bytes, self.plan.recompute)
         self.dealer = Dealer(self.network, arrangement.pipelines, tuner.count_microbatches)
 
         names = list(inspect.signature(signature).parameters)
@@ -90,15 +94,21 @@ class Pipeline:
         self.drain()
         self.autocast_dtype = autocast_dtype
         multiply_in_float32(self.model)
-        for parameter in self.model.parameters():
-            if master_weights and parameter.requires_grad:
-                parameter.data = parameter.data.float()
-        self.model.to(self.device)
+        with explaining_out_of_memory("placing its weights", self.expectation):
+            for parameter in self.model.parameters():
+                if master_weights and parameter.requires_grad:
+                    parameter.data = parameter.data.float()
+            self.model.to(self.device)
         self.cut.settle()
         router = self.runner.executor.router
         router.take_over(self.model)
         fuse_lora(self.model, router.casts)
         self.runner.tie(self.cut.tied_parameters)
+
+    def use(self, optimizer: Optimizer) -> None:
+        """Name an optimizer of this model."""
+        self.runner.use(optimizer)
+        explain_steps(optimizer, lambda: self.expectation)
 
     def compile_layers(self, **options: Any) -> None:
         if self.arrangement.schedule.splits_backward:
@@ -137,8 +147,15 @@ class Pipeline:
         for number, stage in self.cut.stages.items():
             stage.recomputed_layers, stage.selective_layers = use.recomputed[number]
             stage.autocast_dtype = self.autocast_dtype or ambient
+        recomputes_all = all(
+            stage.recomputed_layers and not stage.selective_layers for stage in self.cut.stages.values()
+        )
+        self.expectation = Expectation(use.peak_bytes, use.device_bytes, recompute, recomputes_all)
 
-        with watched(self.plugin.timeout_seconds, fatal=True):
+        with (
+            watched(self.plugin.timeout_seconds, fatal=True),
+            explaining_out_of_memory("in a step", self.expectation, in_a_pass=True),
+        ):
             loss = self.runner.train(batch) if torch.is_grad_enabled() else self.runner.evaluate(batch)
         if torch.is_grad_enabled():
             if not self.arrangement.schedule.flushes:

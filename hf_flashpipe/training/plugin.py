@@ -35,7 +35,8 @@ class FlashPipePlugin:
         num_chunks: per rank, with "interleaved". By default 2.
         trace_steps: the steps, from 1, that the Trainer traces into its output folder.
         timeout_seconds: how long a rank may give no sign of life before the run ends. A slow step doesn't count.
-        device_memory: the bytes that each rank plans for, in place of its device's.
+            Every process group waits as long as this or as the default group does, whichever is longer.
+        device_memory: the bytes that each rank plans for, in place of what its device has free.
     """
 
     num_stages: int | str | None = None

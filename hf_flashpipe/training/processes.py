@@ -6,6 +6,8 @@ import torch
 from accelerate.utils import parse_flag_from_env
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.runtime.gpus import refuse_unusable_gpu
+from hf_flashpipe.runtime.groups import order_launches
 from hf_flashpipe.training.accelerate_private import forget_lone_process_state
 from hf_flashpipe.training.arrangement import arrange
 from hf_flashpipe.training.plugin import FlashPipePlugin
@@ -21,9 +23,12 @@ def prepare_launch(plugin: FlashPipePlugin, *, use_cpu: bool) -> None:
     """Check the launch against the plugin, and let accelerate find the other processes. Call it before accelerate."""
     processes = launched_processes()
     _check_process_count(plugin, processes)
+    if not (use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")):
+        refuse_unusable_gpu()
     if processes == 1:
         return
 
+    order_launches()
     local_processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
     if use_cpu or not torch.cuda.is_available():
         os.environ["ACCELERATE_USE_CPU"] = "true"  # without it, each CPU process believes that it is alone

@@ -1,7 +1,6 @@
 """Every rank's profile and every link, measured once and then kept on disk."""
 
 import contextlib
-import hashlib
 import os
 import statistics
 from collections.abc import Callable, Sequence
@@ -12,16 +11,18 @@ from pathlib import Path
 import torch
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.planner.hardware import Cluster, Link
 from hf_flashpipe.planner.profile import Profile, mean_profile
 from hf_flashpipe.planner.stored import read_record, to_json
 from hf_flashpipe.runtime.devices import describe_device, locate_device
 from hf_flashpipe.runtime.links import measure_links
 from hf_flashpipe.runtime.ranks import gather_objects, own_rank
+from hf_flashpipe.user_cache import cache_folder, digest
 
 _NOISE = 0.25  # like devices whose times differ by less are taken as equal
 _MESSAGE_BYTES = 2**18, 2**25  # the least and the most that a link is measured with
-_PACKAGES = ("hf_flashpipe", "torch", "transformers", "peft", "triton")
+_PACKAGES = ("hf_flashpipe", "torch", "transformers", "peft", "triton", "liger-kernel")
 _VARIABLES = ("FLASHPIPE_BACKEND", "FLASHPIPE_TILES", "TRITON_INTERPRET", "NCCL_", "GLOO_")
 
 
@@ -39,11 +40,14 @@ class _Survey:
 
 
 def survey(
-    measure: Callable[[], Profile], subject: object | None, memory: Sequence[int], device: torch.device
+    measure: Callable[[], Profile], subject: object | None, memory: Callable[[], Sequence[int]], device: torch.device
 ) -> Cluster:
-    """Collective: all ranks get the same cluster. `subject` is all that `measure` depends on; None keeps nothing."""
-    setups = gather_objects((describe_device(device), locate_device(device), _software()))
-    path = None if subject is None or own_rank() else _cache_file(repr((subject, setups)))
+    """Collective: all ranks get the same cluster. `subject` is all that `measure` depends on; None keeps nothing.
+
+    `memory` is asked last, when the kernels and links that were timed have taken their share.
+    """
+    setups = gather_objects((describe_device(device), locate_device(device), _software(device)))
+    path = None if subject is None or own_rank() else _cache_file((subject, setups))
     found = gather_objects(_read(path))[0]
     if found is None:
         profiles, kinds = _measure_devices(measure, [_Device(name, place) for name, place, _ in setups])
@@ -51,7 +55,7 @@ def survey(
         found = _Survey(profiles, kinds, measure_links(min(max(size, _MESSAGE_BYTES[0]), _MESSAGE_BYTES[1]), device))
         _write(path, found)
     by_rank = tuple(found.profiles[kind] for kind in found.kinds)
-    return Cluster(by_rank, tuple(memory), found.links, overlaps=device.type == "cuda")
+    return Cluster(by_rank, tuple(memory()), found.links, overlaps=device.type == "cuda")
 
 
 def _measure_devices(
@@ -88,23 +92,21 @@ def _milliseconds(profile: Profile) -> float:
     return sum(part.forward_ms + part.backward_ms for one in (profile, *profile.longer) for part in one.parts())
 
 
-def _software() -> list[object]:
+def _software(device: torch.device) -> list[object]:
     found: list[object] = [torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()]
     found.append(torch.distributed.is_initialized() and torch.distributed.get_backend())
     found += sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
     with contextlib.suppress(KeyError, OSError):
         found.append(Path(os.environ["FLASHPIPE_TILES"]).read_bytes())
+    found += [choices_for(device).tiles, choices_for(device).cudnn_wins]
     for package in _PACKAGES:
         with contextlib.suppress(ModuleNotFoundError):
             found.append((package, version(package)))
     return found
 
 
-def _cache_file(key: str) -> Path | None:
-    """None if FLASHPIPE_CACHE is empty."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hf_flashpipe")
-    folder = os.environ.get("FLASHPIPE_CACHE", str(default))
-    return Path(folder, f"profile-{hashlib.sha256(key.encode()).hexdigest()[:24]}.json") if folder else None
+def _cache_file(key: object) -> Path | None:
+    return Path(folder, f"profile-{digest(key)}.json") if (folder := cache_folder()) else None
 
 
 def _read(path: Path | None) -> _Survey | None:

@@ -36,6 +36,7 @@ class MemoryUse(NamedTuple):
     recomputed: list[Recomputation]  # by stage, although only this rank's are sure to be right
     keeps_casts: bool = False
     peak_bytes: int | None = None  # predicted
+    device_bytes: int | None = None
 
 
 class Tuner:
@@ -50,12 +51,12 @@ class Tuner:
 
     def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
         stages = self.plan.stages
-        peak_bytes = stages[self.arrangement.layout.stages_of(own_rank())[0]].peak_bytes
+        own = stages[self.arrangement.layout.stages_of(own_rank())[0]]
         if mode == "auto":
             recomputed = [Recomputation(stage.recomputed_layers or 0, stage.selective_layers) for stage in stages]
         else:
             recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
-        return MemoryUse(recomputed, peak_bytes=peak_bytes)
+        return MemoryUse(recomputed, peak_bytes=own.peak_bytes, device_bytes=own.device_bytes)
 
     def save(self, folder: Path) -> None:
         self.plan.save(folder / "plan.json")
@@ -149,7 +150,7 @@ class LanguageModelTuner(Tuner):
                 f"over its memory. If it runs out, use {fix}.",
                 stacklevel=1,
             )
-        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total)
+        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes)
 
     def _job(self, cluster: Cluster, workload: Workload) -> Job:
         layout = self.arrangement.layout

@@ -45,6 +45,7 @@ CASES = {
     "window": ({"queries": 330, "heads": 1}, {"causal": True, "window": 70}),
     "cap and scale": ({"queries": 70}, {"causal": True, "softcap": 2.0, "scale": 0.7}),
     "negative scale": ({"queries": 40}, {"causal": True, "scale": -0.3}),
+    "zero scale": ({"queries": 40}, {"causal": True, "scale": 0.0}),
     "dim 8": ({"queries": 40, "dim": 8}, {"causal": True}),
     "dim 80": ({"queries": 70, "dim": 80}, {}),
     "dim 96": ({"queries": 270, "heads": 1, "dim": 96}, {"causal": True}),
@@ -165,7 +166,7 @@ def test_the_operator_passes_opcheck(backend):
     mask = build_mask(torch.arange(24, device=DEVICE)[None], 24, causal=True, real_keys=real, real_queries=real)
     inputs = [tensor.requires_grad_() for tensor in random_inputs(24)[:3]]
     report = torch.library.opcheck(
-        ops.attention, (*inputs, *mask, 0.25, None, 0.1, torch.tensor(7, device=DEVICE), backend)
+        ops.attention, (*inputs, *mask.tensors, 0.25, None, 0.1, torch.tensor(7, device=DEVICE), backend)
     )
     assert set(report.values()) == {"SUCCESS"}
 

@@ -73,8 +73,11 @@ def test_an_ordinary_loop_trains_and_saves_what_one_process_would(
 def failed_save(folder):
     accelerator = accelerator_for()
     stage, _ = stage_and_whole(accelerator)
-    write = saving.save_file if accelerator.is_main_process else mock.Mock(side_effect=OSError("No space left"))
-    with mock.patch.object(saving, "save_file", write), pytest.raises((FlashPipeError, OSError), match="No space"):
+    write = saving.write_safetensors if accelerator.is_main_process else mock.Mock(side_effect=OSError("No space left"))
+    with (
+        mock.patch.object(saving, "write_safetensors", write),
+        pytest.raises((FlashPipeError, OSError), match="No space"),
+    ):
         accelerator.save_model(stage, folder)
 
 

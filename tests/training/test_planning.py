@@ -31,7 +31,7 @@ def one_layer(milliseconds):
 
 
 def surveyed(measure, subject=None):
-    cluster = survey(measure, subject, [1] * 3, torch.device("cpu"))
+    cluster = survey(measure, subject, lambda: [1] * 3, torch.device("cpu"))
     return [profile.layers[0].forward_ms for profile in cluster.profiles], cluster.links
 
 

@@ -5,6 +5,7 @@ import pytest
 from hf_flashpipe import FlashPipeError, FlashPipePlugin
 from hf_flashpipe.training.launch import default_processes
 from hf_flashpipe.training.recipe import Recipe
+from tests.training.runs import recipe_in
 
 RECIPE = """
 model: some/model
@@ -47,7 +48,7 @@ def test_values_are_read_as_people_mean_them(recipe):
         ("flashpipe.num_stages=0", "positive whole number"),
         ("flashpipe.num_microbatches=true", "positive whole number"),
         ("flashpipe.schedule=zero-bubble", "one of: 1f1b, naive, gpipe, interleaved, zero_bubble, "),
-        ("flashpipe.recompute=all", "one of: auto, none, layer, stage"),
+        ("flashpipe.recompute=all", "one of: auto, none, selective, layer, stage"),
         ("flashpipe.vertical_sync=true", "Set flashpipe.schedule to pipedream"),
         ("flashpipe.num_chunks=3", "Set flashpipe.schedule to interleaved"),
         ("flashpipe.replicas=[2, 1, 1]", "one number for each of the 2 stages"),
@@ -92,3 +93,21 @@ def test_the_shipped_recipes_are_valid():
         path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.name != "accelerate.yaml"
     ]
     assert recipes and all(Recipe.from_file(path).model for path in recipes)
+
+
+@pytest.mark.parametrize(
+    ("installed", "overrides", "expected"),
+    [
+        (True, [], True),
+        (False, [], False),
+        (True, ["training.use_liger_kernel=false"], False),
+        (True, ["training.use_cpu=true"], False),
+    ],
+)
+def test_on_a_gpu_a_recipe_uses_liger_where_it_is_installed(installed, overrides, expected, monkeypatch, tmp_path):
+    recipe = recipe_in(tmp_path, "model", *overrides)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("hf_flashpipe.models.liger.is_liger_kernel_available", lambda: installed)
+    monkeypatch.setattr("hf_flashpipe.models.liger.choose_backend", lambda *_: "triton")
+    monkeypatch.setattr("hf_flashpipe.training.recipe.TrainingArguments", dict)
+    assert recipe.training_arguments().get("use_liger_kernel", False) == expected

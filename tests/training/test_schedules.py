@@ -93,7 +93,9 @@ def test_the_replay_catches_what_gloo_forgives():
             for targets in (first, second)
         ]
 
-    replay(exchange([1, 0], [0, 1], groups="ab"))
+    replay(exchange([1, 0], [1, 0], groups="ab"))
+    with pytest.raises(AssertionError, match="launches are serial"):
+        replay(exchange([1, 0], [0, 1], groups="ab"))
     with pytest.raises(AssertionError, match="disagree"):
         replay(exchange([1, 0], [0, 1], groups="aa"))
     with pytest.raises(AssertionError, match="deadlock"):

@@ -1,6 +1,8 @@
 """Records a rank's real calls to torch.distributed, and replays all ranks' under NCCL's rules, which gloo forgives."""
 
 import contextlib
+import graphlib
+import itertools
 from collections import Counter, defaultdict
 from unittest import mock
 
@@ -43,7 +45,11 @@ def recording_calls():
 
 
 def replay(calls_by_rank):
-    """A group's operations pair up in order, with no tags or buffers. To compute, a rank needs all of its own done."""
+    """A group's operations pair up in order, with no tags or buffers. To compute, a rank needs all of its own done.
+
+    A device runs the kernels of all its groups one at a time, in the order of the calls.
+    """
+    _require_one_order(calls_by_rank)
     posted = defaultdict(lambda: defaultdict(list))  # by group and rank
     own = [{} for _ in calls_by_rank]  # each rank's operations that aren't known to be complete
     places = Counter()
@@ -69,3 +75,16 @@ def replay(calls_by_rank):
         assert mover is not None, f"ranks {unfinished} deadlock"
         places[mover] += 1
     assert all(complete(*operation) for operations in own for operation in operations.values()), "one is left open"
+
+
+def _require_one_order(calls_by_rank):
+    earlier = defaultdict(set)
+    for calls in calls_by_rank:
+        turns = defaultdict(itertools.count)
+        posts = [(call[2], next(turns[call[2]]), call[3]) for call in calls if call[0] == "post"]
+        for first, second in itertools.pairwise(posts):
+            earlier[second].add(first)
+    try:
+        graphlib.TopologicalSorter(earlier).prepare()
+    except graphlib.CycleError as error:
+        raise AssertionError(f"ranks deadlock if launches are serial: {error.args[1]}") from None

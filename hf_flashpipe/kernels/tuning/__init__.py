@@ -1,0 +1,1 @@
+"""Finds, on the card at hand, its fastest tiles and where cuDNN beats them."""

@@ -1,0 +1,62 @@
+"""The attention problems that are timed."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_flashpipe.kernels.mask import Mask, build_mask
+from hf_flashpipe.kernels.tuning.timing import DEVICE
+
+KINDS = ("dense", "packed", "window", "decode")
+
+
+@dataclass(frozen=True)
+class Case:
+    """One causal row. The heads are Llama-3-8B's unless given."""
+
+    kind: str
+    tokens: int
+    document: int = 256
+    window: int = 512
+    heads: int = 32
+    key_heads: int = 8
+    dim: int = 128
+    dtype: torch.dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+
+    @property
+    def queries(self) -> int:
+        return 1 if self.kind == "decode" else self.tokens
+
+    def inputs(self) -> list[Tensor]:
+        """Query, key, value and the output's gradient, stored token by token as in a model."""
+        sizes = [(self.queries, self.heads), *[(self.tokens, self.key_heads)] * 2, (self.queries, self.heads)]
+        return [torch.randn(1, *size, self.dim, device=DEVICE, dtype=self.dtype).transpose(1, 2) for size in sizes]
+
+    def mask(self) -> Mask:
+        positions = torch.arange(self.tokens, device=DEVICE)[None]
+        return build_mask(
+            positions[:, -self.queries :],
+            self.tokens,
+            causal=True,
+            window=self.window if self.kind == "window" else None,
+            documents=positions // self.document if self.kind == "packed" else None,
+            causal_length={"dense": self.tokens, "packed": None if self.tokens % self.document else self.document}.get(
+                self.kind
+            ),
+        )
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        """The same mask by its definition, for the peers."""
+        query = query + (self.tokens - self.queries)
+        if self.kind == "packed":
+            return (key <= query) & (key // self.document == query // self.document)
+        return (key <= query) & (query - key < self.window) if self.kind == "window" else key <= query
+
+    def square_mask(self) -> Tensor:
+        return self.sees(torch.arange(self.queries, device=DEVICE)[:, None], torch.arange(self.tokens, device=DEVICE))
+
+    def forward_flops(self) -> int:
+        """Two products over the visible pairs. The backward counts as 2.5 times that, as FlashAttention's papers do."""
+        start, end = self.mask().keys_of_query[0].long()
+        return 4 * self.heads * self.dim * int((end - start).sum())
