@@ -3,7 +3,7 @@ PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
 INSTALLED := .venv/.installed
 TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test test-oldest install-check lint compile-check gpu-check
+.PHONY: install demo test test-exhaustive test-oldest install-check lint compile-check gpu-check
 
 install: $(INSTALLED)
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
+
+test-exhaustive: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m exhaustive $(ARGS)
 
 test-oldest: .venv-oldest/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(TWO_AT_A_TIME) $(ARGS)

@@ -19,8 +19,15 @@ from hf_flashpipe.kernels.tiles import write_table
 from hf_flashpipe.kernels.tuning.cases import KINDS, Case
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
 
-_HEADER = ("case", "tokens", "pass", "contender", "ms", "TFLOP/s", "peak MiB", "its time / ours")
-_WIDTHS = (6, 6, 16, 10, 9, 8, 8, 15)
+_HEADER = ("case", "tokens", "pass", "contender", "ms", "TFLOP/s", "peak MiB", "its time / ours", "target")
+_WIDTHS = (6, 6, 16, 10, 9, 8, 8, 15, 6)
+# On an H100, by case, pass and contender.
+_TARGETS = {
+    ("dense", "forward", "sdpa-flash"): 1.3,
+    ("dense", "forward+backward", "sdpa-flash"): 1.1,
+    ("packed", "forward", "flex"): 1.1,
+    ("packed", "forward+backward", "flex"): 1.1,
+}
 
 
 def compare(case: Case, contenders: Sequence[str], rounds: int) -> Iterator[dict[str, Any]]:
@@ -48,13 +55,15 @@ def compare(case: Case, contenders: Sequence[str], rounds: int) -> Iterator[dict
 
         seconds = median_seconds(works, rounds)
         for contender, work in works.items():
+            ratio, target = seconds[contender] / seconds["flashpipe"], _TARGETS.get((case.kind, name, contender))
             yield {
                 **row,
                 "contender": contender,
                 "ms": seconds[contender] * 1e3,
                 "tflops": pass_flops / seconds[contender] / 1e12,
                 "peak_mib": peak_bytes(work) / 2**20,
-                "time_over_ours": seconds[contender] / seconds["flashpipe"],
+                "time_over_ours": ratio,
+                **({"target": target, "meets_target": ratio >= target} if target and DEVICE.type == "cuda" else {}),
             }
 
 
@@ -71,7 +80,7 @@ def _print(row: dict[str, Any]) -> None:
     figures: list[object] = ["", "", "", f"not run: {row.get('skipped')}"]
     if "ms" in row:
         figures = [f"{row['ms']:.3f}", f"{row['tflops']:.4g}", f"{row['peak_mib']:.0f}", f"{row['time_over_ours']:.2f}"]
-    print_row([row["case"], row["tokens"], row["pass"], row["contender"], *figures], _WIDTHS)
+    print_row([row["case"], row["tokens"], row["pass"], row["contender"], *figures, row.get("target", "")], _WIDTHS)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

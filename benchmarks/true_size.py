@@ -18,47 +18,17 @@ from typing import Any
 
 import numpy as np
 import psutil
-import torch
-from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
+from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from benchmarks.measure import print_row
-from hf_flashpipe.models.empty import build_empty_model
-from hf_flashpipe.models.families import module_names
+from benchmarks.random_llama import LLAMA_3_8B, LORA_RECIPE, write_checkpoint
 from hf_flashpipe.planner.plan import Plan
 
 _ROOT = Path(__file__).parents[1]
-_RECIPE = _ROOT / "configs/llama-3-8b-lora-2x24gb.yaml"
 _ALLOWANCE = 2.5e9  # bytes per rank, beyond its own weights
 _STEPS, _ROWS, _TOKENS = 2, 2, 8
 _COLUMNS = ("rank", "weights GB", "peak GB", "beyond the weights GB", "within 2.5 GB")
-
-
-def write_checkpoint(config: PreTrainedConfig, folder: Path) -> dict[str, int]:
-    """A shard for each module, so that one is in memory at a time. Returns their sizes in bytes."""
-    model, bits = build_empty_model(config, torch.bfloat16), np.random.default_rng(0)
-    files: dict[str, str] = {}
-    sizes, layers = {}, config.num_hidden_layers
-    for module in module_names(range(layers), layers):
-        parameters = model.get_submodule(module).named_parameters(prefix=module)
-        tensors = {name: _random_weights(parameter.shape, bits) for name, parameter in parameters}
-        save_file(tensors, folder / f"{module}.safetensors", metadata={"format": "pt"})
-        files |= dict.fromkeys(tensors, f"{module}.safetensors")
-        sizes[module] = sum(tensor.nbytes for tensor in tensors.values())
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    config.save_pretrained(folder)
-    vocabulary = Tokenizer(models.WordLevel({"word": 0, "</s>": 1}))  # the rows are token ids already
-    PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="</s>").save_pretrained(folder)
-    return sizes
-
-
-def _random_weights(shape: torch.Size, bits: np.random.Generator) -> torch.Tensor:
-    """Ones for a norm. Else a random sign and mantissa at a size of 2⁻⁶, which is far quicker than drawing normals."""
-    if len(shape) == 1:
-        return torch.ones(shape, dtype=torch.bfloat16)
-    values = bits.integers(2**16, size=tuple(shape), dtype=np.uint16) & 0x807F | 0x3C80
-    return torch.from_numpy(values).view(torch.bfloat16)
 
 
 def train(folder: Path, vocabulary: int) -> dict[int, int]:
@@ -69,7 +39,7 @@ def train(folder: Path, vocabulary: int) -> dict[int, int]:
     launcher += ["--num_processes", "2", "--main_process_port", "0"]
     training = f"output_dir: out, use_cpu: true, max_steps: {_STEPS}, per_device_train_batch_size: {_ROWS}"
     overrides = ["model=model", "data={train: rows.jsonl}", f"training={{{training}}}"]
-    command: list[Any] = [sys.executable, *launcher, _ROOT / "scripts/finetune.py", _RECIPE, *overrides]
+    command: list[Any] = [sys.executable, *launcher, _ROOT / "scripts/finetune.py", LORA_RECIPE, *overrides]
 
     peaks: dict[int, int] = {}
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": str(folder / "cache")}
@@ -88,9 +58,7 @@ def train(folder: Path, vocabulary: int) -> dict[int, int]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--config", default=_ROOT / "configs/llama-3-8b.json", help="the model's config.json, or its folder"
-    )
+    parser.add_argument("--config", default=LLAMA_3_8B, help="the model's config.json, or its folder")
     parser.add_argument("--scratch", help="where to write the checkpoint; by default the system's temporary folder")
     arguments = parser.parse_args(argv)
 

@@ -26,7 +26,7 @@ def unusable_gpu(tmp_path, monkeypatch):
 
 
 def test_a_torch_without_cuda_beside_a_gpu_stops_a_run_and_the_doctor(unusable_gpu, capsys):
-    with pytest.raises(FlashPipeError, match="built for CPUs only. Install a CUDA build"):
+    with pytest.raises(FlashPipeError, match=r"built for CPUs only. Install a CUDA build"):
         FlashPipeAccelerator()
     assert cli.main(["doctor"]) == 1 and "built for CPUs only" in capsys.readouterr().err
 
@@ -34,7 +34,7 @@ def test_a_torch_without_cuda_beside_a_gpu_stops_a_run_and_the_doctor(unusable_g
 def test_a_driver_that_is_too_old_is_named_unless_the_gpu_is_hidden(unusable_gpu, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("The NVIDIA driver is too old.")))
-    with pytest.raises(FlashPipeError, match="driver is too old. Update the driver"):
+    with pytest.raises(FlashPipeError, match=r"driver is too old. Update the driver"):
         gpus.refuse_unusable_gpu()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     gpus.refuse_unusable_gpu()
@@ -42,7 +42,7 @@ def test_a_driver_that_is_too_old_is_named_unless_the_gpu_is_hidden(unusable_gpu
 
 def test_a_card_that_torch_has_no_kernels_for_is_named(monkeypatch):
     monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("no kernel image is available")))
-    with pytest.raises(FlashPipeError, match="no kernel image.*install a torch that is built for it"):
+    with pytest.raises(FlashPipeError, match=r"no kernel image.*install a torch that is built for it"):
         gpus.refuse_unbuilt_gpu(torch.device("cuda"))
 
 
@@ -63,7 +63,7 @@ def test_segments_are_expandable_unless_the_user_has_chosen(own, expected, monke
 
 
 def test_torch_s_allocator_still_takes_its_settings_from_us():
-    with pytest.raises((RuntimeError, ValueError), match="True.*False"):
+    with pytest.raises((RuntimeError, ValueError), match=r"True.*False"):
         gpus.configure_allocator("expandable_segments:Perhaps")
 
 
