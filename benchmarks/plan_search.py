@@ -62,7 +62,8 @@ def print_llama_table(folder: Path) -> None:
         "Training",
         "Fits",
         "Layers per stage x replicas",
-        "Recomputed: whole + selective",
+        "Recomputed whole",
+        "Selectively",
         "Step",
         "Even split over this",
     ]
@@ -78,17 +79,18 @@ def print_llama_table(folder: Path) -> None:
 
 def _describe(plan: Plan | str) -> list[str]:
     if isinstance(plan, str):
-        return [f"no: {plan.split(' is ')[1].split(' on stage')[0]}", "", "", "", ""]
+        return [f"no: {plan.split(' is ')[1].split(' on stage')[0]}", "", "", "", "", ""]
     assert plan.even_split and plan.step_seconds
     layers = "-".join(str(sum("layers" in name for name in stage.modules)) for stage in plan.stages)
     replicas = "-".join(dict.fromkeys(str(stage.replicas) for stage in plan.stages))
     if "-" in replicas:
         replicas = "-".join(str(stage.replicas) for stage in plan.stages)
-    recomputed = "-".join(f"{stage.recomputed_layers}+{stage.selective_layers}" for stage in plan.stages)
+    whole = "-".join(str(stage.recomputed_layers) for stage in plan.stages)
+    selective = "-".join(str(stage.selective_layers) for stage in plan.stages)
     gain = f"{plan.even_split.step_seconds / plan.step_seconds:.2f}" + ", which doesn't fit" * (
         not plan.even_split.fits
     )
-    return ["yes", f"{layers} x {replicas}", recomputed, f"{plan.step_seconds:.1f} s", gain]
+    return ["yes", f"{layers} x {replicas}", whole, selective, f"{plan.step_seconds:.1f} s", gain]
 
 
 def pipedream_partitioner(profile: Profile, workers: int, bandwidth: float) -> Partitioner:

@@ -8,7 +8,7 @@ from tests.ranks import Ranks
 
 # Triton reads this when it is first imported. Without a GPU the real kernels run in its interpreter.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["FLASHPIPE_CACHE"] = ""
 _DATASETS_CACHE = tempfile.TemporaryDirectory()

@@ -103,3 +103,10 @@ def test_fixed_equal_replicas_take_a_batch_each_and_chosen_ones_share_one(plan):
 def test_what_cannot_be_planned_is_refused_with_the_cause(flags, message, plan):
     status, error = plan(flags)
     assert status != 0 and message in error
+
+
+def test_selective_recomputation_is_refused_for_a_profile_that_does_not_know_it(tmp_path, capsys):
+    layer = {"name": "a", "forward_ms": 1, "backward_ms": 2, "output_bytes": 10, "parameter_bytes": 10}
+    (tmp_path / "profile.json").write_text(json.dumps({"layers": [layer]}))
+    flags = ["--profile", str(tmp_path / "profile.json"), "--workers", "1", "--recompute", "selective"]
+    assert main(["plan", *flags]) == 1 and "selective_saved_bytes" in capsys.readouterr().err

@@ -20,9 +20,11 @@ from hf_flashpipe.runtime.torch_private import has_module_hooks
 
 def fuse_lora(model: nn.Module, casts: WeightCasts) -> None:
     """What is covered is settled at each call, so adapters may still be switched, merged or hooked."""
-    for module in (module for module in model.modules() if hasattr(module, "lora_A")):
-        from peft.tuners.lora import Linear  # which is slow, so only where there are adapters
+    if not any(hasattr(module, "lora_A") for module in model.modules()):
+        return  # importing PEFT takes seconds
+    from peft.tuners.lora import Linear
 
+    for module in model.modules():
         if type(module) is Linear:
             wrap_forward(module, functools.partial(_forward, casts))
 

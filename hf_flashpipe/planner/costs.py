@@ -20,6 +20,11 @@ class Recomputation(NamedTuple):
         """What a mode other than "auto" means for a stage of so many layers."""
         return cls(layers * (mode == "layer"), layers * (mode == "selective"))
 
+    def at_least(self, other: "Recomputation") -> "Recomputation":
+        """Each layer keeps no more than it would under either."""
+        layers = max(self.layers, other.layers)
+        return Recomputation(layers, max(sum(self), sum(other)) - layers)
+
 
 @dataclass(frozen=True, eq=False)
 class StageCost:

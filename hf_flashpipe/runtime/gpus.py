@@ -15,7 +15,7 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 def refuse_unusable_gpu() -> None:
     """torch only warns of one, and the run would go on, a hundred times slower, on the CPU."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         return
     with warnings.catch_warnings(action="ignore"):
         if torch.cuda.is_available() or not _has_gpu():
@@ -23,6 +23,8 @@ def refuse_unusable_gpu() -> None:
         cause, fix = f"torch {torch.__version__} is built for CPUs only", "Install a CUDA build of torch"
         if torch.version.cuda or torch.version.hip:
             cause, fix = _why_cuda_fails(), "Update the driver, or install a torch that is built for an older CUDA"
+            if visible is not None:
+                fix += f", or correct CUDA_VISIBLE_DEVICES, which is {visible}"
     raise FlashPipeError(
         f"This machine has a GPU that torch can't use: {cause}. {fix}. To run on the CPU all the same, set "
         'use_cpu, or CUDA_VISIBLE_DEVICES="".'

@@ -84,7 +84,7 @@ class Cutter:
             states = _OPTIMIZER_STATES.get(args.optim, 2) + (args.gradient_accumulation_steps > 1)
             workload = replace(workload, optimizer_states=states)
         compiling = compile_options(TorchDynamoPlugin(backend=args.torch_compile_backend, mode=args.torch_compile_mode))
-        liger = args.liger_kernel_config or {} if args.use_liger_kernel else None
+        liger = (args.liger_kernel_config or {}) if args.use_liger_kernel else None
         checkpointing = bool(args.gradient_checkpointing)
         return cls(plugin, args.device, args.mixed_precision, workload, checkpointing, compiling, liger)
 
@@ -150,8 +150,9 @@ class Cutter:
     def _cut(self, model: Any, as_trained: Any = None) -> Pipeline:
         """`as_trained` is the model with the adapters that it will get."""
         choose_backend("auto", self.device, torch.bfloat16)  # what stands in Triton's way is said before the wait
-        for whole in filter(None, (model, as_trained)) if self.liger is not None else ():
-            use_liger(whole, self.liger or {})  # before the profile, which copies these layers
+        if self.liger is not None:
+            for whole in {model, as_trained or model}:
+                use_liger(whole, self.liger)  # before the profile, which copies these layers
         checkpointing = self.gradient_checkpointing or checkpointing_enabled(model)
         plugin = replace(self.plugin, recompute=recompute_mode(self.plugin, checkpointing))
         layers, arrangement = model.config.num_hidden_layers, self.arrangement

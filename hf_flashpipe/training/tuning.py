@@ -34,9 +34,9 @@ class MemoryUse(NamedTuple):
     """How this rank runs a batch."""
 
     recomputed: list[Recomputation]  # by stage, although only this rank's are sure to be right
-    keeps_casts: bool = False
-    peak_bytes: int | None = None  # predicted
-    device_bytes: int | None = None
+    keeps_casts: bool
+    peak_bytes: int | None  # predicted
+    device_bytes: int | None
 
 
 class Tuner:
@@ -56,7 +56,7 @@ class Tuner:
             recomputed = [Recomputation(stage.recomputed_layers or 0, stage.selective_layers) for stage in stages]
         else:
             recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
-        return MemoryUse(recomputed, peak_bytes=own.peak_bytes, device_bytes=own.device_bytes)
+        return MemoryUse(recomputed, bool(own.memory and own.memory.casts), own.peak_bytes, own.device_bytes)
 
     def save(self, folder: Path) -> None:
         self.plan.save(folder / "plan.json")
@@ -106,7 +106,7 @@ class LanguageModelTuner(Tuner):
         # A plan file's counts are the user's word. Those of our own plan were for the longest document.
         if self._measured:
             return needed
-        return needed._replace(recomputed=list(map(max, needed.recomputed, planned.recomputed)))
+        return needed._replace(recomputed=list(map(Recomputation.at_least, needed.recomputed, planned.recomputed)))
 
     def save(self, folder: Path) -> None:
         super().save(folder)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from hf_flashpipe.planner.advice import explain_misfit
-from hf_flashpipe.planner.costs import CostTable
+from hf_flashpipe.planner.costs import CostTable, Recomputation
 from hf_flashpipe.planner.hardware import USABLE_SHARE, Link
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.planner.search import search
@@ -197,3 +197,8 @@ def test_casts_are_kept_where_they_fit_and_paid_for_in_time_where_they_do_not():
     tight = search(job_on(1, profile, memory=just_short, recompute="none"))
     assert tight.excess <= 0 and roomy.fits[0].memory.total - tight.fits[0].memory.total == 4 * 5 * MB
     assert tight.step_seconds - roomy.step_seconds == pytest.approx(16 * 4 * 0.002)
+
+
+def test_a_plan_file_s_whole_layers_do_not_displace_the_selective_ones_that_a_batch_needs():
+    assert Recomputation(1, 0).at_least(Recomputation(0, 10)) == (1, 9)
+    assert Recomputation(0, 3).at_least(Recomputation(5, 11)) == (5, 11)

@@ -8,13 +8,24 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from transformers import TrainingArguments
 
+from hf_flashpipe import FlashPipeTrainer
 from hf_flashpipe.runtime.torch_private import timeout_of
 from tests.ranks import Ranks
-from tests.tiny import ragged_batch
+from tests.tiny import ragged_batch, tiny_model
 from tests.training.pipelines import accelerator_for, stage_and_whole
 
-COLLECTIVES = ("all_reduce", "broadcast", "barrier", "isend", "irecv", "all_gather_object", "gather_object")
+COLLECTIVES = (
+    "all_reduce",
+    "broadcast",
+    "barrier",
+    "isend",
+    "irecv",
+    "all_gather",
+    "all_gather_object",
+    "gather_object",
+)
 
 
 class AsIfNccl:
@@ -48,7 +59,10 @@ def groups_as_under_nccl(folder):
         optimizer = accelerator.prepare(torch.optim.AdamW(stage.parameters()))
         accelerator.backward(stage(**ragged_batch()).loss)
         optimizer.step()
+        trainer = FlashPipeTrainer(tiny_model(), TrainingArguments(folder), flashpipe=accelerator.plugin)
+        trainer.create_optimizer_and_scheduler(1)
         with mock.patch.multiple(dist, **{name: recorded(getattr(dist, name)) for name in COLLECTIVES}):
+            trainer._save_checkpoint(trainer.model, None)
             accelerator.save_state(folder)
             accelerator.save_model(stage, folder)
         own = [group for group in made if isinstance(group, dist.ProcessGroup)]
