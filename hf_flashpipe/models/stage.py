@@ -20,6 +20,7 @@ from hf_flashpipe.runtime.torch_private import allowing_side_effects
 
 _SKIPPED = OnAnotherStage()
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_MOST_WIDENING = 10  # by a base layer. An adapter's second product widens far more, and is cheap to repeat
 
 
 class ModelStage:
@@ -49,9 +50,7 @@ class ModelStage:
         if not self._compiled:
             compiler = functools.partial(torch.compile, **{"dynamic": True, **options})
             selectively = allowing_side_effects(compiler(_selectively_traced))
-            policy = functools.partial(_keep_if_costly, self.model.config.hidden_size // 2)
-            contexts = functools.partial(create_selective_checkpoint_contexts, policy)
-            self._selective = [functools.partial(selectively, contexts, forward) for forward in self._forwards]
+            self._selective = [functools.partial(selectively, forward) for forward in self._forwards]
             self._forwards = list(map(compiler, self._forwards))
         self._compiled = True
 
@@ -130,14 +129,16 @@ class ModelStage:
         return self._selective[index](*args, **kwargs)
 
 
-def _selectively_traced(
-    contexts: Callable[[], Any], forward: Callable[..., Tensor], *args: Any, **kwargs: Any
-) -> Tensor:
+def _keep_if_costly(_: object, operator: object, *args: Any, **__: Any) -> bool:
+    if operator in _PRODUCTS:
+        depth, width = args[-1].shape
+        return bool(width <= _MOST_WIDENING * depth)
+    return operator is torch.ops.flashpipe.attention.default
+
+
+_keeping_the_costly = functools.partial(create_selective_checkpoint_contexts, _keep_if_costly)
+
+
+def _selectively_traced(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """The compiler follows torch's own selective checkpoint, and leaves none of its cost in the graph."""
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
-
-
-def _keep_if_costly(least_depth: int, _: object, operator: object, *args: Any, **__: Any) -> bool:
-    """An adapter's second product is as wide as the base layer's, but only as deep as its rank."""
-    is_deep = operator in _PRODUCTS and args[-1].shape[0] >= least_depth
-    return is_deep or operator is torch.ops.flashpipe.attention.default
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=_keeping_the_costly, **kwargs)

@@ -151,7 +151,9 @@ class StageProfiler:
             return sum(map(len, _storages(saved) - _storages(self.parameters)))
 
         self._time(case, Recomputation(self.layers))
-        return _Sizes(saved_bytes(Recomputation()), saved_bytes(Recomputation(selective=self.layers)), eager.working)
+        # Where the compiler gives up, torch's selective checkpoint keeps its results out of the hooks' sight too.
+        selectively_saved = max(saved_bytes(Recomputation(selective=self.layers)), eager.selectively_saved)
+        return _Sizes(saved_bytes(Recomputation()), selectively_saved, eager.working)
 
     def _run(self, case: _Case) -> _Run:
         run = self._time(case)

@@ -48,8 +48,10 @@ def test_each_kind_of_recomputation_keeps_less_per_micro_batch(ranks):
     assert growth(recompute="none", checkpointing=True) == kept[2]
 
 
-def peak_under_autocast(microbatches, lora):
-    model = with_lora(target_modules="all-linear") if lora else tiny_model()
+def peak_under_autocast(microbatches, kind):
+    model = with_lora(target_modules="all-linear") if kind == "LoRA" else tiny_model()
+    if kind == "a hooked head":  # which is left to torch's own linear layer, and so to autocast
+        model.lm_head.weight.register_hook(lambda gradient: gradient)
     stage = accelerator_for(num_microbatches=microbatches).prepare(model)
     tokens = torch.ones(microbatches, 32, dtype=torch.long)
     with torch.autocast("cpu"), PeakBytes() as memory:
@@ -57,9 +59,9 @@ def peak_under_autocast(microbatches, lora):
     return memory.peak
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_nor_does_autocast_make_a_step_s_peak_grow(lora, ranks):
-    few, many = (ranks(2).run(peak_under_autocast, count, lora) for count in (4, 12))
+@pytest.mark.parametrize("kind", ["all weights", "LoRA", "a hooked head"])
+def test_nor_does_autocast_make_a_step_s_peak_grow(kind, ranks):
+    few, many = (ranks(2).run(peak_under_autocast, count, kind) for count in (4, 12))
     assert many == few
 
 
