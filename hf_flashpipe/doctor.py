@@ -45,7 +45,7 @@ def _describe_choices(device: torch.device) -> Iterator[tuple[str, str]]:
     for launch, tile in choices.smaller.items():
         yield "smaller tile", f"{tuple(tile)}, in place of {launch}"
     for size in choices.cudnn_wins:
-        won = [f"{length:,}" for length, wins in where_cudnn_wins("auto", device, torch.bfloat16, size).items() if wins]
+        won = [f"{length:,}" for length, wins in where_cudnn_wins("auto", device, torch.bfloat16, size) if wins]
         yield f"cuDNN, {size}", f"used for causal documents, as timed at {', '.join(won)} tokens" if won else "not used"
     yield "tuning", f"in {choices.folder}" if choices.tiles else "none yet: run `flashpipe tune`"
     yield "Liger", "used by recipes" if liger_can_run(device) else "not used"

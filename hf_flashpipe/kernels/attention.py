@@ -1,5 +1,7 @@
 """`flash_attention`: checks the arguments, describes the mask and calls the operator."""
 
+import operator
+
 import torch
 from torch import Tensor
 
@@ -102,10 +104,10 @@ def masked_attention(
         raise FlashPipeError(f"softcap is {softcap}. It must be positive, or None for no cap.")
 
     dtype = _result_dtype(query, key, value)
-    problem = backend, query.device, dtype, int(query.shape[3])
+    problem = backend, query.device, dtype, operator.index(query.shape[3])  # which the compiler makes a constant
     backend = choose_backend(*problem)
-    if backend == "triton" and softcap is None and not dropout_p and (wins := where_cudnn_wins(*problem)):
-        backend = "cudnn" if suits_cudnn(mask.causal_length, wins) else backend
+    if backend == "triton" and softcap is None and not dropout_p and (verdicts := where_cudnn_wins(*problem)):
+        backend = "cudnn" if suits_cudnn(mask.causal_length, verdicts) else backend
     # Triton's interpreter gets bfloat16 arithmetic silently wrong.
     widen = backend == "triton" and dtype == torch.bfloat16 and triton_is_interpreted()
     inputs = [tensor.to(dtype).float() if widen else tensor.to(dtype) for tensor in (query, key, value)]

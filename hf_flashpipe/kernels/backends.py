@@ -15,6 +15,8 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.kernels.tiles import MAX_HEAD_DIM
 
+Verdicts = tuple[tuple[int, bool], ...]  # whether cuDNN won, at rising lengths of a causal document
+
 _NAMES = ("auto", "triton", "torch")
 CUDNN_LENGTH_STEP = 256  # cuDNN builds a plan for each new shape, so it is given few
 
@@ -41,20 +43,20 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, hea
 
 
 @torch.compiler.assume_constant_result
-def where_cudnn_wins(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> dict[int, bool]:
-    """`flashpipe tune`'s verdicts, by the length of a causal document. Empty if cuDNN is not to be used at all."""
+def where_cudnn_wins(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> Verdicts:
+    """`flashpipe tune`'s verdicts. Empty if cuDNN is not to be used at all."""
     is_open = requested == "auto" and os.environ.get("FLASHPIPE_BACKEND", "") in ("", "auto")
     if not is_open or dtype != torch.bfloat16 or torch.are_deterministic_algorithms_enabled():
-        return {}  # its backward adds in no fixed order
+        return ()  # its backward adds in no fixed order
     wins = choices_for(device).cudnn_wins.get(head_dim, {})
-    return wins if any(wins.values()) else {}
+    return tuple(sorted(wins.items())) if any(wins.values()) else ()
 
 
-def suits_cudnn(causal_length: int | None, wins: dict[int, bool]) -> bool:
+def suits_cudnn(causal_length: int | None, verdicts: Verdicts) -> bool:
     """The verdict at the longest length that was timed and is no longer, else at the shortest."""
     if causal_length is None or causal_length % CUDNN_LENGTH_STEP:
         return False
-    return wins[max([length for length in wins if length <= causal_length] or [min(wins)])]
+    return [verdicts[0][1], *(wins for length, wins in verdicts if length <= causal_length)][-1]
 
 
 @functools.cache

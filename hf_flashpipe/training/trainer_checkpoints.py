@@ -11,7 +11,6 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length, rotate
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime.atomic_folder import publishing, verified, writing
-from hf_flashpipe.runtime.ranks import gather_objects
 from hf_flashpipe.runtime.tensor_store import holds_tensors
 from hf_flashpipe.training.accelerate_private import stock_optimizer
 from hf_flashpipe.training.state import RandomState, TrainingState
@@ -22,7 +21,6 @@ class SavesStages(Trainer):
     """A checkpoint is an ordinary model folder, with the training state beside the weights."""
 
     model: Any
-    current_flos: int
     _termination: StopOnSigterm
     _resumed_randomness: RandomState
 
@@ -44,11 +42,6 @@ class SavesStages(Trainer):
                     state.save_to_json(str(partial / TRAINER_STATE_NAME))
         if args.should_save:
             rotate_checkpoints(str(folder.parent), args.save_total_limit, state.best_model_checkpoint)
-
-    def store_flos(self) -> None:
-        """The stock method sums them on the card, on which a save must allocate nothing."""
-        self.state.total_flos += sum(gather_objects(self.current_flos))
-        self.current_flos = 0
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """The Trainer calls this first. The weights come later, with the optimizer."""

@@ -5,12 +5,15 @@ from typing import Any
 from transformers import Trainer
 from transformers.training_args import ParallelMode
 
+from hf_flashpipe.runtime.ranks import gather_objects
+
 
 class StageTrainer(Trainer):
     """Leaves out what the Trainer does for copies of a model, and a stage doesn't need."""
 
     _logging_alone = False
     _flushes: bool
+    current_flos: int
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """To log, it averages the loss over all ranks. They have the same already, and PipeDream would stall."""
@@ -28,6 +31,7 @@ class StageTrainer(Trainer):
         """The stage is there already. On a CPU, moving it again would copy every weight."""
 
     def store_flos(self) -> None:
-        """Its sum over the ranks waits for the next save or the end."""
+        """Its sum over the ranks waits for the next save or the end. The stock sum would allocate on the card."""
         if not self._logging_alone:
-            super().store_flos()
+            self.state.total_flos += sum(gather_objects(self.current_flos))
+            self.current_flos = 0

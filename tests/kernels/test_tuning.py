@@ -155,6 +155,15 @@ def test_auto_takes_cudnn_only_where_it_won_and_only_for_plain_causal_documents(
     assert not takes_cudnn([512])
 
 
+def test_a_call_that_goes_to_cudnn_compiles_as_one_graph(cudnn, monkeypatch):
+    monkeypatch.setattr("hf_flashpipe.kernels.attention.choose_backend", lambda *_: "triton")
+    choices.choices_for(CPU).cudnn_wins[16] = {256: True}
+    compiled = torch.compile(flash_attention, fullgraph=True, backend="aot_eager", dynamic=True)
+    inputs = random_inputs(256, dtype=torch.bfloat16)
+    assert_exact(output_and_gradients(compiled, inputs, causal=True), inputs, causal=True)
+    assert cudnn == {("forward", 1, 256): 1}
+
+
 def test_a_damaged_cache_costs_a_warning_and_nothing_more():
     choices.choices_for(CPU).save_tuning()
     (choices.choices_for(CPU).folder / "cudnn.json").write_text("{")

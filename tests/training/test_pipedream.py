@@ -221,9 +221,12 @@ def train_with_the_trainer(source, target, schedule, **plugin):
     plugin = FlashPipePlugin(schedule=schedule, partition="even", **plugin)
     trainer, seen = FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=plugin), []
     trainer.model.register_forward_pre_hook(lambda _, __, batch: seen.append(batch), with_kwargs=True)
-    with mock.patch("torch.distributed.all_gather", wraps=torch.distributed.all_gather) as all_gather:
+    gathers = {name: mock.Mock(wraps=getattr(torch.distributed, name)) for name in ("all_gather", "all_gather_object")}
+    so_far = set()
+    trainer.model.register_forward_pre_hook(lambda *_: so_far.add(sum(one.call_count for one in gathers.values())))
+    with mock.patch.multiple(torch.distributed, **gathers):
         trainer.train()
-    assert all_gather.call_count == 1, "only the end of the run may wait for all ranks"
+    assert len(so_far) == 1, "only the start and the end of the run may wait for all ranks"
 
     whole = AutoModelForCausalLM.from_pretrained(source)
     optimizer = OPTIMIZERS["sgd"](whole.parameters())
