@@ -23,6 +23,7 @@ from hf_flashpipe.training.pipeline import Pipeline
 from hf_flashpipe.training.planning import layer_counts
 
 _OTHER_PLANS: dict[str, dict[str, Any]] = {
+    "even, selective": {"partition": "even", "recompute": "selective"},
     "even, every layer recomputed": {"partition": "even", "recompute": "layer"},
     "gpipe, stages recomputed": {"schedule": "gpipe", "recompute": "stage"},
     "naive": {"schedule": "naive", "num_microbatches": 2},

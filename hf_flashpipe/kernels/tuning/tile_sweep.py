@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import triton_backend
@@ -80,7 +80,7 @@ class _Problem:
         work = functools.partial(self.run, {self.kernel: tile})
         try:
             results = work()
-        except OutOfResources:
+        except (OutOfResources, PTXASError):  # the second for too many registers
             return math.inf
         torch.testing.assert_close(results, self.expected, rtol=0.03, atol=0.03)
         return median_seconds({"": work}, rounds)[""]
