@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.attention_contenders import CONTENDERS, Attention
+from benchmarks.attention_contenders import CONTENDERS, Attention, Case
 from benchmarks.measure import peak_bytes, print_row
-from hf_flashpipe.doctor import describe_environment
+from hf_flashpipe.commands.doctor import describe_environment
 from hf_flashpipe.kernels.reference import output_and_gradients
 from hf_flashpipe.kernels.tiles import write_table
-from hf_flashpipe.kernels.tuning.cases import KINDS, Case
+from hf_flashpipe.kernels.tuning.cases import KINDS
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
 
 _HEADER = ("case", "tokens", "pass", "contender", "ms", "TFLOP/s", "peak MiB", "its time / ours", "target")

@@ -12,13 +12,32 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_flashpipe.kernels.attention import masked_attention
-from hf_flashpipe.kernels.tuning.cases import Case
+from hf_flashpipe.kernels.tuning import cases
 from hf_flashpipe.kernels.tuning.timing import DEVICE
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 # Each contender prepares its mask outside the timed call, as a model does once for all its layers.
+
+
+class Case(cases.Case):
+    """With what the peers and the table need."""
+
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        """The same mask by its definition, for the peers."""
+        query = query + (self.tokens - self.queries)
+        if self.kind == "packed":
+            return (key <= query) & (key // self.document == query // self.document)
+        return (key <= query) & (query - key < self.window) if self.kind == "window" else key <= query
+
+    def square_mask(self) -> Tensor:
+        return self.sees(torch.arange(self.queries, device=DEVICE)[:, None], torch.arange(self.tokens, device=DEVICE))
+
+    def forward_flops(self) -> int:
+        """Two products over the visible pairs. The backward counts as 2.5 times that, as FlashAttention's papers do."""
+        start, end = self.mask().keys_of_query[0].long()
+        return 4 * self.heads * self.dim * int((end - start).sum())
 
 
 def _flashpipe(case: Case) -> Attention:

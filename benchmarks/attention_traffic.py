@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from hf_flashpipe.kernels.scoring import Scoring
+from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.tiles import choose_tiles
 from hf_flashpipe.kernels.tuning.cases import Case
 
@@ -18,7 +18,7 @@ def count_bytes(case: Case, architecture: str) -> int:
     """Every request counts, also those that a GPU would serve from its L2 cache."""
     from triton.runtime.interpreter import InterpreterBuilder
 
-    from hf_flashpipe.kernels import triton_backend
+    from hf_flashpipe.kernels.triton import backend as triton_backend
 
     moved = []
 

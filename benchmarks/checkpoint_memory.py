@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.measure import print_row
 from benchmarks.processes import run_on_processes
 from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
-from hf_flashpipe.runtime.ranks import gather_objects
+from hf_flashpipe.distributed.ranks import gather_objects
 
 _HEADER = ("size", "state per rank, MiB", "peak beyond it, MiB")
 

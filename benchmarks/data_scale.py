@@ -15,9 +15,9 @@ import datasets
 import psutil
 
 from benchmarks.measure import print_row
+from hf_flashpipe.commands.shipping_orders import shipping_orders
 from hf_flashpipe.data.corpus import load_corpus
 from hf_flashpipe.data.settings import DataSettings
-from hf_flashpipe.data.shipping_orders import shipping_orders
 from hf_flashpipe.data.tokenizer import load_tokenizer
 
 _COLUMNS = ("file", "rows", "file MB", "tokens", "first s", "first MB", "cached s", "cached MB", "cache MB on disk")

@@ -28,7 +28,7 @@ from benchmarks.race.entries import Entry
 from benchmarks.race.job import Clock, Job, Result
 from benchmarks.race.jobs import plain_job, untied, with_equal_rows
 from benchmarks.race.report import print_share_of_limit, print_table
-from hf_flashpipe.doctor import describe_environment
+from hf_flashpipe.commands.doctor import describe_environment
 
 _HEATS = list(dict.fromkeys(entry.heat for entry in entries.PEERS))
 

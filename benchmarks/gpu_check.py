@@ -17,16 +17,16 @@ from typing import Any
 
 import torch
 
-from hf_flashpipe.doctor import describe_environment
+from hf_flashpipe.commands.doctor import describe_environment
 
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings"]
 _KERNEL_TESTS = (
     "tests/kernels/test_attention.py",
     "tests/kernels/test_loss.py",
     "tests/models/test_attention.py",
-    "tests/models/test_fused_lora.py",
-    "tests/runtime/test_embedding.py",
-    "tests/runtime/test_gpus.py",
+    "tests/layers/test_fused_lora.py",
+    "tests/layers/test_embedding.py",
+    "tests/distributed/test_gpus.py",
 )
 _PROBE_SECONDS = 40
 _REHEARSED_SHARE = 6  # the interpreter is slow, so a rehearsal runs one test in so many
@@ -93,7 +93,7 @@ class _Check:
         shares = self._step("nccl", [["-m", "benchmarks.shared_card"]], needed=False)
         backend = self.results["backend"] = "nccl" if shares else "gloo"
         print(f"Ranks that share the card are joined by {backend}." + " NCCL itself goes untested." * (not shares))
-        self._step("schedules", [[*_PYTEST, "tests/training/test_one_card.py"]], ONE_CARD_BACKEND=backend)
+        self._step("schedules", [[*_PYTEST, "tests/pipeline/test_one_card.py"]], ONE_CARD_BACKEND=backend)
         self._step("model", [["-m", "benchmarks.random_llama", model, *["--toy"] * self.rehearse]])
         toy = "data.max_length=64 training.per_device_train_batch_size=4"
         self._benchmark("recipe", ["lora_recipe", model, "--backend", backend], toy)

@@ -16,13 +16,11 @@ import torch
 from benchmarks.measure import peak_bytes, print_row
 from benchmarks.processes import run_on_processes
 from benchmarks.random_llama import LORA_RECIPE, random_rows
+from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 from hf_flashpipe.kernels.tuning.timing import DEVICE
 from hf_flashpipe.planner.hardware import DEVICES, GIB
-from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.runtime.ranks import gather_objects, own_rank
-from hf_flashpipe.training.pipeline import Pipeline
-from hf_flashpipe.training.recipe import Recipe
-from hf_flashpipe.training.stages import join_processes, load_stage
+from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.training.setup import load_stage, prepare_launch, step_workload, trainer_cutter
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 
 _STEPS = 2  # the first makes the optimizer's state
@@ -35,19 +33,19 @@ def _train(model: Path, folder: str, overrides: Sequence[str]) -> list[dict[str,
     quiet = ["training.eval_on_start=false", "training.eval_strategy=no", "training.disable_tqdm=true"]
     recipe = Recipe.from_file(str(LORA_RECIPE), [*fixed, *quiet, *overrides])
     args, on_gpu = recipe.training_arguments(), DEVICE.type == "cuda"
-    join_processes(args, recipe.flashpipe)
+    cutter = trainer_cutter(prepare_launch(recipe.flashpipe, use_cpu=args.use_cpu), args)
     if on_gpu:
         torch.cuda.set_per_process_memory_fraction(_CARD_BYTES / torch.cuda.mem_get_info()[1])
 
     assert recipe.lora is not None
-    workload = Workload(args.per_device_train_batch_size, recipe.data.max_length)
-    stage = load_stage(model, args, recipe.flashpipe, workload, recipe.lora.config(), dtype=torch.bfloat16)
+    workload = cutter.workload = step_workload(args, recipe.data.max_length)
+    stage = load_stage(cutter, str(model), recipe.lora.config(), args.seed, dtype=torch.bfloat16)
     rows = random_rows(model, _STEPS * workload.documents, workload.document_length)
     data = [{"input_ids": row, "labels": row} for row in rows]
-    trainer = FlashPipeTrainer(stage, args, train_dataset=data, flashpipe=recipe.flashpipe)
+    trainer = FlashPipeTrainer(stage, args, train_dataset=data, flashpipe=cutter)
     held = torch.cuda.memory_allocated() if on_gpu else sum(parameter.nbytes for parameter in stage.parameters())
-    measured, pipeline = held + peak_bytes(trainer.train), Pipeline.of(stage)
-    assert pipeline is not None and pipeline.expectation.peak_bytes
+    measured, pipeline = held + peak_bytes(trainer.train), trainer.pipeline
+    assert pipeline.expectation.peak_bytes
     planned = pipeline.expectation.peak_bytes
     row = {
         "rank": own_rank(),

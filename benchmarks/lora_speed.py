@@ -27,11 +27,11 @@ from benchmarks.processes import run_on_processes
 from benchmarks.random_llama import LORA_RECIPE, random_rows
 from hf_flashpipe import FlashPipeAccelerator
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
-from hf_flashpipe.models.adapters import add_adapters
 from hf_flashpipe.models.liger import liger_can_run
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.training.recipe import Recipe
+from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.training.setup import load_stage
 
 Step = Callable[[], Tensor]
 
@@ -67,7 +67,7 @@ def _optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
 def _our_ways(model: Path, rows: Tensor) -> Iterator[tuple[str, Step]]:
     accelerator, liger = FlashPipeAccelerator(mixed_precision="bf16" if _ON_GPU else "no"), liger_can_run(DEVICE)
     accelerator.cutter.workload, accelerator.cutter.liger = Workload(*rows.shape), {} if liger else None
-    stage = add_adapters(accelerator.cutter.load(model, _adapters(), dtype=_DTYPE).model, _adapters(), seed=0)
+    stage = load_stage(accelerator.cutter, str(model), _adapters(), 0, dtype=_DTYPE)
     stage = accelerator.prepare(stage.train())
     optimizer = accelerator.prepare(_optimizer(stage))
 

@@ -17,10 +17,11 @@ import torch
 from benchmarks.measure import peak_bytes, print_row
 from benchmarks.processes import run_on_processes
 from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
+from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.planning import layer_counts
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.runtime.ranks import gather_objects, own_rank
-from hf_flashpipe.training.pipeline import Pipeline
-from hf_flashpipe.training.planning import layer_counts
 
 _OTHER_PLANS: dict[str, dict[str, Any]] = {
     "even, selective": {"partition": "even", "recompute": "selective"},
@@ -70,13 +71,13 @@ class _Run:
         self.model, self.optimizer = self.accelerator.prepare(model, optimizer)
         pipeline = Pipeline.of(self.model)
         assert pipeline is not None
-        self.plan, self.layout = pipeline.plan, pipeline.arrangement.layout
-        self.counts = layer_counts(self.plan, model.config.num_hidden_layers)
+        self.plan, self.placement = pipeline.plan, pipeline.settings.placement
+        self.counts = layer_counts(self.plan, model.config.num_hidden_layers, Family.of(model.config).modules)
 
     def report(self, label: str) -> tuple[float, float]:
         """Print a row, and return the errors of the time and of the worse rank's memory."""
         plan, seconds = self.plan, statistics.median(self.seconds)
-        predicted = [plan.stages[self.layout.stages_of(rank)[0]].peak_bytes or 0 for rank in range(len(self.peaks))]
+        predicted = [plan.stages[self.placement.chunks_of(rank)[0]].peak_bytes or 0 for rank in range(len(self.peaks))]
         time_error = (plan.step_seconds or 0) / seconds - 1
         memory_error = max((ours / real - 1 for ours, real in zip(predicted, self.peaks, strict=True)), key=abs)
         spread = (max(self.seconds) - min(self.seconds)) / seconds

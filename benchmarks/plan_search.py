@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.measure import print_row
+from hf_flashpipe.commands.plan import run_plan
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.partition import Partitioner
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Profile
-from hf_flashpipe.training.plan_command import run_plan
 
 _LLAMA = Path(__file__).parents[1] / "configs" / "llama-3-8b.json"
 _LLAMA_405B = {"num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128}

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from hf_flashpipe.runtime.groups import order_launches
+from hf_flashpipe.distributed.groups import order_launches
 
 Result = TypeVar("Result")
 

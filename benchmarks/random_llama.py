@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from hf_flashpipe.models.empty import build_empty_model
-from hf_flashpipe.models.families import module_names
+from hf_flashpipe.models.families import Family
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 LLAMA_3_8B, LORA_RECIPE = CONFIGS / "llama-3-8b.json", CONFIGS / "llama-3-8b-lora-2x24gb.yaml"
@@ -24,8 +24,8 @@ def write_checkpoint(config: PreTrainedConfig, folder: Path) -> dict[str, int]:
     model, bits = build_empty_model(config, torch.bfloat16), np.random.default_rng(0)
     files: dict[str, str] = {}
     drawn: dict[tuple[str, torch.Size], torch.Tensor] = {}
-    sizes, layers = {}, config.num_hidden_layers
-    for module in module_names(range(layers), layers):
+    sizes = {}
+    for module in Family.of(config).modules():
         wanted = [(name, parameter.shape) for name, parameter in model.get_submodule(module).named_parameters()]
         drawn = {key: drawn[key] if key in drawn else _random_weights(key[1], bits) for key in wanted}
         tensors = {f"{module}.{name}": tensor for (name, _), tensor in drawn.items()}

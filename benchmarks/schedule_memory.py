@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.measure import peak_bytes, print_row
 from benchmarks.processes import run_on_processes
 from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
-from hf_flashpipe.runtime.ranks import count_ranks, gather_objects, own_rank
+from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
 
 _SIZES = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4}
 _CASES: dict[str, dict[str, Any]] = {
@@ -38,7 +38,7 @@ def _peak_of_training(folder: str, plugin: FlashPipePlugin, tokens: int) -> int:
         model = accelerator.load_model(folder)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
     input_ids = torch.zeros(int(plugin.num_microbatches), tokens, dtype=torch.long)
-    schedule = accelerator.cutter.arrangement.schedule
+    schedule = accelerator.cutter.settings.schedule
 
     def train() -> None:
         for parameter in model.parameters():

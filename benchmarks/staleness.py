@@ -19,7 +19,7 @@ from benchmarks.measure import print_row
 from benchmarks.processes import run_on_processes
 from benchmarks.sleeping_stages import step_seconds
 from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
-from hf_flashpipe.runtime.ranks import count_ranks, own_rank
+from hf_flashpipe.distributed.ranks import count_ranks, own_rank
 
 _SIZES = {"vocab_size": 256, "hidden_size": 96, "intermediate_size": 256, "num_attention_heads": 3}
 _LAYERS, _ROWS, _LENGTH, _HELD_OUT_ROWS, _EVALUATIONS = 4, 8, 96, 64, 8

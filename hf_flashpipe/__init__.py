@@ -11,8 +11,8 @@ from hf_flashpipe.kernels.attention import flash_attention
 from hf_flashpipe.models.attention import register_attention
 
 if TYPE_CHECKING:
+    from hf_flashpipe.pipeline.plugin import FlashPipePlugin
     from hf_flashpipe.training.accelerator import FlashPipeAccelerator
-    from hf_flashpipe.training.plugin import FlashPipePlugin
     from hf_flashpipe.training.sft_trainer import FlashPipeSFTTrainer as FlashPipeSFTTrainer
     from hf_flashpipe.training.trainer import FlashPipeTrainer
 
@@ -20,17 +20,17 @@ __all__ = ["FlashPipeAccelerator", "FlashPipeError", "FlashPipePlugin", "FlashPi
 
 # Imported on first use, so that those who want only the attention don't load the training stack.
 _TRAINING_MODULES = {
-    "FlashPipeAccelerator": "accelerator",
-    "FlashPipePlugin": "plugin",
-    "FlashPipeTrainer": "trainer",
-    "FlashPipeSFTTrainer": "sft_trainer",  # not in __all__, as TRL is optional
+    "FlashPipeAccelerator": "training.accelerator",
+    "FlashPipePlugin": "pipeline.plugin",
+    "FlashPipeTrainer": "training.trainer",
+    "FlashPipeSFTTrainer": "training.sft_trainer",  # not in __all__, as TRL is optional
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _TRAINING_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hf_flashpipe.training.{_TRAINING_MODULES[name]}"), name)
+    return getattr(importlib.import_module(f"hf_flashpipe.{_TRAINING_MODULES[name]}"), name)
 
 
 register_attention()

@@ -12,22 +12,18 @@ def _train(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="flashpipe train", description="Fine-tune a model on this machine.")
     parser.add_argument("recipe", nargs="?", help="a YAML file; without one, the built-in demo runs")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for example training.max_steps=4")
-    parser.add_argument(
-        "--num_processes", type=int, help="one per stage; by default the recipe's stages, else one per GPU, else 2"
-    )
+    parser.add_argument("--num_processes", type=int, help="by default the recipe's stages, else one per GPU, else 2")
     arguments = parser.parse_intermixed_args(argv)
     recipe, overrides, processes = arguments.recipe, arguments.overrides, arguments.num_processes
     if processes is not None and processes < 1:
         parser.error(f"--num_processes is {processes}, but must be at least 1")
 
-    from hf_flashpipe.training.demo import run_demo
-    from hf_flashpipe.training.launch import default_processes, launch
-    from hf_flashpipe.training.recipe import Recipe
+    from hf_flashpipe.commands.demo import run_demo
+    from hf_flashpipe.commands.launch import default_processes, launch
+    from hf_flashpipe.recipes.recipe import Recipe
 
-    if recipe is None:
-        return run_demo([], processes)
-    if "=" in recipe and not Path(recipe).exists():
-        return run_demo([recipe, *overrides], processes)
+    if recipe is None or ("=" in recipe and not Path(recipe).exists()):
+        return run_demo([recipe, *overrides] if recipe else [], processes)
     plugin = Recipe.from_file(recipe, overrides).flashpipe
     return launch(Path(recipe), overrides, processes or default_processes(plugin))
 
@@ -45,17 +41,17 @@ def _preview(argv: Sequence[str]) -> int:
     from hf_flashpipe.data.corpus import load_corpus
     from hf_flashpipe.data.preview import preview
     from hf_flashpipe.data.tokenizer import load_tokenizer
-    from hf_flashpipe.models.loading import Checkpoint
-    from hf_flashpipe.training.recipe import Recipe
+    from hf_flashpipe.models.loading import Pretrained
+    from hf_flashpipe.recipes.recipe import Recipe
 
     recipe = Recipe.from_file(arguments.recipe, arguments.overrides)
-    vocabulary, tokenizer = Checkpoint(recipe.model).config.vocab_size, load_tokenizer(recipe.model)
+    vocabulary, tokenizer = Pretrained(recipe.model).config.vocab_size, load_tokenizer(recipe.model)
     print(preview(load_corpus(recipe.data, tokenizer, vocabulary), tokenizer, arguments.rows))
     return 0
 
 
 def _plan(argv: Sequence[str]) -> int:
-    from hf_flashpipe.training.plan_command import run_plan
+    from hf_flashpipe.commands.plan import run_plan
 
     return run_plan(argv)
 
@@ -64,7 +60,7 @@ def _doctor(argv: Sequence[str]) -> int:
     description = "Print the versions and the device, and check the attention kernels on it."
     argparse.ArgumentParser(prog="flashpipe doctor", description=description).parse_args(argv)
 
-    from hf_flashpipe.doctor import run_doctor
+    from hf_flashpipe.commands.doctor import run_doctor
 
     return run_doctor()
 
@@ -79,7 +75,7 @@ def _tune(argv: Sequence[str]) -> int:
     if min(*arguments.head_dim, *(arguments.tokens or ()), arguments.rounds) < 1:
         parser.error("--head_dim, --tokens and --rounds must be at least 1")
 
-    from hf_flashpipe.tune import run_tune
+    from hf_flashpipe.commands.tune import run_tune
 
     return run_tune(arguments.head_dim, arguments.tokens, arguments.rounds)
 
@@ -89,11 +85,8 @@ _COMMANDS = {"train": _train, "preview": _preview, "plan": _plan, "tune": _tune,
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flashpipe", description="Pipeline-parallel fine-tuning.")
-    parser.add_argument(
-        "command",
-        choices=_COMMANDS,
-        help="train from a recipe or run the demo; preview its data; plan a run; tune or check this machine",
-    )
+    summary = "train from a recipe or run the demo; preview its data; plan a run; tune or check this machine"
+    parser.add_argument("command", choices=_COMMANDS, help=summary)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see flashpipe COMMAND --help")
     arguments = parser.parse_args(argv)
     try:

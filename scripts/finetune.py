@@ -2,7 +2,7 @@
 
 import sys
 
-from hf_flashpipe.training.finetune import main
+from hf_flashpipe.commands.finetune import main
 
 if __name__ == "__main__":
     sys.exit(main())

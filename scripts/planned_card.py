@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from hf_flashpipe.commands.launch import default_processes
+from hf_flashpipe.commands.plan import run_plan
 from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.recipes.cards import publishable, trained_weights
+from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.model_card import Run, write_model_card
-from hf_flashpipe.training.cards import publishable, trained_weights
-from hf_flashpipe.training.launch import default_processes
-from hf_flashpipe.training.plan_command import run_plan
-from hf_flashpipe.training.recipe import Recipe
 
 _CONFIG = Path(__file__).parents[1] / "configs/llama-3-8b.json"  # the hub's is gated
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from benchmarks import attention, finetune, schedules, training_step
+from benchmarks.attention_contenders import Case
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.tiles import active_table, read_table
-from hf_flashpipe.kernels.tuning.cases import KINDS, Case
+from hf_flashpipe.kernels.tuning.cases import KINDS
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 from tests.kernels.reference import interpreted, needs_triton
 
@@ -25,10 +26,16 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert peak_bytes(lambda: [torch.empty(2**18, device=DEVICE).numel() for _ in range(3)]) == 2**20
 
 
-def test_the_attention_benchmark_gives_a_ratio_for_each_case_and_pass(tmp_path):
+def test_the_attention_benchmark_gives_each_contender_s_time_over_ours(tmp_path, monkeypatch):
+    seconds = {"flashpipe": 2.0, "eager": 6.0, "sdpa": 1.0}
+    monkeypatch.setattr(attention, "median_seconds", lambda works, _: {name: seconds[name] for name in works})
     attention.main([*TOY, "--contenders", "eager", "sdpa", "--json", str(tmp_path / "rows.json")])
     rows = json.loads((tmp_path / "rows.json").read_text())
-    assert len(rows) == 7 * 3 and all(row["time_over_ours"] > 0 for row in rows)
+    assert [(row["contender"], row["time_over_ours"]) for row in rows] == [
+        ("flashpipe", 1),
+        ("eager", 3),
+        ("sdpa", 0.5),
+    ] * 7
 
 
 @needs_triton

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from hf_flashpipe.data.formats import NO_LABEL
-from hf_flashpipe.runtime.ranks import gather_objects, own_rank
+from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 
 Row = dict[str, list[int]]  # input_ids and labels
 ADAMW: dict[str, Any] = {"lr": 1e-5, "weight_decay": 0.0}

@@ -11,16 +11,15 @@ from unittest import mock
 import torch
 
 from benchmarks.race.job import ADAMW, Clock, Job
-from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
+from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin, trace
 from hf_flashpipe.data.formats import NO_LABEL
-from hf_flashpipe.data.padding import pad_rows
-from hf_flashpipe.models import cutting, stage
+from hf_flashpipe.distributed.ranks import gather_objects
+from hf_flashpipe.layers.linear import WeightGradient
+from hf_flashpipe.models import chunk, cutting
+from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.reports.breakdown import format_breakdown
-from hf_flashpipe.runtime import trace
-from hf_flashpipe.runtime.linear import WeightGradient
-from hf_flashpipe.runtime.ranks import gather_objects
-from hf_flashpipe.training.pipeline import Pipeline
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "the profiled cut": {"partition": "even"},
@@ -66,7 +65,7 @@ def flashpipe(job: Job, clock: Clock, without: str | None = None) -> None:
     assert pipeline is not None
     layers = [sum("layers" in name for name in own.modules) for own in pipeline.plan.stages]
     breakdown = f"\n{format_breakdown(gather_objects(spans))}" if spans else ""
-    clock.result.note = f"{pipeline.arrangement.schedule.name}, layers {layers}{breakdown}"
+    clock.result.note = f"{pipeline.settings.schedule.name}, layers {layers}{breakdown}"
 
 
 def _as_tensors(rows: Any, without: str | None) -> dict[str, torch.Tensor]:
@@ -87,7 +86,7 @@ def _workload(batches: Sequence[dict[str, torch.Tensor]]) -> Workload:
 
 def _patch(without: str | None) -> contextlib.AbstractContextManager[object]:
     if without == "micro-batches of equal cost":
-        return mock.patch.object(cutting, "deal_documents", _deal_in_order)
+        return mock.patch.object(cutting, "balance", _in_order)
     if without == "weight gradients in place":
         return _with_temporaries()
     if without == "that, and the embedding's used rows only":
@@ -95,15 +94,15 @@ def _patch(without: str | None) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
-def _deal_in_order(lengths: Sequence[int], microbatches: int, quadratic: float) -> list[list[int]]:
-    return [run.tolist() for run in torch.arange(len(lengths)).tensor_split(microbatches)]
+def _in_order(costs: Sequence[float], microbatches: int) -> list[list[int]]:
+    return [run.tolist() for run in torch.arange(len(costs)).tensor_split(microbatches)]
 
 
 @contextlib.contextmanager
 def _with_temporaries() -> Iterator[None]:
     with (
         mock.patch.object(WeightGradient, "accumulate", _add_a_temporary),
-        mock.patch.object(stage, "AddingRowsInPlace", contextlib.nullcontext),
+        mock.patch.object(chunk, "AddingRowsInPlace", contextlib.nullcontext),
     ):
         yield
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoTokenizer, DataCollatorWithFlattening, PrinterCallback, TrainerCallback
 
 from benchmarks.race.job import ADAMW, Clock, Job, Row, count_labels
-from hf_flashpipe.runtime.ranks import count_ranks, own_rank
+from hf_flashpipe.distributed.ranks import count_ranks, own_rank
 
 
 def trl_default(job: Job, clock: Clock) -> None:

@@ -19,11 +19,11 @@ from filelock import FileLock
 
 from hf_flashpipe.data.chat_templates import ChatTemplate
 from hf_flashpipe.data.encoding import FEATURES, Encoder
-from hf_flashpipe.data.formats import Layout, as_row, require_layout
+from hf_flashpipe.data.formats import Schema, as_row, require_schema
 from hf_flashpipe.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, naming_the_row
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.sources import Source, open_source
-from hf_flashpipe.data.tokenizer import settle_chat_template
+from hf_flashpipe.data.tokenizer import choose_chat_template
 from hf_flashpipe.errors import FlashPipeError
 
 CACHE_VERSION = 1  # part of every cache key: raise it when the same rows would give other tokens
@@ -69,19 +69,19 @@ class Corpus:
 def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int) -> Corpus:
     """Any number of processes may call this at once. For chats, `tokenizer` is left with the template applied."""
     sources = {part: open_source(settings, part) for part in settings.sources}
-    layouts = {part: _recognise(source, settings) for part, source in sources.items()}
-    examples = {part: _read(source, layouts[part]) for part, source in sources.items()}
+    schemas = {part: _recognise(source, settings) for part, source in sources.items()}
+    examples = {part: _read(source, schemas[part]) for part, source in sources.items()}
 
     first_examples = [json.loads(rows[0]["example"]) for rows in examples.values()]
     if settings.separator != DataSettings.separator and all(first.get("prompt") is None for first in first_examples):
         raise FlashPipeError("data.separator is set, but it joins plain prompts and completions only. Leave it out.")
     template, end_tokens = None, [tokenizer.eos_token]
     if any("messages" in first for first in first_examples):
-        template = settle_chat_template(tokenizer, settings.chat_template)
+        template = choose_chat_template(tokenizer, settings.chat_template)
         end_tokens = ChatTemplate(tokenizer).end_tokens
     elif settings.chat_template is not None:
         raise FlashPipeError(
-            f"data.chat_template is set, but {settings.train} holds {layouts['train'].format.name}, not chats. Leave "
+            f"data.chat_template is set, but {settings.train} holds {schemas['train'].format.name}, not chats. Leave "
             "it out, or name two columns in data.instruction and data.output to make chats of them."
         )
 
@@ -89,27 +89,27 @@ def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int) -> Corp
     for part, source in sources.items():
         encoder = Encoder(source.name, tokenizer, vocabulary, settings.max_length, settings.separator)
         tokens, left_out = _keep_labelled(_tokenise(examples[part], encoder), source.name, settings.max_length)
-        parts[part] = Part(source.name, source.is_on_hub, layouts[part].format.name, tokens, left_out)
+        parts[part] = Part(source.name, source.is_on_hub, schemas[part].format.name, tokens, left_out)
     return Corpus(parts, template, tokenizer.convert_tokens_to_ids(end_tokens))
 
 
-def _recognise(source: Source, settings: DataSettings) -> Layout:
+def _recognise(source: Source, settings: DataSettings) -> Schema:
     for place, cells in source.rows():
         with naming_the_row(source.name, place):
-            return require_layout(source.name, as_row(cells), settings.named_columns)
+            return require_schema(source.name, as_row(cells), settings.named_columns)
     raise FlashPipeError(f"{source.name} has no rows. Add some, or name another file.")
 
 
-def _read(source: Source, layout: Layout) -> Dataset:
+def _read(source: Source, schema: Schema) -> Dataset:
     """Examples are stored as JSON text: Arrow would want one schema for all tools' arguments."""
 
     def generate() -> Iterator[dict[str, str]]:
         for place, cells in source.rows():
             with naming_the_row(source.name, place):
-                stored = _store(layout.read(cells))
+                stored = _store(schema.read(cells))
             yield {"place": place, "example": stored}
 
-    key = Hasher.hash([CACHE_VERSION, source.identity, layout.format.name, layout.columns])
+    key = Hasher.hash([CACHE_VERSION, source.identity, schema.format.name, schema.columns])
     with _writing_cache(key):
         return Dataset.from_generator(
             generate, _EXAMPLES, keep_in_memory=False, fingerprint=key, writer_batch_size=_ROWS_PER_BATCH

@@ -115,11 +115,5 @@ class Encoder:
                     "Use the model's own tokenizer."
                 )
         labels[:1] = [NO_LABEL] * len(labels[:1])
-        trained = len(labels) - labels.count(NO_LABEL)
-        return {
-            "input_ids": ids,
-            "labels": labels,
-            "length": len(ids),
-            "uncut_length": uncut_length,
-            "trained": trained,
-        }
+        counts = {"length": len(ids), "uncut_length": uncut_length, "trained": len(labels) - labels.count(NO_LABEL)}
+        return {"input_ids": ids, "labels": labels, **counts}

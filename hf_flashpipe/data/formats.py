@@ -114,7 +114,7 @@ COLUMN_KEYS = tuple(dict.fromkeys(key for format_ in FORMATS for key in format_.
 
 
 @dataclass(frozen=True)
-class Layout:
+class Schema:
     """A format, and the columns that a source must have for it."""
 
     format: Format
@@ -134,28 +134,28 @@ def formats_taking(keys: Collection[str]) -> list[Format]:
     return [format_ for format_ in FORMATS if set(keys) <= {*format_.required, *format_.optional}]
 
 
-def _layouts(named: Mapping[str, str]) -> list[Layout]:
+def _schemas(named: Mapping[str, str]) -> list[Schema]:
     return [
-        Layout(format_, {**{key: key for key in format_.required}, **format_.usual_columns, **named})
+        Schema(format_, {**{key: key for key in format_.required}, **format_.usual_columns, **named})
         for format_ in formats_taking(named)
     ]
 
 
-def _missing(layout: Layout, columns: Iterable[str]) -> list[str]:
+def _missing(schema: Schema, columns: Iterable[str]) -> list[str]:
     present = set(map(plain_name, columns))
-    return [key for key, column in layout.columns.items() if plain_name(column) not in present]
+    return [key for key, column in schema.columns.items() if plain_name(column) not in present]
 
 
-def find_layout(columns: Collection[str], named: Mapping[str, str]) -> Layout | None:
+def find_schema(columns: Collection[str], named: Mapping[str, str]) -> Schema | None:
     """`named` maps recipe keys to the columns that the recipe gives them."""
-    return next((layout for layout in _layouts(named) if not _missing(layout, columns)), None)
+    return next((schema for schema in _schemas(named) if not _missing(schema, columns)), None)
 
 
-def require_layout(source: str, columns: Collection[str], named: Mapping[str, str]) -> Layout:
-    if layout := find_layout(columns, named):
-        return layout
+def require_schema(source: str, columns: Collection[str], named: Mapping[str, str]) -> Schema:
+    if schema := find_schema(columns, named):
+        return schema
     found = ", ".join(map(repr, columns))
-    nearest = max(_layouts(named), key=lambda layout: len(layout.columns) - len(_missing(layout, columns)))
+    nearest = max(_schemas(named), key=lambda schema: len(schema.columns) - len(_missing(schema, columns)))
     missing = _missing(nearest, columns)
     if named or len(missing) < len(nearest.columns):
         key = next((key for key in missing if key in named), missing[0])

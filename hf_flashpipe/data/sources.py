@@ -14,7 +14,7 @@ import datasets
 import pyarrow.parquet
 
 from hf_flashpipe.data.arrow_tables import arrow_rows
-from hf_flashpipe.data.formats import find_layout
+from hf_flashpipe.data.formats import find_schema
 from hf_flashpipe.data.json_files import json_rows
 from hf_flashpipe.data.rows import Rows
 from hf_flashpipe.data.settings import DataSettings
@@ -29,7 +29,7 @@ _READERS: dict[str, Callable[[Path, DataSettings], Rows]] = {
     **dict.fromkeys(
         (".csv", ".tsv"),
         lambda path, settings: table_rows(
-            path, settings.encoding, lambda cells: find_layout(cells, settings.named_columns) is not None
+            path, settings.encoding, lambda cells: find_schema(cells, settings.named_columns) is not None
         ),
     ),
     ".parquet": lambda path, _: arrow_rows(pyarrow.parquet.ParquetFile(path).iter_batches(_ROWS_PER_READ)),

@@ -1,21 +1,14 @@
 """Text files as people save them: any Unicode encoding and any line ending."""
 
 import codecs
-import re
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from hf_flashpipe.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Rows, row_error
 
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 # No decoder yields a lone surrogate, so one can stand for bad bytes until their line is known.
 _UNDECODED = "\udcff"
 codecs.register_error("flashpipe.mark", lambda error: (_UNDECODED, error.end))
@@ -24,16 +17,8 @@ codecs.register_error("flashpipe.mark", lambda error: (_UNDECODED, error.end))
 def open_text(path: Path, encoding: str | None) -> TextIO:
     """A byte-order mark overrules `encoding`. Pass what is read to `check_decoded`."""
     with path.open("rb") as file:
-        start = file.read(4)
-    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    return path.open(encoding=marked or encoding or _unmarked_encoding(start), errors="flashpipe.mark")
-
-
-def _unmarked_encoding(start: bytes) -> str:
-    """Text holds no zero bytes, except in UTF-16's form of ASCII."""
-    if re.fullmatch(rb"([^\0]\0)+", start):
-        return "utf-16-le"
-    return "utf-16-be" if re.fullmatch(rb"(\0[^\0])+", start) else "utf-8"
+        found = json.detect_encoding(file.read(4))
+    return path.open(encoding=found if found in _MARKED else encoding or found, errors="flashpipe.mark")
 
 
 def check_decoded(text: str, path: Path, first_line: int) -> None:

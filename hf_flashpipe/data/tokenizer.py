@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer, and settles its chat template."""
+"""Loads a model's tokenizer, and chooses its chat template."""
 
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ def start_tokens(tokenizer: Any) -> list[int]:
     return start if tokenizer("")["input_ids"][:1] == start else []
 
 
-def settle_chat_template(tokenizer: Any, choice: str | None) -> str:
+def choose_chat_template(tokenizer: Any, choice: str | None) -> str:
     """Give the tokenizer the template that data.chat_template asks for, and say in words which that is."""
     if choice is None and tokenizer.chat_template:
         return "the model's own chat template"

@@ -8,9 +8,9 @@ from torch import Tensor
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import ops
 from hf_flashpipe.kernels.backends import choose_backend, suits_cudnn, triton_is_interpreted, where_cudnn_wins
+from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.mask import Mask, build_mask
-from hf_flashpipe.kernels.scoring import Scoring
-from hf_flashpipe.kernels.torch_private import assert_on_device
+from hf_flashpipe.torch_private import assert_on_device
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

@@ -81,7 +81,7 @@ def require_triton_launcher() -> None:
 
 @torch.compiler.assume_constant_result
 def triton_is_interpreted() -> bool:
-    from hf_flashpipe.kernels.triton_backend import INTERPRETED
+    from hf_flashpipe.kernels.triton.backend import INTERPRETED
 
     return INTERPRETED
 

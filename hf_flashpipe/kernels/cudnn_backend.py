@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from hf_flashpipe.kernels import torch_private
-from hf_flashpipe.kernels.layout import empty_heads
+from hf_flashpipe import torch_private
+from hf_flashpipe.kernels.interface import Saved, Scoring, empty_heads
 from hf_flashpipe.kernels.mask import Mask
-from hf_flashpipe.kernels.scoring import Scoring
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor]:
@@ -16,16 +15,8 @@ def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scor
     return _token_by_token(output), log_sum_exp.reshape(query.shape[:3])
 
 
-def backward(
-    output_grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    log_sum_exp: Tensor,
-    mask: Mask,
-    scoring: Scoring,
-) -> tuple[Tensor, ...]:
+def backward(saved: Saved, mask: Mask, scoring: Scoring) -> tuple[Tensor, ...]:
+    output_grad, query, key, value, output, log_sum_exp = saved
     unused_seed = query.new_empty((), dtype=torch.int64)
     grads = torch_private.cudnn_attention_backward(
         *map(_token_by_token, (output_grad, query, key, value, output)),

@@ -50,7 +50,7 @@ def cross_entropy_(
         scores = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return _with_torch(scores, targets, weight, softcap, gradient), logits.copy_(scores)
 
-    from hf_flashpipe.kernels import triton_loss
+    from hf_flashpipe.kernels.triton import loss as triton_loss
 
     # Triton's interpreter gets bfloat16 arithmetic silently wrong.
     scores = logits.float() if triton_is_interpreted() and logits.dtype == torch.bfloat16 else logits

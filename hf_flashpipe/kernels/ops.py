@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_flashpipe.kernels.layout import empty_heads, empty_per_query
+from hf_flashpipe.kernels.interface import Scoring, empty_heads, empty_per_query
 from hf_flashpipe.kernels.mask import Mask
-from hf_flashpipe.kernels.scoring import Scoring
 
 Keep = Callable[[Callable[[], tuple[Tensor, ...]]], tuple[Tensor, ...]]  # gives a function's results, perhaps old ones
 
 
 def _backend(name: str) -> ModuleType:
     """Imported on first use, because triton exists on Linux only."""
-    return importlib.import_module(f"hf_flashpipe.kernels.{name}_backend")
+    return importlib.import_module(
+        "hf_flashpipe.kernels." + ("triton.backend" if name == "triton" else f"{name}_backend")
+    )
 
 
 @torch.library.custom_op("flashpipe::attention", mutates_args=())
@@ -54,10 +55,9 @@ def attention_backward(
     seed: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`saved` is the output's gradient, the query, key and value, the output and the log-sum-exp."""
     mask = Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before)
     with torch.autocast(saved[0].device.type, enabled=False):
-        return _backend(backend).backward(*saved, mask, Scoring(scale, softcap, dropout_p, seed))
+        return _backend(backend).backward(saved, mask, Scoring(scale, softcap, dropout_p, seed))
 
 
 @attention.register_fake

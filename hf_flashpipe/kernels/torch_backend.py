@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from hf_flashpipe.kernels.blocks import Block, cut_blocks
-from hf_flashpipe.kernels.layout import empty_heads, empty_per_query
+from hf_flashpipe.kernels.interface import Saved, Scoring, empty_heads, empty_per_query
 from hf_flashpipe.kernels.mask import Mask
-from hf_flashpipe.kernels.scoring import Scoring
-from hf_flashpipe.kernels.torch_private import fused_cpu_attention, fused_cpu_attention_backward
+from hf_flashpipe.torch_private import fused_cpu_attention, fused_cpu_attention_backward
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor]:
@@ -29,18 +28,9 @@ def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scor
     return output.total().to(dtype), log_sum_exp.total()
 
 
-def backward(
-    output_grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    log_sum_exp: Tensor,
-    mask: Mask,
-    scoring: Scoring,
-) -> tuple[Tensor, Tensor, Tensor]:
-    dtype, method = query.dtype, _choose_method(query, scoring)
-    output_grad, query, key, value, output = map(_widen, (output_grad, query, key, value, output))
+def backward(saved: Saved, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
+    (output_grad, query, key, value, output), log_sum_exp = map(_widen, saved[:-1]), saved[-1]
+    dtype, method = saved[1].dtype, _choose_method(query, scoring)
     query_grad, key_grad, value_grad = (_Sum(empty_heads, tensor) for tensor in (query, key, value))
     for block in cut_blocks(mask, strips_only=isinstance(method, _Spelled)):
         query_part, key_part, value_part = method.backward(

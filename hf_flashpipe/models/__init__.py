@@ -1,1 +1,1 @@
-"""The side that faces transformers: the attention name, and cutting, loading and saving models."""
+"""transformers models as stages, and the attention name."""

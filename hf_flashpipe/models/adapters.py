@@ -1,16 +1,19 @@
 """PEFT adapters on a model that is already cut into stages."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from torch import nn
+from transformers import PreTrainedModel
 
+from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.empty import build_empty_model
-from hf_flashpipe.models.families import EMBEDDING, HEAD, module_names
-from hf_flashpipe.runtime.ranks import private_randomness
+from hf_flashpipe.models.families import Family
+
+if TYPE_CHECKING:  # importing PEFT takes seconds
+    from peft import PeftConfig, PeftModel
 
 
-def add_adapters(model: Any, config: Any, seed: int) -> Any:
+def add_adapters(model: PreTrainedModel, config: "PeftConfig", seed: int) -> "PeftModel":
     """`get_peft_model`, with the adapters and the config that the whole model would get from `seed`.
 
     On a stage alone, PEFT would expand "all-linear" to that stage's layers, fail where it finds no target, and give
@@ -18,11 +21,11 @@ def add_adapters(model: Any, config: Any, seed: int) -> Any:
     """
     from peft import get_peft_model
 
-    whole, layers = build_empty_model(model.config, model.dtype), model.config.num_hidden_layers
-    modules = {name: model.get_submodule(name) for name in module_names(range(layers), layers)}
+    whole, family = build_empty_model(model.config, model.dtype), Family.of(model.config)
+    modules = {name: model.get_submodule(name) for name in family.modules()}
     placeholders = {name: module for name, module in modules.items() if not list(module.parameters())}
-    if model.config.tie_word_embeddings and EMBEDDING not in placeholders:
-        whole.get_submodule(HEAD).weight = modules[EMBEDDING].weight
+    if model.config.tie_word_embeddings and family.embedding not in placeholders:
+        whole.get_submodule(family.head).weight = modules[family.embedding].weight
     device = model.device
     for name in placeholders:
         model.set_submodule(name, whole.get_submodule(name))
@@ -36,10 +39,10 @@ def add_adapters(model: Any, config: Any, seed: int) -> Any:
             model.set_submodule(name, placeholder)
 
 
-def adapts_one_side_of_a_tie(model: nn.Module) -> bool:
+def adapts_one_side_of_a_tie(model: PreTrainedModel) -> bool:
     """Whether merging would have to part a whole model's head from the embedding that it is tied to."""
-    names = [
-        name for side in (EMBEDDING, HEAD) for name, _ in model.get_submodule(side).named_parameters(prefix="side")
-    ]
+    family = Family.of(model.config)
+    sides = map(model.get_submodule, (family.embedding, family.head))
+    names = [name for side in sides for name, _ in side.named_parameters(prefix="side")]
     tied = getattr(model.config, "tie_word_embeddings", False)
     return bool(tied) and any(".lora_" in name or ".modules_to_save." in name for name in names)

@@ -9,9 +9,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.attention import masked_attention
-from hf_flashpipe.models.masks import TokenLayout, describe_tokens
+from hf_flashpipe.layers.recompute import is_selective, keep_attention
+from hf_flashpipe.models.masks import MaskSpec, describe_tokens
 from hf_flashpipe.models.transformers_private import accept_attention_name
-from hf_flashpipe.runtime.recompute import is_selective, keep_attention
 
 NAME = "flashpipe"
 
@@ -37,7 +37,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: TokenLayout | Tensor | None,
+    attention_mask: MaskSpec | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -52,14 +52,14 @@ def attention_forward(
     if isinstance(attention_mask, Tensor) and attention_mask.ndim != 2:
         return _under_dense_mask(query, key, value, attention_mask, dropout, scaling, softcap), None
 
-    layout = attention_mask
-    if not isinstance(layout, TokenLayout):  # the model built no mask through transformers' interface
+    mask_spec = attention_mask
+    if not isinstance(mask_spec, MaskSpec):  # the model built no mask through transformers' interface
         queries, keys = query.shape[2], key.shape[2]
-        layout = describe_tokens(
-            len(query), queries, keys, device=query.device, q_offset=keys - queries, attention_mask=layout
+        mask_spec = describe_tokens(
+            len(query), queries, keys, device=query.device, q_offset=keys - queries, attention_mask=mask_spec
         )
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    mask = layout.mask(causal, sliding_window, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
+    mask = mask_spec.mask(causal, sliding_window, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
     keep = keep_attention if not torch.compiler.is_compiling() and is_selective() else None
     output = masked_attention(
         query, key, value, mask.to(query.device), scale=scaling, softcap=softcap, dropout_p=dropout, keep=keep

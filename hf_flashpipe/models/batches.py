@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.masks import TokenLayout
-from hf_flashpipe.models.packing import find_documents
+from hf_flashpipe.models.masks import MaskSpec, find_documents
 
 NO_LABEL = -100
 
@@ -24,10 +23,10 @@ class Microbatch:
 
     input_ids: Tensor  # (1, tokens)
     position_ids: Tensor  # (1, tokens)
-    layout: TokenLayout
+    mask_spec: MaskSpec
     labelled: Tensor  # the tokens that have a target
     targets: Tensor
-    loss_weight: float  # one over the labelled tokens of the whole step
+    loss_weight: float  # one over the objective's denominator for the whole step
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,10 @@ class Documents:
     def fingerprint(self) -> int:
         return zlib.crc32(self.tokens.numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
 
-    def pack(self, dealt: list[list[int]], loss_weight: float, device: torch.device) -> list[Microbatch]:
+    def pack(self, members: list[list[int]], loss_weight: float, device: torch.device) -> list[Microbatch]:
         """One micro-batch for each list of document indices."""
         documents = self.tokens.split(self.lengths, dim=1)
-        return [_pack([documents[index] for index in indices], loss_weight, device) for indices in dealt]
+        return [_pack([documents[index] for index in indices], loss_weight, device) for indices in members]
 
 
 def _pack(documents: list[Tensor], loss_weight: float, device: torch.device) -> Microbatch:
@@ -66,14 +65,14 @@ def _pack(documents: list[Tensor], loss_weight: float, device: torch.device) -> 
     numbers = torch.repeat_interleave(torch.tensor(lengths))
     has_holes = not tokens[3].all()
     input_ids, position_ids, targets, real = tokens.to(device)[:, None]
-    layout = TokenLayout(
+    mask_spec = MaskSpec(
         query_positions=torch.arange(len(numbers), device=device)[None],
         keys=len(numbers),
         real_keys=real.bool() if has_holes else None,
         documents=numbers.to(device)[None],
         document_length=lengths[0] if len(set(lengths)) == 1 and not has_holes else None,
     )
-    return Microbatch(input_ids, position_ids, layout, labelled, targets[0, labelled], loss_weight)
+    return Microbatch(input_ids, position_ids, mask_spec, labelled, targets[0, labelled], loss_weight)
 
 
 def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
@@ -85,10 +84,7 @@ def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
     input_ids = given["input_ids"].long()
     real = given.get("attention_mask", torch.ones_like(input_ids)) != 0
     positions = given.get("position_ids", torch.arange(input_ids.shape[1])).long().expand_as(input_ids)
-    if "shift_labels" in given:
-        targets = given["shift_labels"].long()
-    else:
-        targets = torch.nn.functional.pad(given["labels"][:, 1:].long(), (0, 1), value=NO_LABEL)
+    targets = _targets(given)
     _check_values(input_ids, targets, real, vocabulary)
 
     numbers = find_documents(real, positions, given.get("cu_seq_lens_q"))
@@ -106,9 +102,16 @@ def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
     return Documents(tokens[:, kept].contiguous(), numbers[kept].unique_consecutive(return_counts=True)[1].tolist())
 
 
-def count_labels(batch: dict[str, Any], vocabulary: int) -> int:
+def count_labels(batch: dict[str, Any]) -> int:
     """The tokens that the loss covers. The batch may still hold keys that the model will never be given."""
-    return split_documents({name: batch.get(name) for name in _PER_TOKEN}, vocabulary).labelled_tokens
+    given = _tensors({name: batch.get(name) for name in _PER_TOKEN})
+    return int(((_targets(given) != NO_LABEL) & (given.get("attention_mask", 1) != 0)).sum())
+
+
+def _targets(given: dict[str, Tensor]) -> Tensor:
+    if "shift_labels" in given:
+        return given["shift_labels"].long()
+    return torch.nn.functional.pad(given["labels"][:, 1:].long(), (0, 1), value=NO_LABEL)
 
 
 def _tensors(batch: dict[str, Any]) -> dict[str, Tensor]:

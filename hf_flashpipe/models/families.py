@@ -1,14 +1,16 @@
 """Which models can be cut exactly, and what their parts are called."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Self, cast
 
-from torch import nn
-from transformers import PreTrainedConfig
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.transformers_private import declared_parts
 
 # Each is an embedding, a chain of layers, a norm and a linear head, with nothing else between them. Gemma's scale is
-# inside its embedding module, and `ModelStage` applies its cap on the logits.
+# inside its embedding module, and the objective applies its cap on the logits.
 CLASSES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
@@ -18,7 +20,31 @@ CLASSES = {
     "gemma3_text": "Gemma3ForCausalLM",
     "phi3": "Phi3ForCausalLM",
 }
-EMBEDDING, LAYER, NORM, HEAD = "model.embed_tokens", "model.layers.{}", "model.norm", "lm_head"
+
+
+@dataclass(frozen=True)
+class Family:
+    """The names of a model's parts, in the order in which they run."""
+
+    embedding: str
+    layers: tuple[str, ...]
+    norm: str
+    head: str
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> Self:
+        embedding, layers, norm, head = declared_parts(config)
+        return cls(embedding, tuple(f"{layers}.{index}" for index in range(config.num_hidden_layers)), norm, head)
+
+    def modules(self, span: range | None = None) -> tuple[str, ...]:
+        """Those of the chunk that holds these layers; by default, of the whole model."""
+        span = span or range(len(self.layers))
+        before, after = (self.embedding,) * (span.start == 0), (self.norm, self.head) * (span.stop == len(self.layers))
+        return (*before, *self.layers[span.start : span.stop], *after)
+
+    def is_tied(self, model: nn.Module) -> bool:
+        embedding, head = (set(model.get_submodule(name).parameters()) for name in (self.embedding, self.head))
+        return not embedding.isdisjoint(head)
 
 
 def check_architecture(name: str, model_type: str | None, classes: list[str] | None) -> None:
@@ -44,21 +70,11 @@ def check_config(config: PreTrainedConfig) -> None:
         raise FlashPipeError("The model's config asks for attention both ways. A pipeline trains causal models only.")
 
 
-def without_adapters(model: nn.Module) -> Any:
+def without_adapters(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside a PEFT wrapper, or the model itself."""
-    return getattr(model, "get_base_model", lambda: model)()
+    return cast(PreTrainedModel, getattr(model, "get_base_model", lambda: model)())
 
 
-def module_names(span: range, layers: int) -> tuple[str, ...]:
-    """The modules of the stage that holds these layers."""
-    before = [EMBEDDING] if span.start == 0 else []
-    after = [NORM, HEAD] if span.stop == layers else []
-    return (*before, *map(LAYER.format, span), *after)
-
-
-def quadratic_cost(config: PreTrainedConfig) -> float:
-    """A layer's arithmetic on a document is proportional to `length + quadratic_cost * length²`."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    query_width, key_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-    weights = config.hidden_size * (2 * query_width + 2 * key_width + 3 * config.intermediate_size)
-    return query_width / weights
+def embedding_weight(model: PreTrainedModel) -> Tensor:
+    """With adapters on the embedding it may be computed, and so be no parameter."""
+    return cast(Tensor, model.get_input_embeddings().weight)

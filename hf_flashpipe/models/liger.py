@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.integrations.liger import apply_liger_kernel
 from transformers.utils import is_liger_kernel_available
 
@@ -31,12 +32,12 @@ def check_liger(options: Mapping[str, bool], on_cpu: bool) -> None:
         raise FlashPipeError(f"liger_kernel_config asks for {loss}, but a pipeline fuses its own loss. Leave it out.")
 
 
-def use_liger(model: Any, options: Mapping[str, bool]) -> None:
+def use_liger(model: PreTrainedModel, options: Mapping[str, bool]) -> None:
     """Liger expects every layer and the final norm, so it is shown a model without the placeholders."""
     activation = getattr(model.config, "hidden_activation", None) or model.config.hidden_act
     # Liger would put its own activation in the place of any other.
     unfit = {mlp: False for mlp, names in _ACTIVATIONS.items() if activation not in names}
-    body = model.model
+    body: Any = model.base_model
     layers, norm = body.layers, body.norm
     body.layers = nn.ModuleList(layer for layer in layers if not isinstance(layer, OnAnotherStage))
     body.norm = body.layers[0].input_layernorm if isinstance(norm, OnAnotherStage) else norm
@@ -44,7 +45,7 @@ def use_liger(model: Any, options: Mapping[str, bool]) -> None:
         apply_liger_kernel(model, {**options, **unfit, **dict.fromkeys(_LOSSES, False)})
     finally:
         body.layers, body.norm = layers, norm
-    model.flashpipe_liger = dict(options)
+    vars(model)["flashpipe_liger"] = dict(options)
 
 
 def liger_options(model: nn.Module) -> dict[str, bool] | None:

@@ -1,32 +1,45 @@
-"""Reads a HuggingFace checkpoint one stage at a time."""
+"""Reads a pretrained model one stage at a time."""
 
 import contextlib
+import functools
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from torch import nn
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.attention import NAME
-from hf_flashpipe.models.empty import build_empty_model, fill
-from hf_flashpipe.models.families import EMBEDDING, HEAD, check_architecture, check_config
-from hf_flashpipe.models.transformers_private import find_file
+from hf_flashpipe.models.empty import build_empty_model
+from hf_flashpipe.models.families import Family, check_architecture, check_config
+from hf_flashpipe.models.transformers_private import find_file, load_tensors
 
-_VALUES_PER_READ = 2**26
+_VALUES_PER_READ = 2**24
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # What these ask for is what happens anyway, as only transformers' own classes and safetensors are ever loaded.
 _ALWAYS_SATISFIED = {"trust_remote_code": (False, True), "use_safetensors": (True,), "low_cpu_mem_usage": (True, False)}
 
 
-class Checkpoint:
+@dataclass(frozen=True)
+class _Unread:
+    """In the place of a safetensors slice, whose shard would have to be downloaded first."""
+
+    read: Callable[[], torch.Tensor]
+
+    def __getitem__(self, _: object) -> torch.Tensor:
+        return self.read()
+
+
+class Pretrained:
     """A model's folder or hub name, with `from_pretrained`'s keywords. Building one reads the config alone."""
 
     def __init__(self, name: str | os.PathLike[str], **options: Any) -> None:
@@ -54,47 +67,56 @@ class Checkpoint:
         check_config(self.config)
         self.dtype = _resolve_dtype(dtype, self.config)
 
-    def empty_model(self) -> Any:
+    def empty_model(self) -> PreTrainedModel:
         model = build_empty_model(self.config, self.dtype)
         model.name_or_path = self.name
         if self._find(GENERATION_CONFIG_NAME) is not None:
             model.generation_config = GenerationConfig.from_pretrained(self.name, **self._hub_options)
         return model
 
-    def load_into(self, model: Any, device: torch.device) -> None:
+    def load_into(self, model: PreTrainedModel, device: torch.device) -> None:
         """Fill the parameters that `model` still has. No other tensor is read, and no other shard downloaded."""
-        files = self._files_by_tensor()
+        family, files = Family.of(self.config), self._files_by_tensor()
+        tensors = {name: _Unread(functools.partial(self._read, file, name, device)) for name, file in files.items()}
+        embedding, retie = f"{family.embedding}.weight", family.is_tied(model)
+        tied_copy = tensors.pop(f"{family.head}.weight", None) if self.config.tie_word_embeddings else None
+        if tied_copy and embedding not in tensors:
+            tensors[embedding], tied_copy = tied_copy, None
+
+        for name, stored, expected in sorted(load_tensors(model, tensors, device)):
+            raise FlashPipeError(
+                f"{name} is {tuple(stored)} in {self.name}, but the config makes it {tuple(expected)}. "
+                "Check that the config fits the weights."
+            )
+        if retie:
+            model.get_submodule(family.head).weight = model.get_parameter(embedding)
         for name, parameter in model.named_parameters():
-            tied = name == f"{EMBEDDING}.weight" and self.config.tie_word_embeddings
-            stored = [alias for alias in ([name, f"{HEAD}.weight"] if tied else [name]) if alias in files]
-            if not stored:
+            if parameter.is_meta:
                 raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
-            values, *copies = (self._read(files[alias], alias, parameter, device) for alias in stored)
-            if copies and not torch.equal(values, copies[0]):
+            if name == embedding and tied_copy and not torch.equal(parameter, tied_copy.read()):
                 raise FlashPipeError(
                     f"The config of {self.name} ties the head to the embedding, but their weights differ. "
                     "Set tie_word_embeddings to false."
                 )
-            fill(parameter, values)
-        model.to(device)
+        nn.Module.to(model, device)
 
     def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
         try:
-            stored, _ = PreTrainedConfig.get_config_dict(self.name, **self._hub_options)
-        except (OSError, ValueError) as error:
-            advice = "Give a folder with a config.json, or a hub name that you have access to"
-            raise self._unreadable(error, advice) from error
-        if not stored:
-            raise FlashPipeError(f"{self.name} has no config.json. Give a folder that save_pretrained wrote.")
-        # Before AutoConfig, which would offer to run an unknown architecture's remote code.
-        check_architecture(self.name, stored.get("model_type"), stored.get("architectures"))
-        config, unused = AutoConfig.from_pretrained(
-            self.name, return_unused_kwargs=True, trust_remote_code=False, **self._hub_options, **overrides
-        )
+            if not (stored := PreTrainedConfig.get_config_dict(self.name, **self._hub_options)[0]):
+                raise FlashPipeError(f"{self.name} has no config.json. Give a folder that save_pretrained wrote.")
+            # Before AutoConfig, which would offer to run an unknown architecture's remote code.
+            check_architecture(self.name, stored.get("model_type"), stored.get("architectures"))
+            config, unused = AutoConfig.from_pretrained(
+                self.name, return_unused_kwargs=True, trust_remote_code=False, **self._hub_options, **overrides
+            )
+        except FlashPipeError:
+            raise
+        except Exception as error:  # a bad field raises whatever its check does
+            raise self._unreadable(error, "Give a valid config.json, its folder, or a hub name open to you") from error
         return config, {key: value for key, value in unused.items() if key in overrides}
 
     def _find(self, file: str) -> str | None:
-        """The file's local path, after downloading it if need be, or None if the checkpoint has no such file."""
+        """The file's local path, after downloading it if need be, or None if the model has no such file."""
         if file not in self._paths:
             try:
                 self._paths[file] = find_file(self.name, file, **self._hub_options)
@@ -122,16 +144,11 @@ class Checkpoint:
             "in another format, convert them with from_pretrained and save_pretrained."
         )
 
-    def _read(self, file: str, name: str, like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def _read(self, file: str, name: str, device: torch.device) -> torch.Tensor:
         with self._open(file) as tensors:
-            shape = tuple(tensors.get_slice(name).get_shape())
-        if shape != like.shape:
-            raise FlashPipeError(
-                f"{name} is {shape} in {self.name}, but the config makes it {tuple(like.shape)}. "
-                "Check that the config fits the weights."
-            )
-        values, rows = torch.empty_like(like, device=device), max(1, _VALUES_PER_READ * len(like) // like.numel())
-        for start in range(0, len(like), rows):
+            values = torch.empty(tensors.get_slice(name).get_shape(), dtype=self.dtype, device=device)
+        rows = max(1, _VALUES_PER_READ * len(values) // values.numel())
+        for start in range(0, len(values), rows):
             # Opened anew each time, so that the pages already copied don't stay mapped: 1 GB for Llama-3's head.
             with self._open(file) as tensors:
                 values[start : start + rows] = tensors.get_tensor(name)[start : start + rows]

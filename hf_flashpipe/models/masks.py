@@ -9,11 +9,10 @@ from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.mask import Mask, build_mask
-from hf_flashpipe.models.packing import find_documents
 
 
 @dataclass(eq=False)
-class TokenLayout:
+class MaskSpec:
     """Where one forward's queries stand among its keys.
 
     transformers tells the mask function about padding and the cache, but tells only the layers about packing and
@@ -28,7 +27,7 @@ class TokenLayout:
     document_length: int | None = None  # where the host knows that all have this one, with no padding
     _masks: dict[tuple[bool, int | None], Mask] = field(default_factory=dict)
 
-    ndim: ClassVar[int] = 4  # with `shape`, lets a layout pass through transformers' mask preparation again
+    ndim: ClassVar[int] = 4  # with `shape`, lets it pass through transformers' mask preparation again
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -77,12 +76,12 @@ def describe_tokens(
     device: torch.device,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
-    attention_mask: Tensor | TokenLayout | None = None,
+    attention_mask: Tensor | MaskSpec | None = None,
     local_size: int | None = None,
     use_vmap: bool = False,
     mask_function: Callable[..., Tensor] | None = None,
     **_: Any,
-) -> TokenLayout:
+) -> MaskSpec:
     """Our entry in `AttentionMaskInterface`. The arguments left out only tune how a dense mask is built."""
     # Later releases of transformers refuse overlays themselves. In 5.17 these two signs reveal one.
     if use_vmap or getattr(mask_function, "__name__", None) == "or_mask":
@@ -90,7 +89,7 @@ def describe_tokens(
             "This model lays a mask function of its own over the attention mask, which flashpipe attention "
             'can\'t follow. Load it with attn_implementation="sdpa".'
         )
-    if isinstance(attention_mask, TokenLayout):
+    if isinstance(attention_mask, MaskSpec):
         return attention_mask
 
     real_keys = None
@@ -99,4 +98,25 @@ def describe_tokens(
         real_keys = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
         real_keys = torch.nn.functional.pad(real_keys, (0, kv_length - real_keys.shape[1])).expand(batch_size, -1)
     positions = torch.arange(q_length, device=device) + (q_offset - kv_offset)
-    return TokenLayout(positions.expand(batch_size, -1), kv_length, real_keys, window=local_size)
+    return MaskSpec(positions.expand(batch_size, -1), kv_length, real_keys, window=local_size)
+
+
+def find_documents(real: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Tensor | None:
+    """A number per token that never descends along a row, or None if nothing can signal packing.
+
+    Args:
+        real: (batch, tokens), false for padding.
+        position_ids: a document starts at each real token whose position is not past the previous real token's.
+        cu_seq_lens: the documents' boundaries in the flattened rows. They take precedence.
+    """
+    batch, tokens = real.shape
+    if cu_seq_lens is not None:
+        flat = torch.arange(batch * tokens, device=real.device).view(batch, tokens)
+        return torch.searchsorted(cu_seq_lens.to(flat).flatten(), flat, right=True)
+    if position_ids is None or position_ids.ndim != 2 or position_ids.shape[1] != tokens:
+        return None
+
+    positions = position_ids.to(real.device).expand(batch, tokens)
+    previous = torch.where(real, torch.arange(tokens, device=real.device), -1).cummax(1).values[:, :-1]
+    restarts = real[:, 1:] & (previous >= 0) & (positions[:, 1:] <= positions.gather(1, previous.clamp(min=0)))
+    return torch.nn.functional.pad(restarts.cumsum(1), (1, 0))

@@ -6,23 +6,27 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from hf_flashpipe.checkpoints.pieces import Entry, in_file_order, on_host, pieces, write_safetensors
+from hf_flashpipe.distributed.groups import host_group
+from hf_flashpipe.distributed.ranks import failing_together, gather_objects, own_rank
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime.groups import host_group
-from hf_flashpipe.runtime.pieces import Entry, in_file_order, on_host, pieces, write_safetensors
-from hf_flashpipe.runtime.ranks import failing_together, gather_objects, own_rank
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def save_stages(model: Any, folder: Path, max_shard_size: int | str) -> None:
+def save_stages(model: nn.Module, folder: Path, max_shard_size: int | str) -> None:
     """Collective. Weights already in `folder` are replaced only once every rank has written its new ones."""
     shards = _own_shards(model, max_shard_size)
     sizes_by_rank = gather_objects([{name: tensor.nbytes for name, tensor in shard.items()} for shard in shards])
@@ -46,7 +50,7 @@ def save_stages(model: Any, folder: Path, max_shard_size: int | str) -> None:
             _partial(folder, file).unlink(missing_ok=True)
 
 
-def save_adapters(model: Any, folder: Path) -> None:
+def save_adapters(model: "PeftModel", folder: Path) -> None:
     """Collective. PEFT wants one file per adapter, so the first rank writes all ranks' tensors."""
     from peft import get_peft_model_state_dict
 
@@ -89,7 +93,7 @@ def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
     return {name: Entry(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
-def _own_shards(model: Any, max_shard_size: int | str) -> list[dict[str, Tensor]]:
+def _own_shards(model: nn.Module, max_shard_size: int | str) -> list[dict[str, Tensor]]:
     named = model.state_dict().items() if isinstance(model, nn.Sequential) else model.named_parameters()
     tensors = {name: tensor.detach() for name, tensor in named}
     for earlier in gather_objects(list(tensors))[: own_rank()]:
@@ -111,11 +115,11 @@ def _write(path: Path, entries: Mapping[str, Entry], contents: Iterator[Tensor])
         raise FlashPipeError(f"Can't write {path}: {error}. Check the folder's free space and rights.") from error
 
 
-def _publish(model: Any, folder: Path, sizes_by_file: dict[str, dict[str, int]]) -> None:
+def _publish(model: nn.Module, folder: Path, sizes_by_file: dict[str, dict[str, int]]) -> None:
     for file in sizes_by_file:
         if not _partial(folder, file).exists():
             raise FlashPipeError(f"Rank 0 can't see {file} in {folder}. Save to a folder that all machines share.")
-    if not isinstance(model, nn.Sequential):
+    if isinstance(model, PreTrainedModel):
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], model.dtype
         config.save_pretrained(folder)

@@ -1,10 +1,16 @@
 """The private parts of transformers that we use."""
 
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from transformers import PreTrainedModel
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils import cached_file
+from transformers.utils.logging import set_tqdm_hook
 
 from hf_flashpipe.errors import FlashPipeError
 
@@ -31,6 +37,28 @@ def accept_attention_name(name: str) -> None:
         return name
 
     PreTrainedModel._check_and_adjust_attn_implementation = check  # type: ignore[method-assign, assignment]
+
+
+def declared_parts(config: PreTrainedConfig) -> list[str]:
+    """The modules that transformers lists for a pipeline, in their order. All the layers count as one."""
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return [*(f"{kind.base_model_prefix}.{name}" for name in config.base_model_pp_plan or ()), *kind._pp_plan]
+
+
+def load_tensors(
+    model: PreTrainedModel, tensors: Mapping[str, object], device: torch.device
+) -> set[tuple[str, Any, Any]]:
+    """As `from_pretrained` does, which reads `tensor[...]` of those that the model has a place for, and no others.
+
+    Returns each that didn't fit: its name, its shape and the model's.
+    """
+    renames: Any = get_model_conversion_mapping(model)
+    config = LoadStateDictConfig(device_map={"": device}, dtype=model.dtype, weight_mapping=renames)
+    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs, disable=True))  # each rank would draw one
+    try:
+        return convert_and_load_state_dict_in_model(model, dict(tensors), config)[0].mismatched_keys
+    finally:
+        set_tqdm_hook(earlier)
 
 
 def find_file(name: str, file: str, **hub_options: Any) -> str | None:

@@ -1,1 +1,1 @@
-"""Cost models, the cut into stages and the deal into micro-batches. Imports no torch."""
+"""Choosing a plan. Imports no torch."""

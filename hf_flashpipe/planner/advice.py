@@ -10,24 +10,25 @@ from hf_flashpipe.planner.hardware import GIB, USABLE_SHARE, Cluster, Link
 from hf_flashpipe.planner.job import Job
 from hf_flashpipe.planner.prediction import Prediction
 from hf_flashpipe.planner.search import leanest
+from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
 
 _LENGTH_STEP = 128
 
 
 def explain_misfit(closest: Prediction, other_jobs: Mapping[str, Job] | None = None) -> str:
     """`other_jobs` are changes, by their description, that need another profile."""
-    position = max(range(len(closest.fits)), key=lambda position: closest.fits[position].excess)
-    fit, job = closest.fits[position], closest.predictor.job
+    stage = max(range(len(closest.fits)), key=lambda stage: closest.fits[stage].excess)
+    fit, job = closest.fits[stage], closest.predictor.job
     assert fit.device_bytes is not None
     memory = fit.memory
-    layers = sum(len(span) for span, at in zip(closest.cut, closest.layout.positions, strict=True) if at == position)
+    layers = sum(len(span) for span, at in zip(closest.cut, closest.placement.stage_of, strict=True) if at == stage)
     resident = memory.weights + memory.gradients + memory.optimizer + memory.stashed
 
     changes = list(_changed_settings(job))[:1] or list(_changed_resources(job, other_jobs or {}))
     needed = max(fit.memory.total for fit in closest.fits) / USABLE_SHARE
     changes.append(f"use devices with {format_bytes(math.ceil(needed * 1.005))}")  # so that rounding can't fall short
     return (
-        f"Nothing fits. The closest plan is {format_bytes(fit.excess)} over on stage {position}, which holds {layers} "
+        f"Nothing fits. The closest plan is {format_bytes(fit.excess)} over on stage {stage}, which holds {layers} "
         f"of the layers. It needs {format_bytes(memory.total)} ({format_bytes(resident)} for weights, gradients and "
         f"optimizer state), and may use {USABLE_SHARE:.0%} of {format_bytes(fit.device_bytes)}. "
         f"To make it fit, {'; or '.join(changes)}."
@@ -50,12 +51,12 @@ def _changed_settings(job: Job) -> Iterator[str]:
         'set recompute to "auto"': {"recompute": "auto"},
         'set num_microbatches to "auto"': {"num_microbatches": None},
         'set partition to "profile"': {"partition": None},
-        "use the 1f1b schedule": {"schedule": "1f1b", "vertical_sync": False},
+        "use the 1f1b schedule": {"schedule": DEFAULT_SCHEDULE.name, "vertical_sync": False},
         'set num_stages and replicas to "auto"': {"num_stages": None, "replicas": "auto", "batches": 1},
     }
     if job.num_stages == workers or job.replicas == (1,) * workers:
         freed.popitem()
-    if isinstance(job.partition, tuple):  # a list holds for one layout only
+    if isinstance(job.partition, tuple):  # a list holds for one placement only
         freed = {text: change for text, change in freed.items() if not {"schedule", "replicas"} & set(change)}
     freed = {text: change for text, change in freed.items() if replace(job, **change) != job}
     if len(freed) > 1:
@@ -80,7 +81,7 @@ def _changed_resources(job: Job, other_jobs: Mapping[str, Job]) -> Iterator[str]
         cluster = Cluster.uniform(job.cluster.profiles[0], workers, memory, Link(1e9))  # links have no say in memory
         return replace(job, cluster=cluster, num_stages=workers, replicas="equal", batches=1, partition=None)
 
-    chunks = {"interleaved": job.chunks, "zero_bubble_v": 2}.get(job.schedule, 1)
+    chunks = SCHEDULES.get(job.schedule, DEFAULT_SCHEDULE).placement([1], job.chunks).chunks
     counts = range(job.cluster.workers + 1, job.cluster.layers // chunks + 1)
     # A longer pipeline has more micro-batches in flight, so the longest may not fit where a shorter one does.
     probes = [*(2**power - 1 for power in range(len(counts).bit_length())), len(counts) - 1] if counts else []

@@ -1,4 +1,4 @@
-"""What a stage costs, from the profile of its parts."""
+"""What a chunk costs, from the profile of its parts."""
 
 import functools
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from hf_flashpipe.planner.profile import Layer, Profile
 
 
 class Recomputation(NamedTuple):
-    """Of a stage: its first `layers` are checkpointed whole, and so many after those selectively."""
+    """Of a chunk: its first `layers` are checkpointed whole, and so many after those selectively."""
 
     layers: int = 0
     selective: int = 0
 
     @classmethod
     def of_all(cls, layers: int, mode: str) -> "Recomputation":
-        """What a mode other than "auto" means for a stage of so many layers."""
+        """What a mode other than "auto" means for a chunk of so many layers."""
         return cls(layers * (mode == "layer"), layers * (mode == "selective"))
 
     def at_least(self, other: "Recomputation") -> "Recomputation":
@@ -27,7 +27,7 @@ class Recomputation(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class StageCost:
+class ChunkCost:
     """Seconds and bytes for one micro-batch. Tuples are by level of recomputation, which indexes `levels`."""
 
     is_first: bool
@@ -35,7 +35,7 @@ class StageCost:
     levels: tuple[Recomputation, ...]  # from none: one more layer selectively, and once all are, one more whole
     forward: float
     backward: float
-    weight_backward: float  # the part of `backward` that can be put off
+    weight_backward: float  # the part of `backward` that can be deferred
     rerun: float  # the forward without the loss
     recompute: tuple[float, ...]
     cast: float  # added where the weights' casts are not kept
@@ -55,7 +55,7 @@ class StageCost:
     backward_start: tuple[int, ...]  # all that it holds early in its backward
     backward_end: int  # and late in it
     embedding_gradient_bytes: int  # a backward's own, before it is added to an earlier one
-    put_off_bytes: int
+    deferred_bytes: int
 
     @property
     def layers(self) -> int:
@@ -82,14 +82,14 @@ class CostTable:
         # A transformer's layers are alike, so most spans cost the same as one that is already known.
         kinds: dict[Layer, int] = {}
         self._kinds = tuple(kinds.setdefault(replace(layer, name=""), len(kinds)) for layer in typical.layers)
-        self._known: dict[object, StageCost] = {}
-        self._by_span: dict[range, StageCost] = {}
+        self._known: dict[object, ChunkCost] = {}
+        self._by_span: dict[range, ChunkCost] = {}
         self.layer_seconds = [(layer.forward_ms + layer.backward_ms) / 1000 for layer in typical.layers]
         self.layer_seconds[0] += sum(part.forward_ms + part.backward_ms for part in typical.embedding) / 1000
         self.layer_seconds[-1] += sum(part.forward_ms + part.backward_ms for part in typical.head) / 1000
         self.seconds = sum(self.layer_seconds)
 
-    def __getitem__(self, span: range) -> StageCost:
+    def __getitem__(self, span: range) -> ChunkCost:
         if span not in self._by_span:
             key = self._kinds[max(0, span.start - 1) : span.stop], span.start == 0, span.stop == len(self._kinds)
             if key not in self._known:
@@ -97,7 +97,7 @@ class CostTable:
             self._by_span[span] = self._known[key]
         return self._by_span[span]
 
-    def _add_up(self, span: range) -> StageCost:
+    def _add_up(self, span: range) -> ChunkCost:
         profile, is_first, is_last = self._largest, span.start == 0, span.stop == len(self._kinds)
         timed, timed_layers = self._typical.parts(span), self._typical.layers[span.start : span.stop]
         parts, layers = profile.parts(span), profile.layers[span.start : span.stop]
@@ -112,7 +112,7 @@ class CostTable:
         working = max(layer.working_bytes for layer in layers)
         received, sent = (0 if is_first else before.output_bytes), (0 if is_last else layers[-1].output_bytes)
 
-        return StageCost(
+        return ChunkCost(
             is_first,
             is_last,
             tuple(level.recomputation for level in levels),
@@ -137,7 +137,7 @@ class CostTable:
             backward_start=tuple(max(whole - level.freed_bytes, level.revived_bytes) + working for level in levels),
             backward_end=layers[0].saved + working,
             embedding_gradient_bytes=max((part.working_bytes for part in embedding), default=0),
-            put_off_bytes=sum(layer.put_off_bytes for layer in layers),
+            deferred_bytes=sum(layer.deferred_bytes for layer in layers),
         )
 
 
@@ -173,7 +173,7 @@ def _levels(layers: Sequence[Layer], timed: Sequence[Layer], inputs: Sequence[in
 
 @dataclass(frozen=True)
 class Weights:
-    """Of all the stages on one rank."""
+    """Of all the chunks on one rank."""
 
     parameter_bytes: int
     trainable_bytes: int
@@ -181,13 +181,13 @@ class Weights:
     tied_bytes: int  # trainable, and also held by a rank at the other end
 
     @classmethod
-    def of(cls, stages: tuple[StageCost, ...]) -> "Weights":
-        tied, ends = stages[0].tied or _NOTHING, stages[0].is_first + stages[-1].is_last
+    def of(cls, chunks: tuple[ChunkCost, ...]) -> "Weights":
+        tied, ends = chunks[0].tied or _NOTHING, chunks[0].is_first + chunks[-1].is_last
         twice = tied if ends == 2 else _NOTHING
         return cls(
-            sum(stage.parameter_bytes for stage in stages) - twice.parameter_bytes,
-            sum(stage.trainable_bytes for stage in stages) - twice.trained,
-            sum(stage.update for stage in stages) - twice.update_ms / 1000,
+            sum(chunk.parameter_bytes for chunk in chunks) - twice.parameter_bytes,
+            sum(chunk.trainable_bytes for chunk in chunks) - twice.trained,
+            sum(chunk.update for chunk in chunks) - twice.update_ms / 1000,
             tied.trained if ends == 1 else 0,
         )
 

@@ -22,6 +22,7 @@ class Shape:
     query_width: int
     key_width: int
     vocabulary: int
+    linears: tuple[tuple[int, int], ...]  # a layer's, as (in, out), attention's first
     windows: tuple[int | None, ...]  # by layer
     names: tuple[str, ...]  # of the embedding, each layer, the norm and the head
     tied: bool
@@ -29,19 +30,16 @@ class Shape:
     norm_weights: int  # of a layer
     normalised: tuple[int, int]  # per token and layer: elements of the residual stream, and of projections
     logits_per_chunk: int
-    scales_in_float32: bool = False  # a norm applies its weight before it casts back
-    fuses_projections: bool = False
     caps_logits: bool = False
-    normalises_outputs: bool = False  # of attention and the MLP
+    normalises_outputs: bool = False  # of attention and the MLP, as Gemma does, whose norms also scale in float32
 
     @property
-    def linears(self) -> list[tuple[int, int]]:
-        """A layer's, as (in, out): query, key, value, output, gate, up, down."""
-        hidden, wide, query, key = self.hidden, self.intermediate, self.query_width, self.key_width
-        if self.fuses_projections:
-            return [(hidden, query + 2 * key), (query, hidden), (hidden, 2 * wide), (wide, hidden)]
-        attention = [(hidden, query), (hidden, key), (hidden, key), (query, hidden)]
-        return [*attention, (hidden, wide), (hidden, wide), (wide, hidden)]
+    def fuses_projections(self) -> bool:
+        return (self.hidden, self.query_width + 2 * self.key_width) in self.linears[:2]
+
+    def document_cost(self, length: int) -> float:
+        """Proportional to a layer's arithmetic on it."""
+        return length + self.query_width / sum(inputs * outputs for inputs, outputs in self.linears) * length**2
 
 
 @dataclass(frozen=True)
@@ -81,9 +79,7 @@ class _Estimate:
         embedding, *names, norm, head = self.shape.names
         by_window = {window: self._layer(window) for window in set(self.shape.windows)}
         return Profile(
-            tuple(
-                replace(by_window[window], name=name) for name, window in zip(names, self.shape.windows, strict=True)
-            ),
+            tuple(replace(by_window[size], name=name) for name, size in zip(names, self.shape.windows, strict=True)),
             embedding=(self._embedding(embedding),),
             head=(self._norm(norm), self._head(head)),
             tied=self.shape.tied,
@@ -125,7 +121,7 @@ class _Estimate:
             selective_ms=forward_ms - costly_ms + self._memory_ms(2 * tokens * computed * projected),
             saved_bytes=tokens * self._saved_bytes + cast_bytes * is_compiled,
             selective_saved_bytes=tokens * self._selectively_saved_bytes,
-            put_off_bytes=tokens * (self._linear_input_bytes + computed * outputs) * splits,
+            deferred_bytes=tokens * (self._linear_input_bytes + computed * outputs) * splits,
             working_bytes=tokens * (2 * computed * shape.intermediate + stored * shape.hidden)
             + self._cast_bytes(widest),
             cast_bytes=cast_bytes * (not is_compiled),
@@ -238,7 +234,7 @@ class _Estimate:
         """Per element: the input. Unfused, that in float32 and, for the weight's gradient, the normalised values."""
         if is_fused:
             return size
-        return _FLOAT32 + (_FLOAT32 if self.shape.scales_in_float32 else size) * self._is_full
+        return _FLOAT32 + (_FLOAT32 if self.shape.normalises_outputs else size) * self._is_full
 
     def _cast_bytes(self, weights: int) -> int:
         return weights * self.method.compute_size * (self.method.weight_size != self.method.compute_size)

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.profile import Profile
-from hf_flashpipe.planner.stored import read_record, require_positive
+from hf_flashpipe.planner.stored import read_record
+from hf_flashpipe.validation import Amount, Count, Rate, Record
 
 Preset = TypeVar("Preset")
 
@@ -17,25 +18,19 @@ USABLE_SHARE = 0.9  # of a device's memory. The rest is left for libraries' work
 
 
 @dataclass(frozen=True)
-class Device:
-    memory_bytes: int
-    bf16_flops: float  # peak, dense, with float32 accumulation
-    float32_flops: float
-    memory_bandwidth: float  # bytes per second
-    efficiency: float = 0.7  # the share of each peak that large kernels reach
-
-    def __post_init__(self) -> None:
-        require_positive(self, "memory_bytes", "bf16_flops", "float32_flops", "memory_bandwidth", "efficiency")
+class Device(Record):
+    memory_bytes: Count
+    bf16_flops: Rate  # peak, dense, with float32 accumulation
+    float32_flops: Rate
+    memory_bandwidth: Rate  # bytes per second
+    efficiency: Rate = 0.7  # the share of each peak that large kernels reach
 
 
 @dataclass(frozen=True)
-class Link:
-    bandwidth: float  # bytes per second, each way
-    latency: float = 0.0  # seconds
-    reduce_bandwidth: float | None = None  # that an all-reduce reaches, if it is not `bandwidth`
-
-    def __post_init__(self) -> None:
-        require_positive(self, "bandwidth", "reduce_bandwidth")
+class Link(Record):
+    bandwidth: Rate  # bytes per second, each way
+    latency: Amount = 0.0  # seconds
+    reduce_bandwidth: Rate | None = None  # that an all-reduce reaches, if it is not `bandwidth`
 
     def transfer_seconds(self, size: int) -> float:
         return self.latency + size / self.bandwidth
@@ -67,14 +62,6 @@ LINKS = {
 _ALIASES = {"a100": "a100-80gb", "h100": "h100-80gb", "pcie": "pcie4", "ethernet": "ethernet-25g"}
 
 
-def find_device(name: str) -> Device:
-    return _find(Device, DEVICES, name, "device")
-
-
-def find_link(name: str) -> Link:
-    return _find(Link, LINKS, name, "link")
-
-
 def _find(kind: type[Preset], presets: Mapping[str, Preset], name: str, noun: str) -> Preset:
     wanted = _ALIASES.get(name.lower(), name.lower()).replace("-", "")
     for known, preset in presets.items():
@@ -83,6 +70,10 @@ def _find(kind: type[Preset], presets: Mapping[str, Preset], name: str, noun: st
     if not Path(name).is_file():
         raise FlashPipeError(f"There is no {noun} {name}. Use one of {', '.join(presets)}, or a JSON file of your own.")
     return read_record(kind, Path(name), noun)
+
+
+find_device = functools.partial(_find, Device, DEVICES, noun="device")
+find_link = functools.partial(_find, Link, LINKS, noun="link")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,8 @@ from typing import Literal
 from hf_flashpipe.planner.hardware import Cluster
 from hf_flashpipe.planner.partition import even_partition
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.schedules.catalogue import DEFAULT_CHUNKS, SCHEDULES, Schedule
+from hf_flashpipe.schedules.catalogue import AUTO_SCHEDULES, DEFAULT_CHUNKS, DEFAULT_SCHEDULE, SCHEDULES, Schedule
 
-# naive and gpipe are never faster than 1F1B, and a schedule without a flush would change the mathematics.
-AUTO_SCHEDULES = ("1f1b", "zero_bubble", "interleaved", "zero_bubble_v")
 _GRANULES = 16
 _MICROBATCHES_PER_WORKER = 4  # where the batch is unknown: GPipe's rule of thumb for a small bubble
 
@@ -36,17 +34,16 @@ class Job:
     replicas: tuple[int, ...] | Literal["equal", "auto"] = "auto"
     batches: int = 1  # per step. More than one needs as many replicas of every stage
     num_microbatches: int | None = None  # per batch
-    schedule: str = "1f1b"
-    partition: tuple[int, ...] | Literal["even"] | None = None  # layers per stage
+    schedule: str = DEFAULT_SCHEDULE.name
+    partition: tuple[int, ...] | Literal["even"] | None = None  # layers per stage or chunk
     recompute: str = "auto"
     chunks: int = DEFAULT_CHUNKS
     vertical_sync: bool = False
 
     def options(self) -> Iterator[Option]:
-        for name in AUTO_SCHEDULES if self.schedule == "auto" else (self.schedule,):
-            schedule = SCHEDULES[name]
+        for schedule in AUTO_SCHEDULES if self.schedule == "auto" else (SCHEDULES[self.schedule],):
             # With all micro-batches alive, even the inputs of every layer can be too much.
-            modes = ("auto", "stage") if (name, self.recompute) == ("gpipe", "auto") else (self.recompute,)
+            modes = ("auto", "stage") if schedule.holds_all and self.recompute == "auto" else (self.recompute,)
             for replicas in self._replica_choices(schedule):
                 for count in self._microbatch_choices(schedule, replicas):
                     yield from (Option(schedule, replicas, count, mode) for mode in modes)
@@ -62,17 +59,17 @@ class Job:
         return tuple(map(len, even_partition(workers, self.num_stages or min(workers, self.cluster.layers))))
 
     def _replica_choices(self, schedule: Schedule) -> Iterator[tuple[int, ...] | None]:
-        workers, takes_unequal = self.cluster.workers, schedule.shape == "straight" and not schedule.splits_backward
+        workers, takes_unequal = self.cluster.workers, schedule.takes_unequal_replicas
         if isinstance(self.replicas, tuple):
             choices = [self.replicas]
         else:
-            depths = [self.num_stages] if self.num_stages else range(1, workers + 1)
-            choices = [(workers // depth,) * depth for depth in depths if workers % depth == 0]
+            stage_counts = [self.num_stages] if self.num_stages else range(1, workers + 1)
+            choices = [(workers // stages,) * stages for stages in stage_counts if workers % stages == 0]
             choices += [self.spread()] * (self.replicas == "auto" and self.spread() not in choices)
         for replicas in choices:
-            is_pointless = len(replicas) == 1 and self.schedule == "auto" and schedule.name != "1f1b"
+            is_pointless = len(replicas) == 1 and self.schedule == "auto" and schedule != DEFAULT_SCHEDULE
             allowed = (takes_unequal or len(set(replicas)) == 1) and not is_pointless
-            if allowed and schedule.layout(replicas, self.chunks).stages <= self.cluster.layers:
+            if allowed and schedule.placement(replicas, self.chunks).chunks <= self.cluster.layers:
                 yield replicas
         has_room = self.num_stages not in (1, workers) and workers > 2
         if self.replicas == "auto" and takes_unequal and has_room and (self.num_stages or not self.partition):
@@ -82,8 +79,7 @@ class Job:
         """Most first. Each replica gets the same number where it can."""
         documents = self.workload.documents * self.batches if self.workload else math.inf
         if self.num_microbatches:
-            depth = len(replicas) if replicas else 1
-            too_few = schedule.name == "pipedream_2bw" and self.num_microbatches < depth
+            too_few = self.num_microbatches < schedule.least_microbatches(len(replicas) if replicas else 1)
             return [] if too_few else [int(min(self.num_microbatches * self.batches, documents))]
         if self.workload is None:
             return [_MICROBATCHES_PER_WORKER * self.cluster.workers]
@@ -91,10 +87,9 @@ class Job:
         documents, turns = int(documents), replicas[0] if replicas and len(set(replicas)) == 1 else 1
         each = max(1, documents // turns)
         shares = [share for share in range(1, each + 1) if each % share == 0 or share.bit_count() == 1]
-        least = len(replicas or self.spread()) * self.batches if schedule.name == "pipedream_2bw" else 1
+        least = schedule.least_microbatches(len(replicas or self.spread()) * self.batches)
         counts = {count for share in shares if least <= (count := share * turns) <= documents}
         # A count is by batch, so that it can be given back as `num_microbatches`.
         choices = sorted({count for count in counts if count % self.batches == 0} | {documents}, reverse=True)
-        return (
-            choices[:1] if replicas is None and self.cluster.workers > _GRANULES else choices
-        )  # each would take seconds
+        is_slow = replicas is None and self.cluster.workers > _GRANULES  # each would take seconds
+        return choices[:1] if is_slow else choices

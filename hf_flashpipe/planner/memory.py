@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from hf_flashpipe.planner.costs import StageCost, Weights
+from hf_flashpipe.planner.costs import ChunkCost, Weights
 from hf_flashpipe.planner.plan import Memory
 from hf_flashpipe.schedules.actions import Backward, Forward, InputBackward
 from hf_flashpipe.schedules.catalogue import Schedule
-from hf_flashpipe.schedules.layout import Worker
+from hf_flashpipe.schedules.placement import Worker
 
 BUCKET_BYTES = 25 * 2**20  # replicas copy one bucket of gradients at a time
 
@@ -21,7 +21,7 @@ class _Moment(NamedTuple):
     chunk: int
     phase: Literal["loss", "backward_start", "backward_end"]
     waiting: tuple[int, ...]  # the other micro-batches that are between their forward and their backward
-    put_off: tuple[int, ...]  # those that are between the two halves of their backward
+    deferred: tuple[int, ...]  # those that are between the two halves of their backward
     has_gradients: tuple[bool, ...]
 
 
@@ -29,31 +29,31 @@ class _Moment(NamedTuple):
 class RankMemory:
     schedule: Schedule
     worker: Worker
-    stages: tuple[StageCost, ...]
+    costs: tuple[ChunkCost, ...]
     optimizer_states: int
     versions: int = 1
     replicated: bool = False
 
     def peak(self, levels: Sequence[int], whole_stages: bool = False) -> Memory:
-        """`levels` of recomputation are by chunk. With `whole_stages`, only a stage's input is kept."""
-        stages, weights = self.stages, Weights.of(self.stages)
-        kept = [stage.input_bytes if whole_stages else stage.kept[n] for stage, n in zip(stages, levels, strict=True)]
-        fixed = sum(stage.buffer_bytes for stage in stages)
+        """`levels` of recomputation are by chunk. With `whole_stages`, only a chunk's input is kept."""
+        costs, weights = self.costs, Weights.of(self.costs)
+        kept = [cost.input_bytes if whole_stages else cost.kept[n] for cost, n in zip(costs, levels, strict=True)]
+        fixed = sum(cost.buffer_bytes for cost in costs)
         fixed += min(BUCKET_BYTES, weights.trainable_bytes) * self.replicated
         # A lone backward's gradient simply becomes the embedding's, unless the head has put a tied one there.
-        adds_to_earlier = len(self.worker.microbatches) > 1 or any(stage.is_last and stage.tied for stage in stages)
+        adds_to_earlier = len(self.worker.microbatches) > 1 or any(cost.is_last and cost.tied for cost in costs)
 
         def held(moment: _Moment) -> tuple[int, int, int]:
             gradients = activations = 0
-            for chunk, stage in enumerate(stages):
-                gradients += stage.trainable_bytes if moment.has_gradients[chunk] else stage.head_gradient_bytes
-                activations += moment.waiting[chunk] * kept[chunk] + moment.put_off[chunk] * stage.put_off_bytes
-            stage, level = stages[moment.chunk], levels[moment.chunk]
+            for chunk, cost in enumerate(costs):
+                gradients += cost.trainable_bytes if moment.has_gradients[chunk] else cost.head_gradient_bytes
+                activations += moment.waiting[chunk] * kept[chunk] + moment.deferred[chunk] * cost.deferred_bytes
+            cost, level = costs[moment.chunk], levels[moment.chunk]
             if moment.phase == "backward_end":
-                own, working = 0, max(stage.backward_end, stage.embedding_gradient_bytes * adds_to_earlier)
+                own, working = 0, max(cost.backward_end, cost.embedding_gradient_bytes * adds_to_earlier)
             else:
-                own = stage.kept[level]
-                working = stage.loss_bytes if moment.phase == "loss" else stage.backward_start[level] - own
+                own = cost.kept[level]
+                working = cost.loss_bytes if moment.phase == "loss" else cost.backward_start[level] - own
             return min(gradients, weights.trainable_bytes), activations + own, working + fixed
 
         gradients, activations, working = max(map(held, _moments(self.schedule, self.worker)), key=sum)
@@ -62,43 +62,43 @@ class RankMemory:
 
     def least_recomputation(self, limit: float) -> tuple[int, ...]:
         """By chunk, the lowest levels that bring the peak within `limit`; the highest if nothing does."""
-        steps = range(sum(len(stage.levels) - 1 for stage in self.stages))
+        steps = range(sum(len(cost.levels) - 1 for cost in self.costs))
         if self.peak(self._spread(0)).total <= limit:
             return self._spread(0)
         return self._spread(bisect.bisect_left(steps, True, key=lambda n: self.peak(self._spread(n)).total <= limit))
 
     def _spread(self, steps: int) -> tuple[int, ...]:
         """Selective in all chunks before whole layers in any. Earlier chunks first: their activations live longest."""
-        levels = [0] * len(self.stages)
+        levels = [0] * len(self.costs)
         for mode in ("selective", "layer"):
-            for chunk, stage in enumerate(self.stages):
-                levels[chunk] = min(stage.level_for(mode), levels[chunk] + steps - sum(levels))
+            for chunk, cost in enumerate(self.costs):
+                levels[chunk] = min(cost.level_for(mode), levels[chunk] + steps - sum(levels))
         return tuple(levels)
 
 
 @functools.lru_cache(maxsize=4096)
 def _moments(schedule: Schedule, worker: Worker) -> list[_Moment]:
     """Without those at which some other moment of the same kind holds at least as much of everything."""
-    chunks = len(worker.stages)
-    waiting, put_off, has_gradients = [0] * chunks, [0] * chunks, [not schedule.flushes] * chunks
+    chunks = len(worker.chunks)
+    waiting, deferred, has_gradients = [0] * chunks, [0] * chunks, [not schedule.flushes] * chunks
     seen: set[_Moment] = set()
 
     def note(chunk: int, phase: Literal["loss", "backward_start", "backward_end"]) -> None:
-        seen.add(_Moment(chunk, phase, tuple(waiting), tuple(put_off), tuple(has_gradients)))
+        seen.add(_Moment(chunk, phase, tuple(waiting), tuple(deferred), tuple(has_gradients)))
 
     for action in schedule.order(worker):
-        chunk = worker.stages.index(action.stage)
+        chunk = worker.chunks.index(action.chunk)
         if isinstance(action, Forward):
             note(chunk, "loss")
             waiting[chunk] += 1
         elif isinstance(action, Backward | InputBackward):
             waiting[chunk] -= 1
             note(chunk, "backward_start")
-            put_off[chunk] += isinstance(action, InputBackward)
+            deferred[chunk] += isinstance(action, InputBackward)
             has_gradients[chunk] |= isinstance(action, Backward)
             note(chunk, "backward_end")
         else:
-            put_off[chunk] -= 1
+            deferred[chunk] -= 1
             has_gradients[chunk] = True
             note(chunk, "backward_end")
 
@@ -110,5 +110,5 @@ def _moments(schedule: Schedule, worker: Worker) -> list[_Moment]:
 
 
 def _covers(one: _Moment, other: _Moment) -> bool:
-    ours, theirs = ((*moment.waiting, *moment.put_off, *moment.has_gradients) for moment in (one, other))
+    ours, theirs = ((*moment.waiting, *moment.deferred, *moment.has_gradients) for moment in (one, other))
     return all(more >= less for more, less in zip(ours, theirs, strict=True))

@@ -9,24 +9,21 @@ _CPU_OVERHEAD, _GPU_OVERHEAD = 64, 512
 _MAX_TOKENS = 4096
 
 
-def count_microbatches(requested: int | str, *, documents: int, tokens: int, stages: int, on_cpu: bool) -> int:
-    """The requested number, or for "auto" the fastest one. Documents are never split, so there are no more than they.
+def fastest_microbatches(tokens: int, stages: int, *, on_cpu: bool) -> int:
+    """M micro-batches take (M + stages - 1) * (tokens / M + overhead), which is least at the square root below.
 
-    M micro-batches take (M + stages - 1) * (tokens / M + overhead), which is least at the square root below.
-    "auto" also keeps their mean length within `_MAX_TOKENS`, so that a larger batch needs no more memory.
+    Their mean length stays within `_MAX_TOKENS`, so that a larger batch needs no more memory.
     """
-    if isinstance(requested, str):
-        fastest = math.sqrt((stages - 1) * tokens / (_CPU_OVERHEAD if on_cpu else _GPU_OVERHEAD))
-        requested = max(round(fastest), math.ceil(tokens / _MAX_TOKENS), 1)
-    return min(requested, documents)
+    fastest = math.sqrt((stages - 1) * tokens / (_CPU_OVERHEAD if on_cpu else _GPU_OVERHEAD))
+    return max(round(fastest), math.ceil(tokens / _MAX_TOKENS), 1)
 
 
-def deal_documents(lengths: Sequence[int], microbatches: int, quadratic: float) -> list[list[int]]:
-    """Indices per micro-batch. Longest first, each goes to the cheapest so far, at `length + quadratic * length²`."""
-    dealt: list[list[int]] = [[] for _ in range(microbatches)]
-    costs = [(0.0, index) for index in range(microbatches)]
-    for document in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        (cost, cheapest), length = costs[0], lengths[document]
-        dealt[cheapest].append(document)
-        heapq.heapreplace(costs, (cost + length + quadratic * length**2, cheapest))
-    return dealt
+def balance(costs: Sequence[float], microbatches: int) -> list[list[int]]:
+    """Indices per micro-batch. Costliest first, each goes to the cheapest micro-batch so far."""
+    members: list[list[int]] = [[] for _ in range(microbatches)]
+    totals = [(0.0, index) for index in range(microbatches)]
+    for item in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        total, cheapest = totals[0]
+        members[cheapest].append(item)
+        heapq.heapreplace(totals, (total + costs[item], cheapest))
+    return members

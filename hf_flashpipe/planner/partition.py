@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from hf_flashpipe.schedules.layout import Layout
+from hf_flashpipe.schedules.placement import Placement
 
 Pace = Callable[[range, range], float]  # of the stage that holds these layers on these ranks; infinite if it can't
 
@@ -90,10 +90,10 @@ def spans(counts: Sequence[int]) -> list[range]:
     return [range(start, end) for start, end in pairwise([0, *accumulate(counts)])]
 
 
-def cut_from_counts(counts: Sequence[int], layers: int, layout: Layout) -> list[range] | None:
+def cut_from_counts(counts: Sequence[int], layers: int, placement: Placement) -> list[range] | None:
     """A count for each rank is shared out between its chunks, so that one list serves every schedule."""
-    if len(counts) == len(layout.replicas):
-        chunks = layout.stages // len(counts)
+    if len(counts) == placement.stages:
+        chunks = placement.chunks // len(counts)
         shares = [map(len, even_partition(count, chunks)) for count in counts]
-        counts = [next(shares[position]) for position in layout.positions]
-    return spans(counts) if len(counts) == layout.stages and sum(counts) == layers and all(counts) else None
+        counts = [next(shares[stage]) for stage in placement.stage_of]
+    return spans(counts) if len(counts) == placement.chunks and sum(counts) == layers and all(counts) else None

@@ -5,22 +5,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hf_flashpipe.planner.costs import CostTable, Recomputation, StageCost, Weights
+from hf_flashpipe.planner.costs import ChunkCost, CostTable, Recomputation, Weights
 from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.memory import RankMemory
 from hf_flashpipe.planner.plan import Memory
 from hf_flashpipe.planner.profile import Profile, Workload
-from hf_flashpipe.planner.simulator import StageTimes, Timeline, simulate
+from hf_flashpipe.planner.simulator import ChunkTimes, Timeline, simulate
 from hf_flashpipe.schedules.catalogue import Schedule
-from hf_flashpipe.schedules.layout import Layout, Worker
+from hf_flashpipe.schedules.placement import Placement, Worker
 
-_MOST_SIMULATED = 4096  # micro-batches times stages, beyond which replicas are not simulated one by one
+_MOST_SIMULATED = 4096  # micro-batches times chunks, beyond which replicas are not simulated one by one
 
 
 @dataclass(frozen=True)
 class Place:
-    """One position of a pipeline: its ranks, and its stages' place in the schedule."""
+    """One stage of a pipeline: its ranks, and its chunks' place in the schedule."""
 
     ranks: range
     worker: Worker
@@ -30,7 +30,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Fit:
-    """How a position's stages fit its devices."""
+    """How a stage's chunks fit its devices."""
 
     levels: tuple[int, ...]  # of recomputation, by chunk
     keeps_casts: bool  # from a weight's first product to the end of the step
@@ -44,7 +44,7 @@ class Fit:
 
 
 class Predictor:
-    """Prices any stage under one option. The search asks for the same ones many times, so answers are kept."""
+    """Prices any chunk under one option. The search asks for the same ones many times, so answers are kept."""
 
     def __init__(self, job: Job, option: Option) -> None:
         self.job, self.option, self.cluster = job, option, job.cluster
@@ -54,16 +54,16 @@ class Predictor:
         self._cached_pace, self._cached_fit = functools.cache(self._pace), functools.cache(self._fit)
 
     def predict(self, replicas: Sequence[int], cut: Sequence[range]) -> "Prediction":
-        return Prediction(self, self.option.schedule.layout(replicas, self.job.chunks), tuple(cut))
+        return Prediction(self, self.option.schedule.placement(replicas, self.job.chunks), tuple(cut))
 
-    def pace(self, span: range, ranks: range, layout: Layout | None = None) -> float:
-        """The seconds of a step for which the stage is busy, or its links are; infinite if it doesn't fit."""
-        return self._cached_pace(self.table(ranks)[span], ranks, layout)
+    def pace(self, span: range, ranks: range, placement: Placement | None = None) -> float:
+        """The seconds of a step for which the chunk is busy, or its links are; infinite if it doesn't fit."""
+        return self._cached_pace(self.table(ranks)[span], ranks, placement)
 
-    def _pace(self, cost: StageCost, ranks: range, layout: Layout | None) -> float:
-        place = self.place(ranks, layout)
-        # With several chunks on a rank, memory depends on the others, so it is settled afterwards.
-        if place.device_bytes is None or len(place.worker.stages) > 1:
+    def _pace(self, cost: ChunkCost, ranks: range, placement: Placement | None) -> float:
+        place = self.place(ranks, placement)
+        # With several chunks on a rank, memory depends on the others, so it is fitted afterwards.
+        if place.device_bytes is None or len(place.worker.chunks) > 1:
             level, keeps_casts = cost.level_for(self.option.recompute), self.option.schedule.flushes
         else:
             fit = self.fit((cost,), place)
@@ -80,16 +80,16 @@ class Predictor:
                 busy = max(busy, share * self.cluster.links[boundary - 1].transfer_seconds(size))
         return busy
 
-    def fit(self, costs: tuple[StageCost, ...], place: Place) -> Fit:
+    def fit(self, costs: tuple[ChunkCost, ...], place: Place) -> Fit:
         return self._cached_fit(costs, place.worker, place.versions, len(place.ranks) > 1, place.device_bytes)
 
-    def times(self, cost: StageCost, level: int, keeps_casts: bool, ranks: range) -> StageTimes:
-        """Without what depends on other stages."""
+    def times(self, cost: ChunkCost, level: int, keeps_casts: bool, ranks: range) -> ChunkTimes:
+        """Without what depends on other chunks."""
         weights, sync, cast = cost.weights, 0.0, 0.0 if keeps_casts else cost.cast / 2  # in each pass over the layers
         backward = cost.backward + cost.recompute[level] + cast * (1 + cost.levels[level].layers / cost.layers)
         if len(ranks) > 1:
             sync = self.cluster.link(ranks).all_reduce_seconds(weights.trainable_bytes - weights.tied_bytes, len(ranks))
-        return StageTimes(
+        return ChunkTimes(
             cost.forward + cast,
             backward,
             cost.weight_backward,
@@ -111,20 +111,20 @@ class Predictor:
         largest = max(math.ceil(documents) * workload.document_length, workload.longest_document)
         return _costs_at(profile, documents * workload.document_length, largest)
 
-    def _place(self, ranks: range, layout: Layout | None) -> Place:
-        """Without a layout, only the 1F1B family is asked for, whose order depends on the workers ahead alone."""
+    def _place(self, ranks: range, placement: Placement | None) -> Place:
+        """Without a placement, only the 1F1B family is asked for, whose order depends on the workers ahead alone."""
         schedule, microbatches = self.option.schedule, self.option.microbatches
-        if layout is None:
-            worker = Worker(0, 1, (0,), range(0), ahead=-(-(self.cluster.workers - ranks.start) // len(ranks)) - 1)
-            lag = schedule.lags(worker.ahead + 1, self.job.vertical_sync)[0]  # a guess, as the depth is still open
+        if placement is None:
+            worker = Worker(0, 1, (0,), range(0), warmup=-(-(self.cluster.workers - ranks.start) // len(ranks)) - 1)
+            lag = schedule.lags(worker.warmup + 1, self.job.vertical_sync)[0]  # a guess, as the stages are still open
         else:
-            worker = layout.worker(ranks.start, 0)
-            lag = schedule.lags(layout.stages, self.job.vertical_sync)[worker.stages[0]]
+            worker = placement.worker(ranks.start, 0)
+            lag = schedule.lags(placement.chunks, self.job.vertical_sync)[worker.chunks[0]]
         worker = replace(worker, microbatches=range(-(-microbatches * (lag + 1) // len(ranks))))
         return Place(ranks, worker, lag + 1, self.cluster.least_memory(ranks))
 
     def _fit(
-        self, costs: tuple[StageCost, ...], worker: Worker, versions: int, replicated: bool, device_bytes: int | None
+        self, costs: tuple[ChunkCost, ...], worker: Worker, versions: int, replicated: bool, device_bytes: int | None
     ) -> Fit:
         mode, workload = self.option.recompute, self.job.workload or Workload(1, 1)
         memory = RankMemory(self.option.schedule, worker, costs, workload.optimizer_states, versions, replicated)
@@ -139,7 +139,7 @@ class Predictor:
 @dataclass(frozen=True)
 class Prediction:
     predictor: Predictor
-    layout: Layout
+    placement: Placement
     cut: tuple[range, ...]
 
     @property
@@ -147,17 +147,14 @@ class Prediction:
         return self.predictor.option.schedule
 
     @functools.cached_property
-    def costs(self) -> list[StageCost]:
-        return [self.predictor.table(self.layout.ranks(stage))[span] for stage, span in enumerate(self.cut)]
+    def costs(self) -> list[ChunkCost]:
+        return [self.predictor.table(self.placement.ranks(chunk))[span] for chunk, span in enumerate(self.cut)]
 
     @functools.cached_property
     def fits(self) -> list[Fit]:
-        """By position."""
-        positions = range(len(self.layout.replicas))
-        places = [self.predictor.place(self.layout.ranks(position), self.layout) for position in positions]
-        return [
-            self.predictor.fit(tuple(self.costs[stage] for stage in place.worker.stages), place) for place in places
-        ]
+        """By stage."""
+        places = (self.predictor.place(self.placement.ranks(n), self.placement) for n in range(self.placement.stages))
+        return [self.predictor.fit(tuple(self.costs[n] for n in place.worker.chunks), place) for place in places]
 
     @property
     def excess(self) -> float:
@@ -165,27 +162,27 @@ class Prediction:
 
     @functools.cached_property
     def levels(self) -> list[int]:
-        """Of recomputation, by stage."""
+        """Of recomputation, by chunk."""
         levels = [iter(fit.levels) for fit in self.fits]
-        return [next(levels[position]) for position in self.layout.positions]
+        return [next(levels[stage]) for stage in self.placement.stage_of]
 
     @property
     def recomputed(self) -> list[Recomputation]:
-        """By stage."""
+        """By chunk."""
         return [cost.levels[level] for cost, level in zip(self.costs, self.levels, strict=True)]
 
     @functools.cached_property
-    def times(self) -> list[StageTimes]:
-        layout, cluster, times = self.layout, self.predictor.cluster, []
-        for stage, (cost, level) in enumerate(zip(self.costs, self.levels, strict=True)):
-            ranks, after = layout.ranks(stage), layout.ranks(min(stage + 1, layout.stages - 1))
+    def times(self) -> list[ChunkTimes]:
+        placement, cluster, times = self.placement, self.predictor.cluster, []
+        for chunk, (cost, level) in enumerate(zip(self.costs, self.levels, strict=True)):
+            ranks, after = placement.ranks(chunk), placement.ranks(min(chunk + 1, placement.chunks - 1))
             transfer = cluster.link(ranks, after).transfer_seconds(cost.sent_bytes) if ranks != after else 0.0
-            keeps_casts = self.fits[layout.positions[stage]].keeps_casts
+            keeps_casts = self.fits[placement.stage_of[chunk]].keeps_casts
             times.append(replace(self.predictor.times(cost, level, keeps_casts, ranks), transfer=transfer))
 
-        first, last = layout.ranks(0), layout.ranks(layout.stages - 1)
+        first, last = placement.ranks(0), placement.ranks(placement.chunks - 1)
         if first == last:  # one copy of a tied weight
-            own = tuple(self.costs[stage] for stage in layout.stages_of(0))
+            own = tuple(self.costs[chunk] for chunk in placement.chunks_of(0))
             twice = sum(cost.weights.update for cost in own) - Weights.of(own).update
             times[0] = replace(times[0], update=times[0].update - twice)
         elif size := self.costs[0].weights.tied_bytes:
@@ -197,16 +194,16 @@ class Prediction:
 
     @functools.cached_property
     def timeline(self) -> Timeline:
-        layout, microbatches, times = self.layout, self.predictor.option.microbatches, self.times
-        if microbatches * layout.stages > _MOST_SIMULATED:  # copies of a pipeline run alike, so one stands for all
-            copies = math.gcd(*layout.replicas)
-            layout = replace(layout, replicas=tuple(count // copies for count in layout.replicas))
+        placement, microbatches, times = self.placement, self.predictor.option.microbatches, self.times
+        if microbatches * placement.chunks > _MOST_SIMULATED:  # copies of a pipeline run alike, so one stands for all
+            copies = math.gcd(*placement.replicas)
+            placement = replace(placement, replicas=tuple(count // copies for count in placement.replicas))
             microbatches = -(-microbatches // copies)
-        if microbatches * layout.stages > _MOST_SIMULATED and (most := max(layout.replicas)) > 1:
-            # Approximate: a stage with fewer replicas than the most is taken as a slower one with as many.
-            times = [own.slowed(most / len(layout.ranks(stage))) for stage, own in enumerate(times)]
-            layout, microbatches = replace(layout, replicas=(1,) * len(layout.replicas)), -(-microbatches // most)
-        return simulate(self.schedule, layout, microbatches, times, self.predictor.job.vertical_sync)
+        if microbatches * placement.chunks > _MOST_SIMULATED and (most := max(placement.replicas)) > 1:
+            # Approximate: a chunk with fewer replicas than the most is taken as a slower one with as many.
+            times = [own.slowed(most / len(placement.ranks(chunk))) for chunk, own in enumerate(times)]
+            placement, microbatches = replace(placement, replicas=(1,) * placement.stages), -(-microbatches // most)
+        return simulate(self.schedule, placement, microbatches, times, self.predictor.job.vertical_sync)
 
     @property
     def step_seconds(self) -> float:
@@ -214,10 +211,10 @@ class Prediction:
 
     @property
     def least_seconds(self) -> float:
-        """A lower bound that needs no simulation: each position must be reached, do its work, and be left."""
-        layout, schedule, reach, least = self.layout, self.schedule, 0.0, 0.0
-        for position, replicas in enumerate(layout.replicas):
-            own = [times for stage, times in enumerate(self.times) if layout.positions[stage] == position]
+        """A lower bound that needs no simulation: each stage must be reached, do its work, and be left."""
+        placement, schedule, reach, least = self.placement, self.schedule, 0.0, 0.0
+        for stage, replicas in enumerate(placement.replicas):
+            own = [times for chunk, times in enumerate(self.times) if placement.stage_of[chunk] == stage]
             share = self.predictor.option.microbatches // replicas
             least = max(least, reach + share * sum(times.forward + times.backward for times in own))
             if schedule.flushes:

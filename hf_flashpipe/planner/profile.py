@@ -8,50 +8,62 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from pydantic import StrictBool
+
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.planner.stored import IF_USED, read_record, require_positive
+from hf_flashpipe.planner.stored import IF_USED, read_record
+from hf_flashpipe.validation import Amount, Count, Record, Size
 
 
 @dataclass(frozen=True)
-class Workload:
-    """A typical batch. The head runs on labelled tokens only, so their share moves the best cut."""
+class Workload(Record):
+    """A typical batch, to plan for.
 
-    documents: int
-    document_length: int
-    labelled_share: float = 1.0
-    longest_document: int = 0  # memory must suffice for it too
-    optimizer_states: int = 2  # copies of the trainable weights that outlive a step: AdamW keeps two
+    Args:
+        documents: in one pipeline's batch.
+        document_length: their mean, in tokens.
+        labelled_share: of the tokens. The head runs on those only, so it moves the best cut.
+        longest_document: in tokens. Memory must suffice for it too.
+        optimizer_states: the copies of the trainable weights that outlive a step. AdamW keeps two.
+    """
+
+    documents: Size
+    document_length: Size
+    labelled_share: Amount = 1.0
+    longest_document: Size = 0
+    optimizer_states: Size = 2
 
     def __post_init__(self) -> None:
-        require_positive(self, "documents", "document_length")
+        if min(self.documents, self.document_length) <= 0:
+            name = "documents" if self.documents <= 0 else "document_length"
+            raise FlashPipeError(f"{name} is {getattr(self, name)}, but must be above 0.")
 
 
 @dataclass(frozen=True)
-class Layer:
+class Layer(Record):
     """For one micro-batch."""
 
     name: str
-    forward_ms: float
-    backward_ms: float
-    output_bytes: int
-    parameter_bytes: int
-    trainable_bytes: int | None = None  # None: all its parameters
-    weight_backward_ms: float = 0.0  # the part of `backward_ms` that a zero-bubble schedule puts off
-    recompute_ms: float | None = None  # None: `forward_ms`
-    update_ms: float = 0.0  # clipping and the optimizer, once a step
-    saved_bytes: int | None = None  # kept for the backward, its input included. None: `output_bytes`
-    put_off_bytes: int = 0  # kept from the input gradient until the weight gradient
-    working_bytes: int = 0  # the most that it needs beyond `saved_bytes` while it runs
-    chunk_tokens: int | None = None  # the most that it works on at a time
+    forward_ms: Amount
+    backward_ms: Amount
+    output_bytes: Size
+    parameter_bytes: Size
+    trainable_bytes: Size | None = None  # None: all its parameters
+    weight_backward_ms: Amount = 0.0  # the part of `backward_ms` that a zero-bubble schedule defers
+    recompute_ms: Amount | None = None  # None: `forward_ms`
+    update_ms: Amount = 0.0  # clipping and the optimizer, once a step
+    saved_bytes: Size | None = None  # kept for the backward, its input included. None: `output_bytes`
+    deferred_bytes: Size = field(default=0, metadata={"alias": "put_off_bytes"})  # kept until its weight gradient
+    working_bytes: Size = 0  # the most that it needs beyond `saved_bytes` while it runs
+    chunk_tokens: Count | None = None  # the most that it works on at a time
     # `saved_bytes` under selective recomputation, if it has that, and the time that it adds.
-    selective_saved_bytes: int | None = field(default=None, metadata=IF_USED)
-    selective_ms: float = field(default=0.0, metadata=IF_USED)
+    selective_saved_bytes: Size | None = field(default=None, metadata={"exclude_if": lambda size: size is None})
+    selective_ms: Amount = field(default=0.0, metadata=IF_USED)
     # Its weights as cast for the arithmetic, and the time added by casting for each product in place of once a step.
-    cast_bytes: int = field(default=0, metadata=IF_USED)
-    cast_ms: float = field(default=0.0, metadata=IF_USED)
+    cast_bytes: Size = field(default=0, metadata=IF_USED)
+    cast_ms: Amount = field(default=0.0, metadata=IF_USED)
 
     def __post_init__(self) -> None:
-        require_positive(self, "chunk_tokens")
         for part, whole in (("weight_backward_ms", "backward_ms"), ("trainable_bytes", "parameter_bytes")):
             if (getattr(self, part) or 0) > getattr(self, whole):
                 raise FlashPipeError(f"{part} is {getattr(self, part)}, but it is a part of {whole}, which is less.")
@@ -70,19 +82,18 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(Record):
     """The model may be cut between any two `layers`. `embedding` stays with the first, and `head` with the last."""
 
     layers: tuple[Layer, ...]
     embedding: tuple[Layer, ...] = ()
     head: tuple[Layer, ...] = ()  # its forward includes the loss, and the backward of that
-    tied: bool = False  # whether the head holds the embedding's weight too
-    cast_ratio: float = 1.0  # the weights' size in the dtype of the arithmetic, over their stored size
-    tokens: int | None = None  # of the micro-batch
+    tied: StrictBool = False  # whether the head holds the embedding's weight too
+    cast_ratio: Amount = 1.0  # the weights' size in the dtype of the arithmetic, over their stored size
+    tokens: Count | None = None  # of the micro-batch
     longer: tuple["Profile", ...] = ()  # the same at more tokens, in rising order
 
     def __post_init__(self) -> None:
-        require_positive(self, "tokens")
         if not self.layers:
             raise FlashPipeError("layers is empty, but a model needs at least one.")
         if self.tied and not (self.embedding and self.head):

@@ -1,4 +1,4 @@
-"""Settles a job's open choices: the dynamic programme proposes a cut for each option, and the simulator decides."""
+"""Decides a job's open choices: the dynamic programme proposes a cut for each option, and the simulator decides."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,13 @@ from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.partition import Partitioner, cut_from_counts, even_partition, spans
 from hf_flashpipe.planner.prediction import Prediction, Predictor
+from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE
 
 _MARGIN = 1.02  # by which "auto" must gain before it leaves 1F1B or equal replicas
 _HOPELESS = 1.1  # an option whose ideal time is this far behind is not tried
 _FINALISTS = 3
 # For improving one cut. A count keeps the plan the same on every machine, as a time limit would not.
-_MOST_SIMULATED, _MOST_FITTED = 20_000, 2_000  # micro-batches times stages; stages
+_MOST_SIMULATED, _MOST_FITTED = 20_000, 2_000  # micro-batches times chunks; chunks
 
 
 def search(job: Job) -> Prediction:
@@ -50,20 +51,20 @@ def leanest(job: Job) -> Prediction:
         )
     option = max(options, key=lambda one: (len(one.replicas or ()), one.microbatches, one.recompute == "stage"))
     assert option.replicas is not None
-    predictor, layout = Predictor(job, option), option.schedule.layout(option.replicas, job.chunks)
+    predictor, placement = Predictor(job, option), option.schedule.placement(option.replicas, job.chunks)
     if cut := _allowed_cut(job, option):
         return predictor.predict(option.replicas, cut)
 
-    even = predictor.predict(option.replicas, even_partition(job.cluster.layers, layout.stages))
+    even = predictor.predict(option.replicas, even_partition(job.cluster.layers, placement.chunks))
     if even.excess <= 0 or None in job.cluster.memory:
         return even
-    if layout.stages > len(layout.replicas):
+    if placement.chunks > placement.stages:
         return _refined(even)
 
     frugal = Predictor(job, replace(option, recompute="layer")) if option.recompute == "auto" else predictor
 
     def fullness(span: range, ranks: range) -> float:
-        fit = frugal.fit((frugal.table(ranks)[span],), frugal.place(ranks, layout))
+        fit = frugal.fit((frugal.table(ranks)[span],), frugal.place(ranks, placement))
         return (fit.memory.total - fit.memory.casts) / (fit.device_bytes or 1)
 
     largest = max(size or 0 for size in job.cluster.memory)
@@ -87,11 +88,11 @@ def partitioner(predictor: Predictor, cut: Sequence[range] | None = None) -> Par
 
         return Partitioner(pace, work, workers, stages=job.num_stages, granule=job.granule, longest=longest)
 
-    layout = option.schedule.layout(option.replicas, job.chunks)
-    replicas = [len(layout.ranks(stage)) for stage in range(layout.stages)]
-    real = {start: layout.ranks(stage) for stage, start in enumerate(accumulate(replicas[:-1], initial=0))}
+    placement = option.schedule.placement(option.replicas, job.chunks)
+    replicas = [len(placement.ranks(chunk)) for chunk in range(placement.chunks)]
+    real = {start: placement.ranks(chunk) for chunk, start in enumerate(accumulate(replicas[:-1], initial=0))}
     return Partitioner(
-        lambda span, ranks: predictor.pace(span, real[ranks.start], layout),
+        lambda span, ranks: predictor.pace(span, real[ranks.start], placement),
         work,
         sum(replicas),
         replicas=replicas,
@@ -109,9 +110,9 @@ def _propose(predictor: Predictor, below: float) -> Prediction | None:
     if partition is None:
         return None
     prediction = predictor.predict(option.replicas or partition.replicas, partition.spans)
-    if option.schedule.name == "pipedream_2bw" and option.replicas is None:
-        return prediction if option.microbatches >= len(partition.spans) else None
-    has_chunks = prediction.layout.stages > len(prediction.layout.replicas)
+    if option.replicas is None and option.microbatches < option.schedule.least_microbatches(len(partition.spans)):
+        return None
+    has_chunks = prediction.placement.chunks > prediction.placement.stages
     return _refined(prediction, until_it_fits=True) if has_chunks and prediction.least_seconds < below else prediction
 
 
@@ -119,10 +120,10 @@ def _allowed_cut(job: Job, option: Option) -> list[range] | None:
     """The cut that the job dictates, if it dictates one. Empty if that doesn't suit this option."""
     if job.partition is None:
         return None
-    layout = option.schedule.layout(option.replicas or job.spread(), job.chunks)
+    placement = option.schedule.placement(option.replicas or job.spread(), job.chunks)
     if job.partition == "even":
-        return even_partition(job.cluster.layers, layout.stages)
-    return cut_from_counts(job.partition, job.cluster.layers, layout) or []
+        return even_partition(job.cluster.layers, placement.chunks)
+    return cut_from_counts(job.partition, job.cluster.layers, placement) or []
 
 
 def _promise(predictor: Predictor) -> float:
@@ -131,14 +132,14 @@ def _promise(predictor: Predictor) -> float:
     seconds = min(table.seconds for table in predictor.tables)
     if option.replicas is None or not schedule.flushes:
         return seconds * option.microbatches / workers
-    layout = schedule.layout(option.replicas, predictor.job.chunks)
-    bubble = (len(layout.replicas) - 1) / layout.stages / (3 if schedule.splits_backward else 1)
+    placement = schedule.placement(option.replicas, predictor.job.chunks)
+    bubble = (placement.stages - 1) / placement.chunks / (3 if schedule.splits_backward else 1)
     return seconds * (option.microbatches / workers + bubble)
 
 
 def _score(prediction: Prediction) -> float:
-    job, unequal = prediction.predictor.job, len(set(prediction.layout.replicas)) > 1
-    is_fancy = unequal or (job.schedule == "auto" and prediction.schedule.name != "1f1b")
+    job, unequal = prediction.predictor.job, len(set(prediction.placement.replicas)) > 1
+    is_fancy = unequal or (job.schedule == "auto" and prediction.schedule != DEFAULT_SCHEDULE)
     return prediction.step_seconds * (_MARGIN if is_fancy else 1)
 
 
@@ -146,9 +147,9 @@ def _refined(prediction: Prediction, until_it_fits: bool = False) -> Prediction:
     """The slowest stage is not the whole story: the ends of a step, and a rank's chunks together, count too."""
     if prediction.predictor.job.partition is not None:
         return prediction
-    layout = prediction.layout
-    size = prediction.predictor.option.microbatches * layout.stages
-    simulations, fittings = _MOST_SIMULATED // size, _MOST_FITTED // layout.stages
+    placement = prediction.placement
+    size = prediction.predictor.option.microbatches * placement.chunks
+    simulations, fittings = _MOST_SIMULATED // size, _MOST_FITTED // placement.chunks
     neighbours = _neighbours(prediction)
     for _ in range(fittings):
         fits = prediction.excess <= 0
@@ -167,20 +168,20 @@ def _overflow(prediction: Prediction) -> float:
 
 
 def _neighbours(prediction: Prediction) -> Iterator[Prediction]:
-    """One layer moved: from the most loaded position to any stage, or between two stages that follow each other."""
-    layout, counts = prediction.layout, [len(span) for span in prediction.cut]
-    loads = [0.0] * len(layout.replicas)
-    for position, times in zip(layout.positions, prediction.times, strict=True):
-        loads[position] += (times.forward + times.backward) / layout.replicas[position]
+    """One layer moved: from the most loaded stage to any chunk, or between two chunks that follow each other."""
+    placement, counts = prediction.placement, [len(span) for span in prediction.cut]
+    loads = [0.0] * placement.stages
+    for stage, times in zip(placement.stage_of, prediction.times, strict=True):
+        loads[stage] += (times.forward + times.backward) / placement.replicas[stage]
     if prediction.excess > 0:
         loads = [fit.excess for fit in prediction.fits]
-    stages = sorted(range(layout.stages), key=lambda stage: loads[layout.positions[stage]])
-    busiest = [stage for stage in stages if layout.positions[stage] == layout.positions[stages[-1]]]
-    moves = [(source, target) for target in stages for source in busiest]
-    moves += [(source, source + step) for source in reversed(stages) for step in (1, -1)]
+    chunks = sorted(range(placement.chunks), key=lambda chunk: loads[placement.stage_of[chunk]])
+    busiest = [chunk for chunk in chunks if placement.stage_of[chunk] == placement.stage_of[chunks[-1]]]
+    moves = [(source, target) for target in chunks for source in busiest]
+    moves += [(source, source + step) for source in reversed(chunks) for step in (1, -1)]
     for source, target in dict.fromkeys(moves):
-        if source != target and 0 <= target < layout.stages and counts[source] > 1:
-            moved = [count - (stage == source) + (stage == target) for stage, count in enumerate(counts)]
+        if source != target and 0 <= target < placement.chunks and counts[source] > 1:
+            moved = [count - (chunk == source) + (chunk == target) for chunk, count in enumerate(counts)]
             yield replace(prediction, cut=tuple(spans(moved)))
 
 

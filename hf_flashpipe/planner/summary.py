@@ -7,22 +7,23 @@ from hf_flashpipe.planner.job import Job
 from hf_flashpipe.planner.plan import Baseline, Plan, StagePlan, Traffic
 from hf_flashpipe.planner.prediction import Prediction
 from hf_flashpipe.planner.search import search
+from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE
 
 
 def summarize(prediction: Prediction, basis: str) -> Plan:
     """`basis` says where the profile came from."""
-    job, option, layout = prediction.predictor.job, prediction.predictor.option, prediction.layout
+    job, option, placement = prediction.predictor.job, prediction.predictor.option, prediction.placement
     stages = []
-    for stage, (span, times) in enumerate(zip(prediction.cut, prediction.times, strict=True)):
-        fit, reruns = prediction.fits[layout.positions[stage]], times.rerun * (stage < layout.stages - 1)
+    for chunk, (span, times) in enumerate(zip(prediction.cut, prediction.times, strict=True)):
+        fit, reruns = prediction.fits[placement.stage_of[chunk]], times.rerun * (chunk < placement.chunks - 1)
         stages.append(
             StagePlan(
                 modules=tuple(part.name for part in job.cluster.profiles[0].parts(span)),
-                replicas=len(layout.ranks(stage)),
+                replicas=len(placement.ranks(chunk)),
                 seconds=times.forward + times.backward + reruns,
                 peak_bytes=fit.memory.total,
-                recomputed_layers=prediction.recomputed[stage].layers,
-                selective_layers=prediction.recomputed[stage].selective,
+                recomputed_layers=prediction.recomputed[chunk].layers,
+                selective_layers=prediction.recomputed[chunk].selective,
                 memory=fit.memory,
                 device_bytes=fit.device_bytes,
             )
@@ -48,21 +49,20 @@ def even_split(prediction: Prediction) -> Prediction:
 
     It has the plan's stages if those are a pipeline of equal replicas, and otherwise as many as there can be.
     """
-    job, replicas = prediction.predictor.job, prediction.layout.replicas
+    job, replicas = prediction.predictor.job, prediction.placement.replicas
     if job.batches == 1 and (len(set(replicas)) > 1 or len(replicas) == 1):
         workers = job.cluster.workers
-        depth = max(depth for depth in range(1, job.cluster.layers + 1) if workers % depth == 0)
-        replicas = (workers // depth,) * depth
+        stages = max(stages for stages in range(1, job.cluster.layers + 1) if workers % stages == 0)
+        replicas = (workers // stages,) * stages
     recompute = "layer" if job.recompute == "auto" and None not in job.cluster.memory else job.recompute
-    return search(
-        replace(job, num_stages=None, replicas=replicas, schedule="1f1b", partition="even", recompute=recompute)
-    )
+    even = replace(job, num_stages=None, replicas=replicas, partition="even", recompute=recompute)
+    return search(replace(even, schedule=DEFAULT_SCHEDULE.name))
 
 
 def _data_parallel(job: Job) -> Job:
     """On the same batches. It has no use for more micro-batches than memory asks for, so they are its own choice."""
     microbatches = None if job.workload else job.num_microbatches
-    free = replace(job, schedule="1f1b", partition=None, recompute="auto", num_microbatches=microbatches)
+    free = replace(job, schedule=DEFAULT_SCHEDULE.name, partition=None, recompute="auto", num_microbatches=microbatches)
     return replace(free, num_stages=1, replicas=(job.cluster.workers,))
 
 
@@ -73,16 +73,18 @@ def _baseline(prediction: Prediction) -> Baseline:
 
 def _traffic(prediction: Prediction) -> Traffic:
     """A ring all-reduce over n ranks moves 2(n - 1) times the tensor, and a gather or a scatter half of that."""
-    layout, cluster, costs = prediction.layout, prediction.predictor.cluster, prediction.costs
-    crossings = (costs[stage] for stage in range(layout.stages - 1) if layout.ranks(stage) != layout.ranks(stage + 1))
+    placement, cluster, costs = prediction.placement, prediction.predictor.cluster, prediction.costs
+    crossings = (
+        costs[chunk] for chunk in range(placement.chunks - 1) if placement.ranks(chunk) != placement.ranks(chunk + 1)
+    )
     pipeline = 2 * prediction.predictor.option.microbatches * sum(cost.sent_bytes for cost in crossings)
     held = [
-        Weights.of(tuple(costs[stage] for stage in layout.stages_of(layout.ranks(position).start)))
-        for position in range(len(layout.replicas))
+        Weights.of(tuple(costs[chunk] for chunk in placement.chunks_of(placement.ranks(stage).start)))
+        for stage in range(placement.stages)
     ]
-    for weights, replicas in zip(held, layout.replicas, strict=True):
+    for weights, replicas in zip(held, placement.replicas, strict=True):
         pipeline += 2 * (replicas - 1) * (weights.trainable_bytes - weights.tied_bytes)
-    ends = layout.replicas[0] + layout.replicas[-1]
+    ends = placement.replicas[0] + placement.replicas[-1]
     pipeline += (1 if ends == 2 else 2 * (ends - 1)) * held[0].tied_bytes
 
     whole, others = Weights.of(tuple(costs)), cluster.workers - 1

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from hf_flashpipe.runtime.trace import Span
+from hf_flashpipe.reports.console import format_table
+from hf_flashpipe.trace import Span
 
 FORMAT_VERSION = 1
 
@@ -42,12 +43,11 @@ def break_down(trace: Trace) -> list[Breakdown]:
 
 
 def format_breakdown(trace: Trace) -> str:
-    header = ["rank", *(field.name for field in fields(Breakdown)), "seconds"]
-    rows = [header, ["-" * 9] * len(header)]
-    for rank, breakdown in enumerate(break_down(trace)):
-        parts = astuple(breakdown)
-        rows.append([str(rank), *(f"{part / (sum(parts) or 1):.1%}" for part in parts), f"{sum(parts):.3f}"])
-    return "\n".join(f"| {' | '.join(cell.ljust(9) for cell in row)} |" for row in rows)
+    rows = [
+        [rank, *(f"{part / (sum(parts) or 1):.1%}" for part in parts), f"{sum(parts):.3f}"]
+        for rank, parts in enumerate(map(astuple, break_down(trace)))
+    ]
+    return format_table(["rank", *(field.name for field in fields(Breakdown)), "seconds"], rows)
 
 
 def write_chrome_trace(trace: Trace, path: Path) -> None:

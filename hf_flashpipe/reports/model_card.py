@@ -10,6 +10,7 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.reports.console import format_table
 from hf_flashpipe.reports.loss_curve import Curve, draw_losses
 from hf_flashpipe.reports.plan_table import format_plan
 
@@ -57,7 +58,7 @@ def write_model_card(folder: Path, run: Run) -> None:
         "## Data",
         "\n".join(f"- {sentence}" for sentence in run.data),
         "## Settings",
-        _table(("setting", "value"), list(run.settings.items())),
+        format_table(("setting", "value"), run.settings.items()),
         "## Plan",
         "Its times and memory are predictions.",
         format_plan(run.plan),
@@ -83,13 +84,9 @@ def _loss_section(folder: Path, log: Sequence[Mapping[str, Any]]) -> list[str]:
     losses = {name: dict(curve) for name, curve in curves.items() if curve}
     steps = sorted({step for curve in losses.values() for step in _spread(list(curve))})
     rows = [(step, *(f"{curve[step]:.4f}" if step in curve else "" for curve in losses.values())) for step in steps]
-    return ["## Loss", f"![The loss by step]({_PICTURE})", _table(("step", *losses), rows)]
+    return ["## Loss", f"![The loss by step]({_PICTURE})", format_table(("step", *losses), rows)]
 
 
 def _spread(steps: list[int]) -> list[int]:
     """The first, the last, and a few evenly between."""
     return [steps[round(row * (len(steps) - 1) / (_LOSS_ROWS - 1))] for row in range(_LOSS_ROWS)]
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])

@@ -28,7 +28,7 @@ def plot_plan(plan: Plan, timeline: Timeline, title: str, path: Path) -> None:
     except ImportError as error:
         raise FlashPipeError("--plot needs matplotlib. Install it with: pip install 'hf_flashpipe[plot]'") from error
 
-    figure = Figure(figsize=(13, 2.2 + 0.32 * min(timeline.layout.workers, _MOST_LABELS)), layout="constrained")
+    figure = Figure(figsize=(13, 2.2 + 0.32 * min(timeline.placement.workers, _MOST_LABELS)), layout="constrained")
     figure.suptitle(title, fontweight="bold")
     time_axes, memory_axes = figure.subplots(1, 2, sharey=True, width_ratios=(2.2, 1))
     _draw_time(time_axes, plan, timeline)
@@ -43,29 +43,29 @@ def plot_plan(plan: Plan, timeline: Timeline, title: str, path: Path) -> None:
 
 
 def _draw_time(axes: Any, plan: Plan, timeline: Timeline) -> None:
-    layout = timeline.layout
+    placement = timeline.placement
     for kind, colour in _TIME_COLOURS.items():
         if spans := [span for span in timeline.spans if span.kind == kind and span.end > span.start]:
             bars: dict[int, list[tuple[float, float]]] = {}
             for span in spans:
                 bars.setdefault(span.rank, []).append((span.start, span.end - span.start))
-            outline = 0.4 if len(spans) < 100 * layout.workers else 0
+            outline = 0.4 if len(spans) < 100 * placement.workers else 0
             for place, (rank, own) in enumerate(bars.items()):
                 label = None if place else kind
                 axes.broken_barh(
                     own, (rank - 0.4, 0.8), color=colour, edgecolor="white", linewidth=outline, label=label
                 )
 
-    ranks = range(0, layout.workers, -(-layout.workers // _MOST_LABELS))
-    axes.set_yticks(ranks, [f"stage {' + '.join(map(str, layout.stages_of(rank)))}" for rank in ranks])
-    axes.set(xlabel="seconds", xlim=(0, None), ylim=(layout.workers - 0.5, -0.5))
+    ranks = range(0, placement.workers, -(-placement.workers // _MOST_LABELS))
+    axes.set_yticks(ranks, [f"stage {' + '.join(map(str, placement.chunks_of(rank)))}" for rank in ranks])
+    axes.set(xlabel="seconds", xlim=(0, None), ylim=(placement.workers - 0.5, -0.5))
     step = f"{plan.schedule}, {plan.num_microbatches} micro-batches: {timeline.step_seconds:.3g} s a step"
     axes.set_title(f"{step}, {timeline.bubble:.0%} idle", loc="left")
 
 
 def _draw_memory(axes: Any, plan: Plan, timeline: Timeline) -> None:
-    layout = timeline.layout
-    stages = [plan.stages[layout.stages_of(rank)[0]] for rank in range(layout.workers)]
+    placement = timeline.placement
+    stages = [plan.stages[placement.chunks_of(rank)[0]] for rank in range(placement.workers)]
     ends = [0.0] * len(stages)
     for field, colour in zip(fields(Memory), _MEMORY_COLOURS, strict=True):
         sizes = [getattr(stage.memory, field.name) / GIB for stage in stages]

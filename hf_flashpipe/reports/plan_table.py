@@ -1,9 +1,10 @@
-"""A plan as text, which reads the same in a terminal and in Markdown."""
+"""A plan as text."""
 
 from collections.abc import Callable, Sequence
 
 from hf_flashpipe.planner.advice import format_bytes
 from hf_flashpipe.planner.plan import Baseline, Plan, StagePlan
+from hf_flashpipe.reports.console import format_table
 
 
 def format_plan(plan: Plan) -> str:
@@ -14,13 +15,11 @@ def format_plan(plan: Plan) -> str:
         "modules": [_describe_modules(stage) for stage in plan.stages],
         "replicas": [str(stage.replicas) for stage in plan.stages],
         "recomputed": [_describe_recomputation(plan, stage) for stage in plan.stages],
-        "ms per micro-batch": [
-            f"{s.seconds * 1000:,.1f}" if s.seconds is not None else "not timed" for s in plan.stages
-        ],
+        "ms per micro-batch": ["not timed" if s.seconds is None else f"{s.seconds * 1e3:,.1f}" for s in plan.stages],
     }
     if any(stage.peak_bytes for stage in plan.stages):
         columns["peak memory"] = [_describe_memory(stage) for stage in plan.stages]
-    return format_table(list(columns), list(zip(*columns.values(), strict=True)))
+    return format_table(list(columns), zip(*columns.values(), strict=True))
 
 
 def format_forecast(plan: Plan) -> str:
@@ -49,9 +48,8 @@ def format_forecast(plan: Plan) -> str:
 
 def format_settings(plan: Plan) -> str:
     each = f" in each of {plan.batches} pipelines" * (plan.batches > 1)
-    return (
-        f"schedule {plan.schedule}, micro-batches {plan.num_microbatches or 'auto'}{each}, recompute {plan.recompute}"
-    )
+    microbatches = plan.num_microbatches or "auto"
+    return f"schedule {plan.schedule}, micro-batches {microbatches}{each}, recompute {plan.recompute}"
 
 
 def format_outcome(plan: Plan, step_seconds: float, peak_bytes: Sequence[int | None]) -> str:
@@ -65,13 +63,6 @@ def format_outcome(plan: Plan, step_seconds: float, peak_bytes: Sequence[int | N
     for number, (stage, measured) in enumerate(zip(plan.stages, peak_bytes, strict=True)):
         rows.append(row(f"stage {number}, peak memory", stage.peak_bytes, measured, format_bytes))
     return format_table(("", "predicted", "measured", "error"), rows)
-
-
-def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in (header, *rows)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _compare(name: str, other: Baseline, step_seconds: float) -> tuple[str, str, str, str]:

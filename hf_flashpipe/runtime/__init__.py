@@ -1,1 +1,1 @@
-"""Runs schedules on torch.distributed. Knows nothing of transformers."""
+"""Running a schedule. Knows nothing of transformers."""

@@ -4,12 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
-from hf_flashpipe.runtime.network import Network
-from hf_flashpipe.runtime.runner import Batch
-from hf_flashpipe.runtime.stage import Stage
+from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.runtime.batch import Batch
 
 
 class OnAnotherStage(nn.Module):
@@ -32,17 +31,8 @@ def is_on_another_stage(parameter: Tensor) -> bool:
     return getattr(parameter, "flashpipe_on_another_stage", False)
 
 
-class LayeredStage(Stage[Any], Protocol):
-    autocast_dtype: torch.dtype | None
-    recomputed_layers: int  # so many of its layers, from the first, are checkpointed
-    selective_layers: int  # and so many after those keep only the results of their products and attention
-
-    def compile_layers(self, **options: Any) -> None:
-        """Takes `torch.compile`'s keywords."""
-
-
 @dataclass(frozen=True)
-class Dealer:
+class BatchSplitter:
     """What it takes to turn the batches of all pipelines into one step's micro-batches."""
 
     network: Network
@@ -53,21 +43,51 @@ class Dealer:
         return self.network.gather_over_replicas(value) if self.pipelines > 1 else [value]
 
 
+class Chunk(Protocol):
+    """A run of layers, as the executor and the profiler use it."""
+
+    @property
+    def head(self) -> nn.Module | None:
+        """What the objective applies to the output. Only the last chunk has one."""
+
+    def parameters(self) -> Sequence[Tensor]:
+        """Those that `forward` uses, in the model's order."""
+
+    def head_parameters(self) -> Sequence[Tensor]:
+        """Those that only the head uses. Their gradients are complete before the last backward starts."""
+
+    def empty_input(self, microbatch: Any) -> Tensor:
+        """A buffer for what enters the chunk. Every rank knows the micro-batch, so no shape is sent."""
+
+    def empty_output(self, microbatch: Any) -> Tensor:
+        """A buffer for the gradient of what leaves it."""
+
+    def forward(self, microbatch: Any, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
+        """Run the layers. The first chunk gets no activation."""
+
+    def compile_layers(self, **options: Any) -> None:
+        """Takes `torch.compile`'s keywords."""
+
+
 class CutModel(Protocol):
     """This rank's part of a model. Its methods are collective."""
 
     @property
-    def model(self) -> Any: ...
+    def model(self) -> nn.Module: ...
 
     @property
-    def stages(self) -> Mapping[int, LayeredStage]: ...
+    def arguments(self) -> Sequence[str]:
+        """The names of those that a call of the model takes, in order."""
+
+    @property
+    def chunks(self) -> Mapping[int, Chunk]: ...
 
     @property
     def tied_parameters(self) -> list[nn.Parameter]:
         """Those that both the first and the last stage hold, if this rank runs one of the two but not the other."""
 
-    def settle(self) -> None:
+    def sync_model_changes(self) -> None:
         """Agree on what the user may have changed since the cut."""
 
-    def deal(self, inputs: dict[str, Any], dealer: Dealer) -> Batch:
+    def split(self, inputs: dict[str, Any], splitter: BatchSplitter) -> Batch:
         """`inputs` are the keywords of a call of the model."""

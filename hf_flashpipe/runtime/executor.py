@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from hf_flashpipe.runtime import trace
+from hf_flashpipe import trace
+from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.distributed.ranks import private_randomness
+from hf_flashpipe.layers.linear import WeightGradient, WeightGradientRouter
+from hf_flashpipe.layers.recompute import recomputing
+from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.cut_model import Chunk
 from hf_flashpipe.runtime.gradient_sync import GradientSync
-from hf_flashpipe.runtime.linear import WeightGradient, WeightGradientRouter
-from hf_flashpipe.runtime.network import Network
-from hf_flashpipe.runtime.ranks import private_randomness
-from hf_flashpipe.runtime.recompute import recomputing
-from hf_flashpipe.runtime.stage import Stage, outside_autocast
 from hf_flashpipe.schedules.actions import (
     Action,
     Backward,
@@ -34,18 +35,19 @@ from hf_flashpipe.schedules.program import Program
 
 
 @dataclass
-class Flight:
+class MicrobatchState:
     """A micro-batch on its way through this rank. Without a flush, it outlives the call that admitted it."""
 
+    batch: Batch
     microbatch: Any
     seed: int | None = None  # of its dropout
     weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # puts its version in place
     loss: Tensor | None = None
-    # All by stage: what it takes, what its backward starts from, and what its split backward has put off.
+    # All by chunk: what it takes, what its backward starts from, and what its split backward has deferred.
     activations: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     gradients: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     kept: dict[int, tuple[Tensor | None, Tensor | None]] = field(default_factory=dict)  # input and output
-    put_off: dict[int, list[WeightGradient]] = field(default_factory=dict)
+    deferred: dict[int, list[WeightGradient]] = field(default_factory=dict)
 
     def inbox(self, action: Compute) -> dict[int, Callable[[], Tensor]]:
         return self.activations if isinstance(action, Forward) else self.gradients
@@ -57,81 +59,82 @@ class Executor:
     `tied` are the parameters that another rank holds too; summing their gradients is the caller's job.
     """
 
-    def __init__(self, stages: Mapping[int, Stage[Any]], network: Network, tied: Sequence[Tensor] = ()) -> None:
-        self.stages, self.network, self.tied = stages, network, tied
-        self.router = WeightGradientRouter()
-        self.recompute_stages = False  # keep only a stage's input until its backward
-        self.keep_casts = False  # cast each weight to the dtype of the arithmetic once a run
+    def __init__(self, chunks: Mapping[int, Chunk], network: Network, tied: Sequence[Tensor] = ()) -> None:
+        self.chunks, self.network, self.tied = chunks, network, tied
+        self.device, self.router = network.transport.device, WeightGradientRouter()
         self._syncs: dict[int, GradientSync] = {}
         self._first = 0
 
-    def run(self, program: Program, flights: Mapping[int, Flight], first: int = 0) -> None:
+    def run(self, program: Program, states: Mapping[int, MicrobatchState], first: int = 0) -> None:
         """`first` is what a trace calls micro-batch 0."""
         self._first, self._syncs = first, {}
-        with outside_autocast(self.network.transport.device), self.router.casts.keeping(self.keep_casts):
-            self._run_actions(program.actions[self.network.transport.rank], flights)
+        keep_casts = all(state.batch.options.keep_casts for state in states.values())
+        # The caller's autocast must not reach the backward passes.
+        with torch.autocast(self.device.type, enabled=False), self.router.casts.keeping(keep_casts):
+            self._run_actions(program.actions[self.network.transport.rank], states)
         for sync in self._syncs.values():
             with trace.span("sync", "gradient sync"):
                 sync.wait()
 
-    def _run_actions(self, actions: Sequence[Action], flights: Mapping[int, Flight]) -> None:
-        layout, transport = self.network.layout, self.network.transport
+    def _run_actions(self, actions: Sequence[Action], states: Mapping[int, MicrobatchState]) -> None:
+        placement, transport = self.network.placement, self.network.transport
         following = dict(pairwise(action for action in actions if isinstance(action, Compute)))
         for place, action in enumerate(actions):
             match action:
                 case Receive(source, target):
-                    flight, stage = flights[target.microbatch], self.stages[target.stage]
-                    empty = stage.empty_input if isinstance(target, Forward) else stage.empty_output
-                    delivery = transport.receive(empty(flight.microbatch), layout.rank_of(source))
-                    flight.inbox(target)[target.stage] = delivery
+                    state, chunk = states[target.microbatch], self.chunks[target.chunk]
+                    empty = chunk.empty_input if isinstance(target, Forward) else chunk.empty_output
+                    delivery = transport.receive(empty(state.microbatch), placement.rank_of(source))
+                    state.inbox(target)[target.chunk] = delivery
                 case Send(_, target):
-                    result = flights[target.microbatch].inbox(target).pop(target.stage)
-                    transport.send(result(), layout.rank_of(target))
+                    result = states[target.microbatch].inbox(target).pop(target.chunk)
+                    transport.send(result(), placement.rank_of(target))
                 case SyncGradients(number):
                     self._start_sync(number)
-                    if not any(isinstance(later, Compute) and later.stage == number for later in actions[place:]):
+                    if not any(isinstance(later, Compute) and later.chunk == number for later in actions[place:]):
                         self._syncs[number].send_the_rest()
                 case Forward(number, index):
                     # Recomputing saves no memory when the micro-batch's backward comes next.
                     at_once = following.get(action) in (Backward(number, index), InputBackward(number, index))
-                    self._forward(action, flights[index], recompute=self.recompute_stages and not at_once)
+                    self._forward(action, states[index], states[index].batch.options.recompute_stages and not at_once)
                 case Backward() | InputBackward():
-                    self._backward(action, flights[action.microbatch])
+                    self._backward(action, states[action.microbatch])
                 case WeightBackward():
-                    self._weight_backward(action, flights[action.microbatch])
+                    self._weight_backward(action, states[action.microbatch])
 
-    def _forward(self, action: Compute, flight: Flight, recompute: bool) -> None:
-        number, stage, training = action.stage, self.stages[action.stage], torch.is_grad_enabled()
-        activation = self._take_input(action, flight).requires_grad_(training) if number else None
-        with flight.weights(), trace.span("compute", action, self._first):
+    def _forward(self, action: Compute, state: MicrobatchState, recompute: bool) -> None:
+        number, chunk, training = action.chunk, self.chunks[action.chunk], torch.is_grad_enabled()
+        activation = self._take_input(action, state).requires_grad_(training) if number else None
+        with state.weights(), trace.span("compute", action, self._first):
             with torch.set_grad_enabled(training and not recompute):
-                output = self._run_layers(number, flight, activation)
+                output = self._run_layers(number, state, activation)
             if training:
-                flight.kept[number] = activation, None if recompute else output
-            if not stage.is_last:
-                flight.activations[number + 1] = _at_hand(output.detach())
+                state.kept[number] = activation, None if recompute else output
+            if chunk.head is None:
+                state.activations[number + 1] = _at_hand(output.detach())
                 return
-            flight.loss, output_grad = stage.loss(flight.microbatch, output)
+            autocast = state.batch.options.autocast(self.device)
+            state.loss, output_grad = state.batch.objective.score(chunk.head, output, state.microbatch, autocast)
             if output_grad is not None:
-                flight.gradients[number] = _at_hand(output_grad)
+                state.gradients[number] = _at_hand(output_grad)
 
-    def _backward(self, action: Compute, flight: Flight) -> None:
-        number = action.stage
-        activation, output = flight.kept.pop(number)
-        with flight.weights():
+    def _backward(self, action: Compute, state: MicrobatchState) -> None:
+        number = action.chunk
+        activation, output = state.kept.pop(number)
+        with state.weights():
             if output is None:  # before the wait for the gradient, whose time it may fill
                 with recomputing():
-                    output = self._run_layers(number, flight, activation)
-            output_grad = self._take_input(action, flight)
-            with trace.span("compute", action, self._first), self._routing_weight_gradients(action, flight):
-                if output.requires_grad:  # a first stage may be wholly frozen
+                    output = self._run_layers(number, state, activation)
+            output_grad = self._take_input(action, state)
+            with trace.span("compute", action, self._first), self._routing_weight_gradients(action, state):
+                if output.requires_grad:  # a first chunk may be wholly frozen
                     output.backward(output_grad)
         if activation is not None:
             assert activation.grad is not None
-            flight.gradients[number - 1] = _at_hand(activation.grad)
+            state.gradients[number - 1] = _at_hand(activation.grad)
 
-    def _weight_backward(self, action: Compute, flight: Flight) -> None:
-        left, sync = flight.put_off.pop(action.stage)[::-1], self._syncs.get(action.stage)
+    def _weight_backward(self, action: Compute, state: MicrobatchState) -> None:
+        left, sync = state.deferred.pop(action.chunk)[::-1], self._syncs.get(action.chunk)
         with trace.span("compute", action, self._first):
             while left:
                 left.pop().accumulate()
@@ -140,30 +143,32 @@ class Executor:
             if sync:
                 sync.send_the_rest()
 
-    def _run_layers(self, number: int, flight: Flight, activation: Tensor | None) -> Tensor:
-        """Dropout depends on the micro-batch and the stage alone, not on the schedule or on recomputation."""
-        if flight.seed is None:
-            return self.stages[number].forward(flight.microbatch, activation)
-        with private_randomness(flight.seed + number, self.network.transport.device):
-            return self.stages[number].forward(flight.microbatch, activation)
+    def _run_layers(self, number: int, state: MicrobatchState, activation: Tensor | None) -> Tensor:
+        """Dropout depends on the micro-batch and the chunk alone, not on the schedule or on recomputation."""
+        options = state.batch.options
+        seeded = (
+            contextlib.nullcontext() if state.seed is None else private_randomness(state.seed + number, self.device)
+        )
+        with seeded, options.autocast(self.device):
+            return self.chunks[number].forward(state.microbatch, activation, options.recomputed[number])
 
-    def _take_input(self, action: Compute, flight: Flight) -> Tensor:
-        with trace.span("wait", producer(action, self.network.layout.stages) or "loss", self._first):
-            return flight.inbox(action).pop(action.stage)()
+    def _take_input(self, action: Compute, state: MicrobatchState) -> Tensor:
+        with trace.span("wait", producer(action, self.network.placement.chunks) or "loss", self._first):
+            return state.inbox(action).pop(action.chunk)()
 
     def _start_sync(self, number: int) -> None:
-        stage, tied = self.stages[number], set(self.tied)
-        in_order = [*stage.loss_parameters(), *reversed(stage.parameters())]
+        chunk, tied = self.chunks[number], set(self.tied)
+        in_order = [*chunk.head_parameters(), *reversed(chunk.parameters())]
         synced = [parameter for parameter in in_order if parameter.requires_grad and parameter not in tied]
         self._syncs[number] = GradientSync(synced, self.network.replicas)
 
     @contextlib.contextmanager
-    def _routing_weight_gradients(self, action: Compute, flight: Flight) -> Iterator[None]:
+    def _routing_weight_gradients(self, action: Compute, state: MicrobatchState) -> Iterator[None]:
         if isinstance(action, InputBackward):
-            with self.router.routing(flight.put_off.setdefault(action.stage, []).append):
+            with self.router.routing(state.deferred.setdefault(action.chunk, []).append):
                 yield
-        elif sync := self._syncs.get(action.stage):
-            sync.mark_ready(self.stages[action.stage].loss_parameters())
+        elif sync := self._syncs.get(action.chunk):
+            sync.mark_ready(self.chunks[action.chunk].head_parameters())
             with contextlib.ExitStack() as hooks:
                 for parameter in sync.awaited:
                     # Autograd reaches this node after the weight's last use, even with no gradient to give it.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_flashpipe.distributed.ranks import gather_scalars
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime.ranks import gather_scalars
 
 HeldGradients = dict[Tensor, Tensor]  # by parameter
 

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hf_flashpipe import trace
+from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime import trace
-from hf_flashpipe.runtime.executor import Flight
+from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.cut_model import Chunk
+from hf_flashpipe.runtime.executor import MicrobatchState
 from hf_flashpipe.runtime.gradients import HeldGradients, call_on_backward, holding_gradients, release
-from hf_flashpipe.runtime.network import Network
-from hf_flashpipe.runtime.runner import Batch, Runner, require_one_batch
-from hf_flashpipe.runtime.stage import Stage
+from hf_flashpipe.runtime.runner import Runner, require_one_batch
 from hf_flashpipe.runtime.versions import WeightVersion
 from hf_flashpipe.schedules.build import verified_program
 from hf_flashpipe.schedules.catalogue import Schedule
@@ -31,7 +32,7 @@ from hf_flashpipe.schedules.stream import Stream
 @dataclass
 class _Unfinished:
     batch: Batch
-    flights: list[Flight]
+    states: list[MicrobatchState]
     tied_weights: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
     version: WeightVersion | None = None
     gradients: HeldGradients = field(default_factory=dict)
@@ -43,11 +44,11 @@ class PipeDreamRunner(Runner):
     """A tied weight belongs to the first stage, which lends the last its version for each batch."""
 
     def __init__(
-        self, schedule: Schedule, stages: Mapping[int, Stage[Any]], network: Network, vertical_sync: bool = False
+        self, schedule: Schedule, chunks: Mapping[int, Chunk], network: Network, vertical_sync: bool = False
     ) -> None:
-        super().__init__(schedule, stages, network)
-        [self._stage], self._last_stage = stages, self.layout.stages - 1
-        self._stream = Stream(self.layout, schedule.lags(self.layout.stages, vertical_sync))
+        super().__init__(schedule, chunks, network)
+        [self._stage], self._last_stage = chunks, self.placement.stages - 1
+        self._stream = Stream(self.placement, schedule.lags(self.placement.stages, vertical_sync))
         self.lag = max(self._stream.lags)
         self._unfinished: deque[_Unfinished] = deque()
         self._clip_again: Callable[[], object] = lambda: None
@@ -59,9 +60,9 @@ class PipeDreamRunner(Runner):
         self._require_an_update()
         if not self._unfinished:
             self._agree_on(batch)
-        admitted = _Unfinished(batch, self._flights(batch))
+        admitted = _Unfinished(batch, self._states(batch))
         self._unfinished.append(admitted)
-        self._stream.admit(len(admitted.flights))
+        self._stream.admit(len(admitted.states))
         self._lend_tied_weights(admitted)
         loss, finished = self._advance(draining=False)
 
@@ -98,20 +99,20 @@ class PipeDreamRunner(Runner):
     def _advance(self, draining: bool) -> tuple[Tensor, _Unfinished | None]:
         oldest, first = self._unfinished[0], self._stream.first
         self._assign_versions()
-        flights = dict(enumerate((flight for batch in self._unfinished for flight in batch.flights), first))
-        program = verified_program(self.schedule, self.layout, self._stream.advance(draining=draining))
+        states = dict(enumerate((state for batch in self._unfinished for state in batch.states), first))
+        program = verified_program(self.schedule, self.placement, self._stream.advance(draining=draining))
         with holding_gradients(self.parameters(), oldest.gradients):
-            self.executor.run(program, flights, self._microbatches_run - first)
+            self.executor.run(program, states, self._microbatches_run - first)
         loss = self._hand_back_loss(oldest)
         if not program.window.updates:
             return loss, None
 
         self._unfinished.popleft()
-        self._microbatches_run += len(oldest.flights)
+        self._microbatches_run += len(oldest.states)
         self._return_tied_gradients(oldest.gradients)
         oldest.batch.on_finish()
-        oldest.version, oldest.flights, oldest.tied_weights = None, [], {}
-        del flights  # the old version is freed before the next is made
+        oldest.version, oldest.states, oldest.tied_weights = None, [], {}
+        del states  # the old version is freed before the next is made
         with trace.span("optimizer", "stash weights"):
             for batch in self._unfinished:
                 if batch.version is not None:
@@ -124,27 +125,27 @@ class PipeDreamRunner(Runner):
             if batch.version is None:
                 batch.version = WeightVersion(p for p in self.parameters() if p not in batch.tied_weights)
                 batch.version.borrowed = batch.tied_weights
-                for flight in batch.flights:
-                    flight.weights = batch.version.in_place
+                for state in batch.states:
+                    state.weights = batch.version.in_place
 
     def _hand_back_loss(self, oldest: _Unfinished) -> Tensor:
         """With the batch's fingerprint, so that stages whose data has parted notice."""
         fingerprint = torch.tensor(oldest.batch.fingerprint % 2**24, dtype=torch.float32, device=self.device)
         if self._stage == self._last_stage:
-            report = torch.stack([self.network.sum_over_replicas(self._own_loss(oldest.flights)), fingerprint])
+            report = torch.stack([self.network.sum_over_replicas(self._own_loss(oldest.states)), fingerprint])
         else:
-            report = self.network.receive_from_stage(fingerprint.new_empty(2), self._stage + 1)()
+            report = self.network.receive_from_chunk(fingerprint.new_empty(2), self._stage + 1)()
         if self._stage:
-            self.network.send_to_stage(report, self._stage - 1)
+            self.network.send_to_chunk(report, self._stage - 1)
         require_one_batch([float(report[1]), float(fingerprint)])
         return report[0]
 
     def _lend_tied_weights(self, batch: _Unfinished) -> None:
         for parameter in self._trainable_tied():
             if self.is_first:
-                self.network.send_to_stage(parameter.data, self._last_stage)
+                self.network.send_to_chunk(parameter.data, self._last_stage)
             else:
-                batch.tied_weights[parameter] = self.network.receive_from_stage(torch.empty_like(parameter), 0)
+                batch.tied_weights[parameter] = self.network.receive_from_chunk(torch.empty_like(parameter), 0)
 
     def _return_tied_gradients(self, gradients: HeldGradients) -> None:
         for parameter in self._trainable_tied():
@@ -152,10 +153,10 @@ class PipeDreamRunner(Runner):
                 own = gradients.pop(parameter) if parameter in gradients else torch.zeros_like(parameter)
                 self.network.sum_over_replicas(own)
                 if self.is_first:
-                    heads = self.network.receive_from_stage(torch.empty_like(own), self._last_stage)
+                    heads = self.network.receive_from_chunk(torch.empty_like(own), self._last_stage)
                     gradients[parameter] = own.add_(heads())
                 else:
-                    self.network.send_to_stage(own, 0)
+                    self.network.send_to_chunk(own, 0)
 
     def _release(self, finished: _Unfinished | None) -> None:
         self._applying = finished

@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,19 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hf_flashpipe import trace
+from hf_flashpipe.distributed import ranks
+from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime import ranks, trace
-from hf_flashpipe.runtime.executor import Executor, Flight
-from hf_flashpipe.runtime.gradients import (
-    HeldGradients,
-    are_finite,
-    call_on_backward,
-    global_norm,
-    holding_gradients,
-    release,
-)
-from hf_flashpipe.runtime.network import Network
-from hf_flashpipe.runtime.stage import Stage
+from hf_flashpipe.runtime import gradients
+from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.cut_model import Chunk
+from hf_flashpipe.runtime.executor import Executor, MicrobatchState
 from hf_flashpipe.runtime.tied import sum_tied_gradient
 from hf_flashpipe.schedules.build import verified_program
 from hf_flashpipe.schedules.catalogue import Schedule
@@ -32,25 +26,15 @@ from hf_flashpipe.schedules.program import Window
 _logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Batch:
-    microbatches: Sequence[Any]
-    fingerprint: int = 0  # of the data, which must be the same on all ranks
-    seed: int | None = None  # of its dropout
-    tokens: int = 0
-    looked_up: Mapping[Tensor, Tensor] = field(default_factory=dict)  # the rows of an embedding that it uses
-    on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank
-
-
 class Runner:
     """Every method is collective."""
 
     lag = 0  # calls from a batch's own to the one that finishes it
 
-    def __init__(self, schedule: Schedule, stages: Mapping[int, Stage[Any]], network: Network) -> None:
-        self.schedule, self.network, self.layout = schedule, network, network.layout
-        self.device, self.is_first = network.transport.device, 0 in stages
-        self.executor = Executor(stages, network)
+    def __init__(self, schedule: Schedule, chunks: Mapping[int, Chunk], network: Network) -> None:
+        self.schedule, self.network, self.placement = schedule, network, network.placement
+        self.device, self.is_first = network.transport.device, 0 in chunks
+        self.executor = Executor(chunks, network)
         self.tied: Sequence[Tensor] = ()
         self._ends = None
         self._optimizers: list[Optimizer] = []
@@ -63,8 +47,8 @@ class Runner:
         self._copy_tied_from_first()  # a model made from a config differs from rank to rank
 
     def parameters(self) -> list[Tensor]:
-        stages = self.executor.stages.values()
-        own = [parameter for stage in stages for parameter in (*stage.parameters(), *stage.loss_parameters())]
+        chunks = self.executor.chunks.values()
+        own = [parameter for chunk in chunks for parameter in (*chunk.parameters(), *chunk.head_parameters())]
         return [parameter for parameter in dict.fromkeys([*own, *self.tied]) if parameter.requires_grad]
 
     def evaluate(self, batch: Batch) -> Tensor:
@@ -73,16 +57,16 @@ class Runner:
 
     def train(self, batch: Batch) -> Tensor:
         """The loss. Its backward puts the gradients in `.grad`."""
-        held: HeldGradients = {}
-        with holding_gradients(self.parameters(), held):
+        held: gradients.HeldGradients = {}
+        with gradients.holding_gradients(self.parameters(), held):
             loss = self._run_whole(batch, Window.step)
             for parameter in self._trainable_tied():
                 with trace.span("sync", "tied gradient"):
                     sum_tied_gradient(parameter, batch.looked_up.get(parameter), self.network, self._ends)
-        return call_on_backward(loss, functools.partial(release, held))
+        return gradients.call_on_backward(loss, functools.partial(gradients.release, held))
 
     def use(self, optimizer: Optimizer) -> None:
-        """Name an optimizer of these stages. That is not collective, but its steps are from then on."""
+        """Name an optimizer of this rank's chunks. That is not collective, but its steps are from then on."""
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
             optimizer.register_step_pre_hook(self._before_step)
@@ -93,7 +77,7 @@ class Runner:
 
     def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by the norm over all stages, and return that."""
-        norm = global_norm(self.counted_here(parameters), norm_type, self.device)
+        norm = gradients.global_norm(self.counted_here(parameters), norm_type, self.device)
         torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
@@ -107,7 +91,7 @@ class Runner:
         parameters = self.parameters()
         self._steps += optimizer is self._optimizers[0]
         with trace.span("optimizer", "check"):
-            where = self._find_non_finite(are_finite(parameters, self.device))
+            where = self._find_non_finite(gradients.are_finite(parameters, self.device))
         if where:
             for parameter in parameters:
                 parameter.grad = None
@@ -123,22 +107,24 @@ class Runner:
 
     def _run_whole(self, batch: Batch, window: Callable[[int, int], Window]) -> Tensor:
         self._agree_on(batch)
-        flights = self._flights(batch)
-        program = verified_program(self.schedule, self.layout, window(self.layout.stages, len(flights)))
-        self.executor.run(program, dict(enumerate(flights)), self._microbatches_run)
+        states = self._states(batch)
+        program = verified_program(self.schedule, self.placement, window(self.placement.chunks, len(states)))
+        self.executor.run(program, dict(enumerate(states)), self._microbatches_run)
         self.network.transport.finish()
-        self._microbatches_run += len(flights)
+        self._microbatches_run += len(states)
         batch.on_finish()
-        return ranks.gather_scalars(self._own_loss(flights)).sum()
+        return ranks.gather_scalars(self._own_loss(states)).sum()
 
-    def _flights(self, batch: Batch) -> list[Flight]:
+    def _states(self, batch: Batch) -> list[MicrobatchState]:
         return [
-            Flight(microbatch, None if batch.seed is None else batch.seed + index * self.layout.stages)
+            MicrobatchState(
+                batch, microbatch, None if batch.seed is None else batch.seed + index * self.placement.chunks
+            )
             for index, microbatch in enumerate(batch.microbatches)
         ]
 
-    def _own_loss(self, flights: Iterable[Flight]) -> Tensor:
-        losses = (flight.loss for flight in flights if flight.loss is not None)
+    def _own_loss(self, states: Iterable[MicrobatchState]) -> Tensor:
+        losses = (state.loss for state in states if state.loss is not None)
         return sum(losses, torch.zeros((), device=self.device)).float()
 
     def _agree_on(self, batch: Batch) -> None:

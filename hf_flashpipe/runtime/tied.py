@@ -9,24 +9,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hf_flashpipe.runtime.network import Network
+from hf_flashpipe.distributed.network import Network
 
 
 def sum_tied_gradient(parameter: Tensor, looked_up: Tensor | None, network: Network, ends: Any) -> None:
     """`looked_up` lists the rows, once each, outside which the first stage's gradient is zero, if that is known."""
     if parameter.grad is None:
         parameter.grad = torch.zeros_like(parameter)
-    gradient, last = parameter.grad, network.layout.stages - 1
+    gradient, last = parameter.grad, network.placement.chunks - 1
     if looked_up is None or dist.get_world_size(ends) > 2:
         dist.all_reduce(gradient, group=ends)
-    elif 0 in network.own_stages:
+    elif 0 in network.own_chunks:
         # Only those rows go to the head, which halves the bytes. Both ranks then add the same two numbers.
         rows = gradient[looked_up]
-        network.send_to_stage(rows, last)
-        network.receive_from_stage(gradient, last)().index_add_(0, looked_up, rows)
+        network.send_to_chunk(rows, last)
+        network.receive_from_chunk(gradient, last)().index_add_(0, looked_up, rows)
     else:
-        rows = network.receive_from_stage(gradient.new_empty(len(looked_up), gradient.shape[1]), 0)()
-        network.send_to_stage(gradient, 0)
+        rows = network.receive_from_chunk(gradient.new_empty(len(looked_up), gradient.shape[1]), 0)()
+        network.send_to_chunk(gradient, 0)
         network.transport.finish()
         gradient.index_add_(0, looked_up, rows)
     network.transport.finish()

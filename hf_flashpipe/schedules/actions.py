@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Compute:
-    stage: int
+    chunk: int
     microbatch: int
 
 
 class Forward(Compute):
-    """Run the stage's layers. On the last stage, also the loss."""
+    """Run the chunk's layers. On the last chunk, also the loss."""
 
 
 class Backward(Compute):
-    """Add the micro-batch's gradients to the stage's parameters, and free its activations."""
+    """Add the micro-batch's gradients to the chunk's parameters, and free its activations."""
 
 
 class InputBackward(Compute):
-    """The part of a backward that the stage before is waiting for."""
+    """The part of a backward that the chunk before is waiting for."""
 
 
 class WeightBackward(Compute):
@@ -43,26 +43,26 @@ class Receive(Transfer):
 
 @dataclass(frozen=True)
 class SyncGradients:
-    """Start summing the stage's gradients over its replicas. Its one backward that is left, if any, overlaps that."""
+    """Start summing the chunk's gradients over its replicas. Its one backward that is left, if any, overlaps that."""
 
-    stage: int
+    chunk: int
 
 
 Action = Compute | Transfer | SyncGradients
 
 
-def producer(action: Compute, stages: int) -> Compute | None:
-    """The neighbouring stage's action whose result this one takes."""
-    return _along(action, -1, stages)
+def producer(action: Compute, chunks: int) -> Compute | None:
+    """The neighbouring chunk's action whose result this one takes."""
+    return _along(action, -1, chunks)
 
 
-def consumer(action: Compute, stages: int) -> Compute | None:
-    """The neighbouring stage's action that takes this one's result."""
-    return _along(action, +1, stages)
+def consumer(action: Compute, chunks: int) -> Compute | None:
+    """The neighbouring chunk's action that takes this one's result."""
+    return _along(action, +1, chunks)
 
 
-def _along(action: Compute, step: int, stages: int) -> Compute | None:
-    stage = action.stage + (step if isinstance(action, Forward) else -step)
-    if isinstance(action, WeightBackward) or not 0 <= stage < stages:
+def _along(action: Compute, step: int, chunks: int) -> Compute | None:
+    chunk = action.chunk + (step if isinstance(action, Forward) else -step)
+    if isinstance(action, WeightBackward) or not 0 <= chunk < chunks:
         return None
-    return type(action)(stage, action.microbatch)
+    return type(action)(chunk, action.microbatch)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from hf_flashpipe.schedules.actions import Backward, Compute, Forward, InputBackward, WeightBackward
-from hf_flashpipe.schedules.layout import Worker
+from hf_flashpipe.schedules.placement import Worker
 
 
 def naive(worker: Worker) -> list[Compute]:
     """One micro-batch at a time, so one stage works while the others wait."""
-    return [kind(worker.position, index) for index in worker.microbatches for kind in (Forward, Backward)]
+    return [kind(worker.stage, index) for index in worker.microbatches for kind in (Forward, Backward)]
 
 
 def gpipe(worker: Worker) -> list[Compute]:
@@ -19,8 +19,8 @@ def gpipe(worker: Worker) -> list[Compute]:
 
 
 def one_forward_one_backward(worker: Worker) -> list[Compute]:
-    """Fill the stages ahead, then alternate: at most `ahead + 1` micro-batches are ever alive."""
-    return _alternate(_each(Forward, worker), _each(Backward, worker), worker.ahead)
+    """Fill the stages ahead, then alternate: at most `warmup + 1` micro-batches are ever alive."""
+    return _alternate(_each(Forward, worker), _each(Backward, worker), worker.warmup)
 
 
 def interleaved(worker: Worker) -> list[Compute]:
@@ -29,51 +29,51 @@ def interleaved(worker: Worker) -> list[Compute]:
     A group must be large enough to keep the rank busy until its first member has gone round the pipeline.
     """
     count = len(worker.microbatches)
-    rounds = max(1, count // worker.depth)
+    rounds = max(1, count // worker.stages)
     bounds = [-(-count * turn // rounds) for turn in range(rounds + 1)]
     groups = [worker.microbatches[start:end] for start, end in pairwise(bounds)]
-    forwards = [Forward(stage, index) for group in groups for stage in worker.stages for index in group]
-    backwards = [Backward(stage, index) for group in groups for stage in worker.stages[::-1] for index in group]
-    return _alternate(forwards, backwards, (len(worker.stages) - 1) * len(groups[0]) + 2 * worker.ahead)
+    forwards = [Forward(chunk, index) for group in groups for chunk in worker.chunks for index in group]
+    backwards = [Backward(chunk, index) for group in groups for chunk in worker.chunks[::-1] for index in group]
+    return _alternate(forwards, backwards, (len(worker.chunks) - 1) * len(groups[0]) + 2 * worker.warmup)
 
 
 def zero_bubble(worker: Worker) -> list[Compute]:
-    """ZB-H1 (Qi et al., 2024): 1F1B in which stage s puts off s weight gradients, to fill its idle time at the end.
+    """ZB-H1 (Qi et al., 2024): 1F1B in which stage s defers s weight gradients, to fill its idle time at the end.
 
     No stage then holds more micro-batches than 1F1B's first stage does.
     """
     weights = _each(WeightBackward, worker)
-    due = dict(zip(_each(InputBackward, worker)[worker.position :], weights, strict=False))
+    due = dict(zip(_each(InputBackward, worker)[worker.stage :], weights, strict=False))
     actions: list[Compute] = []
-    for action in _alternate(_each(Forward, worker), _each(InputBackward, worker), worker.ahead):
+    for action in _alternate(_each(Forward, worker), _each(InputBackward, worker), worker.warmup):
         actions += [action, due[action]] if action in due else [action]
     return actions + weights[len(due) :]
 
 
 def zero_bubble_v(worker: Worker) -> list[Compute]:
     """ZB-V (Qi et al., 2024): the model runs down the ranks and back up, so each holds two chunks at 1F1B's memory."""
-    down, up = ([(kind, stage) for kind in (Forward, InputBackward, WeightBackward)] for stage in worker.stages)
-    before, after = worker.position, worker.depth - worker.position
+    down, up = ([(kind, chunk) for kind in (Forward, InputBackward, WeightBackward)] for chunk in worker.chunks)
+    before, after = worker.stage, worker.stages - worker.stage
     # With too few micro-batches to fill the V, the pattern is written for more, and the extra ones are left out.
-    count = max(len(worker.microbatches), 2 * worker.depth - 1)
+    count = max(len(worker.microbatches), 2 * worker.stages - 1)
     warm_up = down[:1] * (2 * after - 1) + [up[0], down[0]] * before + up * after
-    steady = (down + up) * (count - worker.depth)
+    steady = (down + up) * (count - worker.stages)
     cool_down = [down[1], up[1]] * before + down[1:] * after + up[2:] * before + down[2:] * before
 
     actions: list[Compute] = []
     seen: Counter[tuple[type[Compute], int]] = Counter()
-    for kind, stage in warm_up + steady + cool_down:
-        actions += [kind(stage, index) for index in worker.microbatches[seen[kind, stage] :][:1]]
-        seen[kind, stage] += 1
+    for kind, chunk in warm_up + steady + cool_down:
+        actions += [kind(chunk, index) for index in worker.microbatches[seen[kind, chunk] :][:1]]
+        seen[kind, chunk] += 1
     return actions
 
 
 def _each(kind: type[Compute], worker: Worker) -> list[Compute]:
-    return [kind(worker.position, index) for index in worker.microbatches]
+    return [kind(worker.stage, index) for index in worker.microbatches]
 
 
-def _alternate(forwards: Sequence[Compute], backwards: Sequence[Compute], ahead: int) -> list[Compute]:
-    actions = list(forwards[:ahead])
+def _alternate(forwards: Sequence[Compute], backwards: Sequence[Compute], warmup: int) -> list[Compute]:
+    actions = list(forwards[:warmup])
     for index, backward in enumerate(backwards):
-        actions += [*forwards[ahead + index : ahead + index + 1], backward]
+        actions += [*forwards[warmup + index : warmup + index + 1], backward]
     return actions

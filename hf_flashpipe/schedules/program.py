@@ -3,28 +3,28 @@
 from dataclasses import dataclass
 
 from hf_flashpipe.schedules.actions import Action, Compute, Forward
-from hf_flashpipe.schedules.layout import Layout
+from hf_flashpipe.schedules.placement import Placement
 
 
 @dataclass(frozen=True)
 class Window:
-    """The micro-batches that each stage runs in one call. Those before a range were run in earlier calls."""
+    """The micro-batches that each chunk runs in one call. Those before a range were run in earlier calls."""
 
     forwards: tuple[range, ...]
     backwards: tuple[range, ...]
     updates: bool  # whether a batch's gradient is whole at the end
 
     @classmethod
-    def step(cls, stages: int, microbatches: int) -> "Window":
+    def step(cls, chunks: int, microbatches: int) -> "Window":
         """A batch from start to end, as every schedule with a flush runs it."""
-        return cls((range(microbatches),) * stages, (range(microbatches),) * stages, updates=True)
+        return cls((range(microbatches),) * chunks, (range(microbatches),) * chunks, updates=True)
 
     @classmethod
-    def evaluation(cls, stages: int, microbatches: int) -> "Window":
-        return cls((range(microbatches),) * stages, (range(0),) * stages, updates=False)
+    def evaluation(cls, chunks: int, microbatches: int) -> "Window":
+        return cls((range(microbatches),) * chunks, (range(0),) * chunks, updates=False)
 
     def span(self, action: Compute) -> range:
-        return (self.forwards if isinstance(action, Forward) else self.backwards)[action.stage]
+        return (self.forwards if isinstance(action, Forward) else self.backwards)[action.chunk]
 
     def __contains__(self, action: Compute) -> bool:
         return action.microbatch in self.span(action)
@@ -34,7 +34,7 @@ class Window:
 class Program:
     """Every transfer has both its ends in one program, so ranks may meet in a collective between two calls."""
 
-    layout: Layout
+    placement: Placement
     window: Window
     splits_backward: bool
     actions: tuple[tuple[Action, ...], ...]  # by rank

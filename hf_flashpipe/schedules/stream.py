@@ -8,18 +8,18 @@ import math
 from collections.abc import Sequence
 from itertools import accumulate
 
-from hf_flashpipe.schedules.layout import Layout
+from hf_flashpipe.schedules.placement import Placement
 from hf_flashpipe.schedules.program import Window
 
 
 class Stream:
     """Micro-batches are numbered from `first`, which stays small so that equal calls give equal windows."""
 
-    def __init__(self, layout: Layout, lags: Sequence[int]) -> None:
-        self.layout, self.lags = layout, lags
+    def __init__(self, placement: Placement, lags: Sequence[int]) -> None:
+        self.placement, self.lags = placement, lags
         self.first = 0
         self.sizes: list[int] = []  # the micro-batches of each unfinished batch, oldest first
-        self._forwarded = self._backwarded = [0] * layout.stages
+        self._forwarded = self._backwarded = [0] * placement.stages
 
     def admit(self, microbatches: int) -> None:
         self.sizes.append(microbatches)
@@ -30,7 +30,7 @@ class Stream:
         updates = draining or len(ends) > max(self.lags)
         forwarded, backwarded = [], []
         for stage, lag in enumerate(self.lags):
-            lookahead = self.layout.ahead(stage) * self.layout.replicas[stage]
+            lookahead = self.placement.warmup(stage) * self.placement.replicas[stage]
             # Later batches than this need a weight version that doesn't exist yet.
             limit = ends[: lag + 1][-1]
             # Even the start-up runs the oldest batch's forwards on every stage, so that there is a loss to return.
@@ -43,7 +43,7 @@ class Stream:
         shift = 0
         if updates:
             del self.sizes[0]
-            self.first = ends[0] % math.lcm(*self.layout.replicas)  # keeps every replica's turn
+            self.first = ends[0] % math.lcm(*self.placement.replicas)  # keeps every replica's turn
             shift = ends[0] - self.first
         self._forwarded, self._backwarded = ([index - shift for index in done] for done in (forwarded, backwarded))
         return window

@@ -9,18 +9,20 @@ import graphlib
 from collections.abc import Sequence
 
 from hf_flashpipe.schedules.actions import Action, Compute, Forward, Receive, Send, SyncGradients, consumer, producer
-from hf_flashpipe.schedules.layout import Layout
+from hf_flashpipe.schedules.placement import Placement
 
 _Event = Compute | SyncGradients
 
 
-def add_transfers(orders: Sequence[list[Compute]], layout: Layout, *, sync: bool) -> tuple[tuple[Action, ...], ...]:
+def add_transfers(
+    orders: Sequence[list[Compute]], placement: Placement, *, sync: bool
+) -> tuple[tuple[Action, ...], ...]:
     """`orders` is by rank. With `sync`, replicas also sum their gradients."""
-    synced = [stage for stage in range(layout.stages) if sync and len(layout.ranks(stage)) > 1]
+    synced = [chunk for chunk in range(placement.chunks) if sync and len(placement.ranks(chunk)) > 1]
 
     def sequence(overlap: bool) -> list[_Event]:
-        own = ([stage for stage in synced if rank in layout.ranks(stage)] for rank in range(layout.workers))
-        return _in_sequence([_with_syncs(*pair, overlap) for pair in zip(orders, own, strict=True)], layout)
+        own = ([chunk for chunk in synced if rank in placement.ranks(chunk)] for rank in range(placement.workers))
+        return _in_sequence([_with_syncs(*pair, overlap) for pair in zip(orders, own, strict=True)], placement)
 
     try:
         events = sequence(overlap=True)
@@ -30,28 +32,28 @@ def add_transfers(orders: Sequence[list[Compute]], layout: Layout, *, sync: bool
     actions: list[list[Action]] = [[] for _ in orders]
     for event in events:
         if isinstance(event, SyncGradients):
-            for rank in layout.ranks(event.stage):
+            for rank in placement.ranks(event.chunk):
                 actions[rank].append(event)
             continue
-        rank, target = layout.rank_of(event), consumer(event, layout.stages)
+        rank, target = placement.rank_of(event), consumer(event, placement.chunks)
         actions[rank].append(event)
-        if target is not None and layout.rank_of(target) != rank:
+        if target is not None and placement.rank_of(target) != rank:
             actions[rank].append(Send(event, target))
-            actions[layout.rank_of(target)].append(Receive(event, target))
+            actions[placement.rank_of(target)].append(Receive(event, target))
     return tuple(map(tuple, actions))
 
 
-def _with_syncs(order: list[Compute], stages: list[int], overlap: bool) -> list[_Event]:
+def _with_syncs(order: list[Compute], chunks: list[int], overlap: bool) -> list[_Event]:
     events: list[_Event] = list(order)
-    for stage in reversed(stages):
-        last = next((action for action in reversed(order) if action.stage == stage), None)
+    for chunk in reversed(chunks):
+        last = next((action for action in reversed(order) if action.chunk == chunk), None)
         overlaps = overlap and not isinstance(last, Forward)
-        events.insert(events.index(last) if last and overlaps else len(events), SyncGradients(stage))
+        events.insert(events.index(last) if last and overlaps else len(events), SyncGradients(chunk))
     return events
 
 
-def _in_sequence(orders: Sequence[list[_Event]], layout: Layout) -> list[_Event]:
-    """By start time if all stages were balanced, lower ranks first.
+def _in_sequence(orders: Sequence[list[_Event]], placement: Placement) -> list[_Event]:
+    """By start time if all chunks were balanced, lower ranks first.
 
     Under 1F1B that posts an activation's receive one action early, so it overlaps compute.
     """
@@ -60,13 +62,13 @@ def _in_sequence(orders: Sequence[list[_Event]], layout: Layout) -> list[_Event]
         for earlier, event in zip([None, *order], order, strict=False):
             if earlier is not None:
                 needs[event].append(earlier)
-            source = producer(event, layout.stages) if isinstance(event, Compute) else None
+            source = producer(event, placement.chunks) if isinstance(event, Compute) else None
             if source is not None and source in needs:
                 # A sync's buckets leave during the backward after it, so it too waits for that one's input.
-                sync = SyncGradients(event.stage)
+                sync = SyncGradients(event.chunk)
                 needs[sync if earlier == sync else event].append(source)
 
     starts: dict[_Event, int] = {}
     for event in graphlib.TopologicalSorter(needs).static_order():
-        starts[event] = max((starts[need] + len(layout.ranks(need.stage)) for need in needs[event]), default=0)
-    return sorted(starts, key=lambda event: (starts[event], layout.positions[event.stage]))
+        starts[event] = max((starts[need] + len(placement.ranks(need.chunk)) for need in needs[event]), default=0)
+    return sorted(starts, key=lambda event: (starts[event], placement.stage_of[event.chunk]))

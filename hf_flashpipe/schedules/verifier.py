@@ -37,21 +37,21 @@ def verify(program: Program) -> None:
 
 
 def _expected_actions(program: Program) -> dict[int, Counter[Action]]:
-    layout, window = program.layout, program.window
+    placement, window = program.placement, program.window
     backward_kinds = (InputBackward, WeightBackward) if program.splits_backward else (Backward,)
     expected: dict[int, Counter[Action]] = defaultdict(Counter)
-    for stage in range(layout.stages):
-        computes: list[Compute] = [Forward(stage, index) for index in window.forwards[stage]]
-        computes += [kind(stage, index) for index in window.backwards[stage] for kind in backward_kinds]
+    for chunk in range(placement.chunks):
+        computes: list[Compute] = [Forward(chunk, index) for index in window.forwards[chunk]]
+        computes += [kind(chunk, index) for index in window.backwards[chunk] for kind in backward_kinds]
         for action in computes:
-            rank, target = layout.rank_of(action), consumer(action, layout.stages)
+            rank, target = placement.rank_of(action), consumer(action, placement.chunks)
             expected[rank][action] += 1
-            if target is not None and layout.rank_of(target) != rank:
+            if target is not None and placement.rank_of(target) != rank:
                 expected[rank][Send(action, target)] += 1
-                expected[layout.rank_of(target)][Receive(action, target)] += 1
-        if window.updates and len(layout.ranks(stage)) > 1:
-            for rank in layout.ranks(stage):
-                expected[rank][SyncGradients(stage)] += 1
+                expected[placement.rank_of(target)][Receive(action, target)] += 1
+        if window.updates and len(placement.ranks(chunk)) > 1:
+            for rank in placement.ranks(chunk):
+                expected[rank][SyncGradients(chunk)] += 1
     return expected
 
 
@@ -64,10 +64,10 @@ def _check_order(program: Program, rank: int) -> None:
             if need not in done and compute.microbatch >= program.window.span(compute).start:
                 raise ScheduleError(f"Rank {rank} has {action} before {need}.")
         done.add(action)
-        if isinstance(action, Compute) and SyncGradients(action.stage) in done:
-            since_sync[action.stage] += 1
-            if since_sync[action.stage] > 1 or isinstance(action, Forward):
-                raise ScheduleError(f"Rank {rank} syncs stage {action.stage}'s gradients too early for {action}.")
+        if isinstance(action, Compute) and SyncGradients(action.chunk) in done:
+            since_sync[action.chunk] += 1
+            if since_sync[action.chunk] > 1 or isinstance(action, Forward):
+                raise ScheduleError(f"Rank {rank} syncs chunk {action.chunk}'s gradients too early for {action}.")
 
 
 def _needs(action: Action, program: Program) -> list[Compute | Receive]:
@@ -76,12 +76,12 @@ def _needs(action: Action, program: Program) -> list[Compute | Receive]:
         return [action.source]
     if not isinstance(action, Compute):
         return []
-    layout, needs = program.layout, list[Compute | Receive]()
+    placement, needs = program.placement, list[Compute | Receive]()
     if not isinstance(action, Forward):
         own = InputBackward if isinstance(action, WeightBackward) else Forward
-        needs.append(own(action.stage, action.microbatch))
-    if source := producer(action, layout.stages):
-        needs.append(source if layout.rank_of(source) == layout.rank_of(action) else Receive(source, action))
+        needs.append(own(action.chunk, action.microbatch))
+    if source := producer(action, placement.chunks):
+        needs.append(source if placement.rank_of(source) == placement.rank_of(action) else Receive(source, action))
     return needs
 
 
@@ -93,10 +93,10 @@ class _Replay:
     """
 
     def __init__(self, program: Program) -> None:
-        self.layout = program.layout
+        self.placement = program.placement
         self.left = [deque(actions) for actions in program.actions]
         self.unpaired: dict[tuple[int, int], deque[Transfer]] = defaultdict(deque)  # by link; all sends or all receives
-        self.arrivals: Counter[int] = Counter()  # at each stage's sync
+        self.arrivals: Counter[int] = Counter()  # at each chunk's sync
         self.open = [0] * len(self.left)  # posted and not complete, by rank
         self.runnable = deque(range(len(self.left)))
 
@@ -114,12 +114,12 @@ class _Replay:
             return not self.open[rank]
         if isinstance(action, SyncGradients):
             self.open[rank] += 1
-            self.arrivals[action.stage] += 1
-            if self.arrivals[action.stage] == len(replicas := self.layout.ranks(action.stage)):
+            self.arrivals[action.chunk] += 1
+            if self.arrivals[action.chunk] == len(replicas := self.placement.ranks(action.chunk)):
                 self._complete(*replicas)
             return True
 
-        link = self.layout.rank_of(action.source), self.layout.rank_of(action.target)
+        link = self.placement.rank_of(action.source), self.placement.rank_of(action.target)
         unpaired = self.unpaired[link]
         if unpaired and isinstance(unpaired[0], Send) and isinstance(action, Send):
             return False

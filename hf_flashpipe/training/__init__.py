@@ -1,1 +1,1 @@
-"""The side that faces accelerate and the Trainer: plugin, accelerator, trainer and recipes."""
+"""accelerate's `Accelerator`, and the trainers of transformers and TRL, on a pipeline."""

@@ -12,24 +12,25 @@ from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from transformers import PreTrainedModel
 
+from hf_flashpipe import trace
+from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.distributed.ranks import failing_together
+from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.saving import save_adapters, save_stages
-from hf_flashpipe.runtime import trace
+from hf_flashpipe.pipeline.cutter import Cutter
+from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.plugin import FlashPipePlugin
+from hf_flashpipe.pipeline.tracing import tracing
 from hf_flashpipe.runtime.cut_model import is_on_another_stage
-from hf_flashpipe.runtime.network import Network
-from hf_flashpipe.runtime.ranks import failing_together
-from hf_flashpipe.runtime.sequential import LossFunction
-from hf_flashpipe.runtime.watchdog import watched
+from hf_flashpipe.sequential.chunk import LossFunction
 from hf_flashpipe.training.accelerate_private import is_prepared, remember, stock_optimizer
 from hf_flashpipe.training.accelerator_gathering import GathersOverPipelines
 from hf_flashpipe.training.accelerator_state import SavesState
-from hf_flashpipe.training.cutter import Cutter, compile_options
-from hf_flashpipe.training.pipeline import Pipeline
-from hf_flashpipe.training.plugin import FlashPipePlugin
-from hf_flashpipe.training.processes import prepare_launch
-from hf_flashpipe.training.tracing import tracing
+from hf_flashpipe.training.setup import compile_options, prepare_launch
 
 _OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
@@ -39,22 +40,26 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
 
     Args:
         plugin: the pipeline's settings; by default those in the file that FLASHPIPE_CONFIG names, if it is set.
+            A trainer passes on its cutter.
         **kwargs: `Accelerator`'s keywords.
     """
 
-    def __init__(self, plugin: FlashPipePlugin | None = None, **kwargs: Any) -> None:
-        self.plugin = FlashPipePlugin.or_default(plugin)
-        prepare_launch(self.plugin, use_cpu=kwargs.get("cpu", False))
-        super().__init__(**kwargs)
-        compiling = compile_options(self.state.dynamo_plugin)
-        self.cutter = Cutter(self.plugin, self.device, self.mixed_precision, compiling=compiling)
-        self.num_pipelines = self.cutter.arrangement.pipelines
-        self._network = Network(self.cutter.arrangement.layout, self.device)
+    def __init__(self, plugin: FlashPipePlugin | Cutter | None = None, **kwargs: Any) -> None:
+        if isinstance(plugin, Cutter):
+            super().__init__(**kwargs)
+            self.cutter, settings = plugin, plugin.settings
+        else:
+            settings = prepare_launch(FlashPipePlugin.or_default(plugin), use_cpu=kwargs.get("cpu", False))
+            super().__init__(**kwargs)
+            compiling = compile_options(self.state.dynamo_plugin)
+            self.cutter = Cutter(settings, self.device, self.mixed_precision, compiling=compiling)
+        self.plugin, self.num_pipelines = settings.plugin, settings.pipelines
+        self._network = Network(settings.placement, self.cutter.device)
         self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
         self._stock_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        if self.gradient_accumulation_steps > 1 and not self.cutter.arrangement.schedule.flushes:
+        if self.gradient_accumulation_steps > 1 and not settings.schedule.flushes:
             raise FlashPipeError(
-                f"gradient_accumulation_steps is {self.gradient_accumulation_steps}, but the {self.plugin.schedule} "
+                f"gradient_accumulation_steps is {self.gradient_accumulation_steps}, but the {settings.schedule.name} "
                 "schedule updates after every batch. Multiply the batch size by that number, or use the 1f1b schedule."
             )
         for setting, in_use in {
@@ -65,14 +70,14 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             if in_use:
                 raise FlashPipeError(f"{setting} can't be combined with a flashpipe pipeline. Turn it off.")
 
-    def load_model(self, name: str | os.PathLike[str], **kwargs: Any) -> Any:
+    def load_model(self, name: str | os.PathLike[str], **kwargs: Any) -> PreTrainedModel:
         """Plan the stages and read this rank's weights only. Takes `from_pretrained`'s keywords.
 
         Unlike there, `dtype` defaults to float32: small updates vanish in half-precision weights.
         """
         pipeline = self.cutter.load(name, **kwargs)
         self._pipelines.add(pipeline)
-        return pipeline.model
+        return without_adapters(pipeline.model)
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         for model in args:  # first, so that an optimizer that comes before its model loses the right parameters
@@ -103,9 +108,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             example: one micro-batch's input, to profile with.
         """
         if not isinstance(model, nn.Sequential) or Pipeline.of(model) is not None:
-            raise FlashPipeError(
-                "prepare_sequential takes an nn.Sequential that is still whole. Otherwise use prepare."
-            )
+            raise FlashPipeError("prepare_sequential takes an nn.Sequential that is still whole. Else use prepare.")
         self.cutter.cut_sequential(model, loss_fn, example)
         return self.prepare_model(model)
 
@@ -161,7 +164,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         holders = self._holding(listed)
         if not holders:
             raise FlashPipeError("clip_grad_norm_ came before any model was cut. Call load_model or prepare first.")
-        with watched(self.plugin.timeout_seconds), trace.span("optimizer", "clip"):
+        with watched(self.cutter.settings.timeout_seconds), trace.span("optimizer", "clip"):
             return holders[-1].runner.clip(listed, max_norm, float(norm_type))
 
     def save_model(
@@ -186,7 +189,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             save_stages(model, folder, max_shard_size)
         with failing_together():
             if self.is_main_process:
-                pipeline.tuner.save(folder)
+                pipeline.batch_planner.save(folder)
 
     def drain(self) -> None:
         """Finish and apply the batches that a PipeDream schedule has in flight. Call it on every process.
@@ -201,7 +204,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         super().end_training()
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
-        """Write the steps inside as a Chrome or Perfetto trace, and print where each rank's time went."""
+        """Write the steps inside as a Chrome or Perfetto trace, and report where each rank's time went."""
         return tracing(Path(path), self._stock_optimizers, self.device)
 
     def get_state_dict(self, *_: Any, **__: Any) -> NoReturn:

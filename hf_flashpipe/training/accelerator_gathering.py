@@ -9,13 +9,13 @@ from accelerate import Accelerator
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
+from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime.network import Network
 
 
 class GathersOverPipelines(Accelerator):
     num_pipelines: int  # the batches in a step: one for each of a number of equal replicas, else one
-    _network: Network
+    _network: Network  # gathers among the replicas of one stage, which stalls no pipeline
 
     @property
     def pipeline_index(self) -> int:
@@ -34,7 +34,7 @@ class GathersOverPipelines(Accelerator):
                 )
         if self.num_pipelines == 1:
             return input_data
-        joined = [item for items in self._gather_objects(input_data) for item in items]
+        joined = [item for items in self._network.gather_over_replicas(input_data) for item in items]
         state = self.gradient_state
         return joined[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else joined
 
@@ -55,8 +55,4 @@ class GathersOverPipelines(Accelerator):
     def _gather_tensor(self, tensor: Tensor) -> Tensor:
         if self.num_pipelines == 1:
             return torch.atleast_1d(tensor)
-        return torch.cat(self._gather_objects(torch.atleast_1d(tensor.detach().cpu()))).to(tensor.device)
-
-    def _gather_objects(self, value: Any) -> list[Any]:
-        """Among the replicas of one stage, so that it stalls no pipeline."""
-        return self._network.gather_over_replicas(value)
+        return torch.cat(self._network.gather_over_replicas(torch.atleast_1d(tensor.detach().cpu()))).to(tensor.device)

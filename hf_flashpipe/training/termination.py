@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from hf_flashpipe.runtime.ranks import count_ranks
+from hf_flashpipe.distributed.ranks import count_ranks
+from hf_flashpipe.reports.console import report
 
 
 class StopOnSigterm(TrainerCallback):
@@ -43,7 +44,7 @@ class StopOnSigterm(TrainerCallback):
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self.stopping:
             if args.should_save:
-                print(f"\nflashpipe: stopped by SIGTERM. Resume from checkpoint-{state.global_step}.", flush=True)
+                report(f"\nflashpipe: stopped by SIGTERM. Resume from checkpoint-{state.global_step}.")
             raise SystemExit(128 + signal.SIGTERM)
 
     def _count_oldest(self) -> bool:

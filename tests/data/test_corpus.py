@@ -2,8 +2,8 @@ import pytest
 
 from hf_flashpipe import FlashPipeError, cli
 from hf_flashpipe.data.encoding import Encoder
-from hf_flashpipe.data.formats import Layout
-from hf_flashpipe.data.padding import pad_rows
+from hf_flashpipe.data.formats import Schema
+from hf_flashpipe.recipes.padding import pad_rows
 from tests.data.marked import chat, corpus_of, marked, pair, write_jsonl
 from tests.tiny import tiny_tokenizer
 
@@ -11,7 +11,7 @@ from tests.tiny import tiny_tokenizer
 def test_tokens_are_made_once_and_then_mapped_from_disk(monkeypatch, tmp_path):
     path = write_jsonl(tmp_path, chat("once", "only"), chat("and", "again"))
     first = corpus_of(path).parts["train"].tokens
-    monkeypatch.setattr(Layout, "read", lambda *_: pytest.fail("read again"))
+    monkeypatch.setattr(Schema, "read", lambda *_: pytest.fail("read again"))
     monkeypatch.setattr(Encoder, "__call__", lambda *_: pytest.fail("tokenised again"))
     assert corpus_of(path).parts["train"].tokens.cache_files == first.cache_files != []
 

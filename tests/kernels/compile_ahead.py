@@ -15,10 +15,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_flashpipe.kernels import triton_backend, triton_loss
+from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.mask import build_mask
-from hf_flashpipe.kernels.scoring import Scoring
 from hf_flashpipe.kernels.tiles import architecture_of
+from hf_flashpipe.kernels.triton import backend as triton_backend
+from hf_flashpipe.kernels.triton import loss as triton_loss
 
 KERNELS = ("forward_kernel", "merge_kernel", "query_gradient_kernel", "key_value_gradient_kernel")
 INSTRUCTIONS = r"\b(HMMA|HGMMA|UTCHMMA|LDGSTS|UTMALDG|v_mfma|(?:buffer|global)_load_dwordx4)"
@@ -74,7 +75,7 @@ def compile_launches(arch, dtype, dim, features, lengths=((300, 300),)):
         for queries, keys in lengths:
             query, key, mask = inputs(queries, keys, dim, getattr(torch, dtype), padded=features != "plain")
             output, log_sum_exp = triton_backend.forward(query, key, key, mask, scoring)
-            triton_backend.backward(output, query, key, key, output, log_sum_exp, mask, scoring)
+            triton_backend.backward([output, query, key, key, output, log_sum_exp], mask, scoring)
             query, key, mask = inputs(1, keys, dim, getattr(torch, dtype), padded=features != "plain")
             triton_backend.forward(query, key, key, mask, Scoring(*scoring[:2]))
     return list(dict.fromkeys(compiled))

@@ -56,10 +56,17 @@ CASES = {
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("case", CASES)
-def test_output_and_gradients_match_float64(case, dtype, backend):
+def test_output_and_gradients_match_float64(case, dtype, backend, true_bfloat16):
     shape, options = CASES[case]
     inputs = random_inputs(**shape, dtype=dtype)
     assert_exact(output_and_gradients(flash_attention, inputs, backend=backend, **options), inputs, **options)
+    assert (backend, dtype) != ("triton", torch.bfloat16) or true_bfloat16()
+
+
+@needs_triton
+def test_the_interpreter_as_users_have_it_gives_right_bfloat16_results():
+    inputs = random_inputs(70, dtype=torch.bfloat16)
+    assert_exact(output_and_gradients(flash_attention, inputs, backend="triton", causal=True), inputs, causal=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -200,7 +207,7 @@ def test_a_launch_goes_to_the_device_of_the_tensors():
 
 @needs_triton
 def test_a_gpu_older_than_ampere_gets_the_torch_path_and_a_warning(monkeypatch):
-    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.INTERPRETED", False)
+    monkeypatch.setattr("hf_flashpipe.kernels.triton.backend.INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla T4")
     with pytest.warns(UserWarning, match="Tesla T4 is older than Ampere"):
@@ -234,7 +241,7 @@ def test_bad_arguments_are_named(change, message):
 
 @needs_triton
 def test_triton_on_a_cpu_asks_for_the_interpreter(monkeypatch):
-    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.INTERPRETED", False)
+    monkeypatch.setattr("hf_flashpipe.kernels.triton.backend.INTERPRETED", False)
     monkeypatch.setenv("FLASHPIPE_BACKEND", "triton")
     with pytest.raises(FlashPipeError, match=r"FLASHPIPE_BACKEND.*TRITON_INTERPRET=1"):
         flash_attention(*(tensor.cpu() for tensor in random_inputs(4)[:3]))

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_flashpipe.kernels import loss
-from tests.kernels.reference import BACKENDS, DEVICE
+from tests.kernels.reference import BACKENDS, DEVICE, needs_triton
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 23])
@@ -34,7 +34,7 @@ def plain(logits, targets, softcap):
 @pytest.mark.parametrize(("vocabulary", "softcap", "spread"), [(7, None, 1), (4096, 5.0, 4), (9001, None, 60)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_fused_loss_and_gradient_match_float64(backend, dtype, vocabulary, softcap, spread):
+def test_the_fused_loss_and_gradient_match_float64(backend, dtype, vocabulary, softcap, spread, true_bfloat16):
     logits = (spread * torch.randn(4, vocabulary, generator=torch.Generator().manual_seed(0))).to(DEVICE, dtype)
     targets = torch.tensor([0, vocabulary - 1, vocabulary // 2, logits[3].argmax()], device=DEVICE)
     exact, stock = plain(logits.double(), targets, softcap), plain(logits, targets, softcap)
@@ -42,7 +42,18 @@ def test_the_fused_loss_and_gradient_match_float64(backend, dtype, vocabulary, s
     ours = loss.cross_entropy_(logits, targets, 0.3, softcap, gradient=True, backend=backend)
 
     assert torch.equal(losses_only, ours[0]) and ours[1].dtype == dtype
-    assert dtype == torch.bfloat16 or ours[1].data_ptr() == logits.data_ptr()
+    assert ours[1].data_ptr() == logits.data_ptr()
+    assert (backend, dtype) != ("triton", torch.bfloat16) or true_bfloat16()
     for result, plain_result, expected in zip(ours, stock, exact, strict=True):
         allowed = max(1e-5 * expected.norm(), 2 * (plain_result - expected).norm())
         assert (result - expected).norm() <= allowed
+
+
+@needs_triton
+def test_the_interpreter_as_users_have_it_gives_right_bfloat16_results():
+    logits = torch.randn(4, 300, generator=torch.Generator().manual_seed(0)).to(DEVICE, torch.bfloat16)
+    targets = torch.arange(4, device=DEVICE)
+    expected = plain(logits, targets, None)
+    torch.testing.assert_close(
+        loss.cross_entropy_(logits, targets, 0.3, None, gradient=True, backend="triton"), expected
+    )

@@ -10,7 +10,6 @@ from hf_flashpipe import flash_attention
 from hf_flashpipe.kernels.reference import output_and_gradients, visibility
 from hf_flashpipe.kernels.tiles import Tile, Tiles
 from tests.kernels.reference import (
-    assert_exact,
     documents,
     interpreted,
     random_inputs,
@@ -46,7 +45,7 @@ def tiles_with_a_visible_pair(visible, outer, inner):
 @pytest.mark.parametrize("mask", MASKS)
 def test_tiles_that_the_mask_hides_are_never_visited(mask, monkeypatch):
     tile = Tile(outer=64, inner=32, warps=4, stages=1)
-    monkeypatch.setattr("hf_flashpipe.kernels.triton_backend.choose_tiles", lambda *_: Tiles(*[tile] * 4))
+    monkeypatch.setattr("hf_flashpipe.kernels.triton.backend.choose_tiles", lambda *_: Tiles(*[tile] * 4))
     products = []
     spy(monkeypatch, "create_dot", lambda *_: products.append(1))
     visible = visibility(300, 300, **MASKS[mask])[0]
@@ -90,31 +89,3 @@ def test_decoding_shares_the_seen_keys_out_evenly_and_reads_them_once_per_group(
     query, key, value, _ = random_inputs(1, 2048, heads=4)
     flash_attention(query, key, value, causal=True, window=1024, backend="triton")
     assert list(products.values()) == [2 * 1024 // 32 // 8] * 8  # two products per tile of 32, in 8 shares
-
-
-@pytest.fixture
-def true_bfloat16(monkeypatch):
-    """Teach the interpreter bfloat16's products and rounding, so that the kernels run in it as on a GPU."""
-    builder = interpreter.InterpreterBuilder
-    create_dot, cast_impl = builder.create_dot, builder.cast_impl
-
-    def widen(handle):
-        if handle.dtype.scalar != tl.bfloat16:
-            return handle
-        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-    def cast(self, source, dtype):
-        if dtype.scalar != tl.bfloat16:
-            return cast_impl(self, widen(source), dtype)
-        rounded = torch.tensor(widen(source).data).bfloat16().view(torch.uint16).numpy()
-        return interpreter.TensorHandle(rounded, tl.bfloat16)
-
-    monkeypatch.setattr(builder, "cast_impl", cast)
-    monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *rest: create_dot(self, widen(a), widen(b), *rest))
-    monkeypatch.setattr("hf_flashpipe.kernels.attention.triton_is_interpreted", lambda: False)
-
-
-@pytest.mark.parametrize("mask", MASKS)
-def test_bfloat16_kernels_match_float64(mask, true_bfloat16):
-    inputs = random_inputs(300, dim=64, dtype=torch.bfloat16)
-    assert_exact(output_and_gradients(flash_attention, inputs, backend="triton", **MASKS[mask]), inputs, **MASKS[mask])

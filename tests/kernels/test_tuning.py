@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 
-from hf_flashpipe import FlashPipeError, cli, flash_attention
-from hf_flashpipe.kernels import backends, choices, torch_private
+from hf_flashpipe import FlashPipeError, cli, flash_attention, torch_private
+from hf_flashpipe.kernels import backends, choices
 from hf_flashpipe.kernels.attention import attend, masked_attention
+from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.reference import output_and_gradients
-from hf_flashpipe.kernels.scoring import Scoring
 from hf_flashpipe.kernels.tiles import Tile, active_table, smaller_tiles
 from hf_flashpipe.kernels.tuning.cases import Case
 from hf_flashpipe.kernels.tuning.cudnn_trial import try_cudnn
@@ -20,7 +20,7 @@ from tests.kernels.reference import assert_exact, interpreted, random_inputs
 from tests.tiny import VOCABULARY, ragged_batch
 
 OutOfResources = pytest.importorskip("triton.runtime.errors").OutOfResources
-triton_backend = pytest.importorskip("hf_flashpipe.kernels.triton_backend")
+triton_backend = pytest.importorskip("hf_flashpipe.kernels.triton.backend")
 pytestmark = interpreted
 CPU = torch.device("cpu")
 
@@ -93,7 +93,7 @@ def test_torch_s_own_cudnn_operators_take_our_arguments():
 
     query, key, value, output_grad = (tensor.to("meta") for tensor in random_inputs(256, dim=64, dtype=torch.bfloat16))
     results = cudnn_backend.forward(query, key, value, None, Scoring(0.1))
-    grads = cudnn_backend.backward(output_grad, query, key, value, *results, None, Scoring(0.1))
+    grads = cudnn_backend.backward([output_grad, query, key, value, *results], None, Scoring(0.1))
     assert [tensor.shape for tensor in (*results, *grads)] == [query.shape, (1, 2, 256), query.shape, *[key.shape] * 2]
 
 
@@ -129,7 +129,7 @@ def test_tune_keeps_what_was_fastest_and_later_runs_and_the_doctor_use_it(cudnn,
     flash_attention(*random_inputs(20, dtype=torch.float16)[:3], backend="triton")
     assert tried[-1] == forward and choices.choices_for(CPU).cudnn_wins == {16: {32: True, 16: False}}
 
-    monkeypatch.setattr("hf_flashpipe.doctor.choose_backend", lambda *_: "triton")
+    monkeypatch.setattr("hf_flashpipe.commands.doctor.choose_backend", lambda *_: "triton")
     cli.main(["doctor"])
     report = capsys.readouterr().out
     assert f"tiles, 64     tuned: forward {tuple(forward)}" in report and "tiles, 128    built in" in report

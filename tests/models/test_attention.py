@@ -173,5 +173,7 @@ def test_describing_the_mask_never_reads_a_tensor_on_the_host():
     """Meta tensors have no values, so any such read would raise."""
     meta = torch.device("meta")
     padding, positions = torch.ones(2, 9, device=meta).bool(), torch.zeros(2, 5, device=meta).long()
-    layout = masks.describe_tokens(2, 5, 20, device=meta, q_offset=torch.tensor(4, device=meta), attention_mask=padding)
-    assert layout.mask(True, 3, positions, None).keys_of_query.shape == (2, 2, 5)
+    mask_spec = masks.describe_tokens(
+        2, 5, 20, device=meta, q_offset=torch.tensor(4, device=meta), attention_mask=padding
+    )
+    assert mask_spec.mask(True, 3, positions, None).keys_of_query.shape == (2, 2, 5)

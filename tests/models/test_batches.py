@@ -14,8 +14,8 @@ def test_padding_is_dropped_and_labels_are_shifted_within_rows():
     assert documents.lengths == [3, 4] and documents.labelled_tokens == 3
     assert microbatch.input_ids.tolist() == [[16, 17, 18, 19, 12, 13, 14]]
     assert microbatch.position_ids.tolist() == [[0, 1, 2, 3, 2, 3, 4]]
-    assert microbatch.layout.real_keys.tolist() == [[1, 0, 1, 1, 1, 1, 1]]
-    assert microbatch.layout.documents.tolist() == [[0, 0, 0, 0, 1, 1, 1]]
+    assert microbatch.mask_spec.real_keys.tolist() == [[1, 0, 1, 1, 1, 1, 1]]
+    assert microbatch.mask_spec.documents.tolist() == [[0, 0, 0, 0, 1, 1, 1]]
     assert (microbatch.labelled.tolist(), microbatch.targets.tolist()) == ([2, 4, 5], [19, 13, 14])
 
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub import HfApi
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.models.loading import Checkpoint
+from hf_flashpipe.models.loading import Pretrained
 
 
 class GatedHub(http.server.BaseHTTPRequestHandler):
@@ -33,6 +33,6 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch, tmp_path):
         monkeypatch.setattr("transformers.utils.hub.hf_api", lambda: HfApi(endpoint), raising=False)
         try:
             with pytest.raises(FlashPipeError, match=r"is gated.*huggingface\.co/someone/model .*hf auth login"):
-                Checkpoint("someone/model", cache_dir=tmp_path, token=False)
+                Pretrained("someone/model", cache_dir=tmp_path, token=False)
         finally:
             hub.shutdown()

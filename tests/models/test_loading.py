@@ -7,18 +7,18 @@ from transformers import AutoModelForCausalLM, GPT2Config
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.cutting import keep_only
-from hf_flashpipe.models.families import module_names
-from hf_flashpipe.models.loading import Checkpoint
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.loading import Pretrained
 from tests.tiny import LAYERS, assert_same_weights, tiny_config, tiny_model
 
 CPU = torch.device("cpu")
 
 
 def load_stage(folder, span=range(LAYERS), **options):
-    checkpoint = Checkpoint(folder, **options)
+    checkpoint = Pretrained(folder, **options)
     model = checkpoint.empty_model()
     assert all(parameter.is_meta for parameter in model.parameters())
-    keep_only(model, module_names(span, LAYERS))
+    keep_only(model, Family.of(model.config).modules(span))
     checkpoint.load_into(model, CPU)
     return model
 
@@ -31,9 +31,9 @@ def load_stage(folder, span=range(LAYERS), **options):
     ],
 )
 def test_a_stage_reads_its_own_tensors_only(tied, expected, checkpoints, monkeypatch):
-    read, original = [], Checkpoint._read
+    read, original = [], Pretrained._read
     monkeypatch.setattr(
-        Checkpoint, "_read", lambda self, file, name, *rest: read.append(name) or original(self, file, name, *rest)
+        Pretrained, "_read", lambda self, file, name, *rest: read.append(name) or original(self, file, name, *rest)
     )
     model = load_stage(checkpoints[tied], range(4, 5))
     assert read == [name for name, _ in model.named_parameters()]
@@ -43,7 +43,7 @@ def test_a_stage_reads_its_own_tensors_only(tied, expected, checkpoints, monkeyp
 
 def test_a_tensor_is_read_in_blocks_of_rows(checkpoints, monkeypatch):
     monkeypatch.setattr("hf_flashpipe.models.loading._VALUES_PER_READ", 1000)
-    checkpoint = Checkpoint(checkpoints[False])
+    checkpoint = Pretrained(checkpoints[False])
     model = checkpoint.empty_model()
     checkpoint.load_into(model, torch.device("cpu"))
     expected = tiny_model().state_dict()
@@ -57,9 +57,9 @@ def test_keywords_set_the_dtype_and_the_config(tmp_path, checkpoints):
     assert (model.dtype, model.config.attention_dropout) == (torch.bfloat16, 0.25)
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
     with pytest.raises(FlashPipeError, match="can't honour device_map"):
-        Checkpoint(tmp_path, device_map="auto")
+        Pretrained(tmp_path, device_map="auto")
     with pytest.warns(UserWarning, match="not sdpa"):
-        Checkpoint(tmp_path, attn_implementation="sdpa")
+        Pretrained(tmp_path, attn_implementation="sdpa")
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_keywords_set_the_dtype_and_the_config(tmp_path, checkpoints):
 def test_a_model_that_cannot_be_cut_exactly_is_refused_from_its_config(config, message, tmp_path):
     config.save_pretrained(tmp_path)
     with pytest.raises(FlashPipeError, match=message):
-        Checkpoint(tmp_path)
+        Pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -96,9 +96,9 @@ def test_weights_that_do_not_fit_the_config_are_refused(change, message, checkpo
 
 def test_missing_and_damaged_files_are_named(checkpoints, tmp_path):
     with pytest.raises(FlashPipeError, match=r"Can't read the model .*absent"):
-        Checkpoint(tmp_path / "absent")
+        Pretrained(tmp_path / "absent")
     with pytest.raises(FlashPipeError, match=r"config\.json"):
-        Checkpoint(tmp_path)
+        Pretrained(tmp_path)
     shutil.copy(checkpoints[False] / "config.json", tmp_path)
     with pytest.raises(FlashPipeError, match=r"neither model\.safetensors"):
         load_stage(tmp_path)

@@ -14,7 +14,7 @@ def transformer(layers=12, head_ms=0.0, slowdown=1.0, tied=False):
     """At 100 tokens, a layer takes 30 ms, weighs 10 MB and saves 20 MB."""
     embedding = Layer("embedding", 0, 0, MB, 10 * MB, saved_bytes=0)
     head = Layer("head", head_ms * slowdown, 0, MB, 10 * MB, saved_bytes=0)
-    costs = {"weight_backward_ms": 10 * slowdown, "saved_bytes": 20 * MB, "put_off_bytes": 10 * MB}
+    costs = {"weight_backward_ms": 10 * slowdown, "saved_bytes": 20 * MB, "deferred_bytes": 10 * MB}
     body = (Layer(f"layers.{index}", 10 * slowdown, 20 * slowdown, MB, 10 * MB, **costs) for index in range(layers))
     return Profile(tuple(body), (embedding,), (head,), tied=tied, tokens=100)
 

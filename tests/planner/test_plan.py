@@ -42,7 +42,7 @@ def test_a_version_1_plan_opens_whole_and_survives_a_round_trip(tmp_path):
         ("[]", "not a plan file"),
         ('{"format_version": 1}', "lacks 'stages'"),
         ('{"stages": [{"modules": ["a"], "replicas": 0}]}', r"stages\[0\].replicas is 0"),
-        ('{"stages": [{"modules": ["a"]}], "schedule": "fast"}', "schedule is 'fast'"),
+        ('{"stages": [{"modules": ["a"]}], "schedule": "fast"}', 'schedule is "fast". It must be one of: 1f1b'),
         ('{"stages": [{"modules": ["a"]}], "batches": 2}', "batches is 2"),
         ('{"format_version": 2}', "format_version 2.*Upgrade"),
     ],

@@ -30,7 +30,7 @@ def test_a_profile_with_only_the_required_keys_opens(tmp_path):
 
 def test_a_version_1_profile_opens_and_survives_a_round_trip(tmp_path):
     profile = load(VERSION_1, tmp_path)
-    assert profile.longer[0].layers[0].put_off_bytes == 90 and load(to_json(profile), tmp_path) == profile
+    assert profile.longer[0].layers[0].deferred_bytes == 90 and load(to_json(profile), tmp_path) == profile
 
 
 def test_costs_follow_the_line_through_two_lengths_but_a_chunked_loss_stops_growing(tmp_path):

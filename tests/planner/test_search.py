@@ -105,7 +105,7 @@ def test_a_fixed_cost_per_micro_batch_is_weighed_against_the_bubble():
 
 def test_stages_follow_the_links():
     def replicas(**links):
-        return search(job_on(4, num_stages=None, **links)).layout.replicas
+        return search(job_on(4, num_stages=None, **links)).placement.replicas
 
     assert replicas(link=FAST) == (4,)
     assert replicas(link=Link(1e8)) == (1, 1, 1, 1)
@@ -115,7 +115,7 @@ def test_stages_follow_the_links():
 def test_layers_that_are_slow_but_light_are_replicated_and_heavy_ones_are_not():
     light, heavy, *_ = transformer().layers
     profile = replace(transformer(), layers=(replace(light, forward_ms=70), replace(heavy, parameter_bytes=2000 * MB)))
-    assert search(job_on(4, profile, link=Link(1e9), documents=48, num_stages=None)).layout.replicas == (3, 1)
+    assert search(job_on(4, profile, link=Link(1e9), documents=48, num_stages=None)).placement.replicas == (3, 1)
 
 
 def test_the_report_says_when_plain_data_parallelism_would_be_faster():
@@ -172,7 +172,7 @@ def test_no_layer_is_recomputed_whole_until_all_on_its_rank_are_selective(schedu
     seen = set()
     for memory in range(420, 1300, 80):
         prediction = search(job_on(4, selective_transformer(24), memory=memory, partition="even", schedule=schedule))
-        own = [prediction.recomputed[stage] for stage in prediction.layout.stages_of(0)]
+        own = [prediction.recomputed[stage] for stage in prediction.placement.chunks_of(0)]
         whole, selective = map(sum, zip(*own, strict=True))
         assert prediction.excess <= 0 and (not whole or whole + selective == 6)
         seen.add((bool(whole), bool(selective)))

@@ -4,14 +4,14 @@ import pytest
 
 from hf_flashpipe.planner.hardware import Link
 from hf_flashpipe.planner.search import search
-from hf_flashpipe.planner.simulator import StageTimes, simulate
+from hf_flashpipe.planner.simulator import ChunkTimes, simulate
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 from tests.planner.jobs import job_on
 
 
 def timeline(name, replicas, microbatches, **times):
-    layout = SCHEDULES[name].layout(replicas)
-    return simulate(SCHEDULES[name], layout, microbatches, [StageTimes(1, 2, 1, **times)] * layout.stages)
+    placement = SCHEDULES[name].placement(replicas)
+    return simulate(SCHEDULES[name], placement, microbatches, [ChunkTimes(1, 2, 1, **times)] * placement.chunks)
 
 
 @pytest.mark.parametrize(("stages", "microbatches"), [(1, 3), (2, 4), (4, 8), (4, 12), (8, 32)])
@@ -55,8 +55,8 @@ def test_the_tied_sum_and_the_optimizer_follow_the_last_backward():
 
 
 def test_three_replicas_keep_pace_with_a_stage_three_times_as_fast():
-    schedule, times = SCHEDULES["1f1b"], [StageTimes(3, 6), StageTimes(1, 2)]
-    few, many = (simulate(schedule, schedule.layout([3, 1]), count, times).step_seconds for count in (24, 48))
+    schedule, times = SCHEDULES["1f1b"], [ChunkTimes(3, 6), ChunkTimes(1, 2)]
+    few, many = (simulate(schedule, schedule.placement([3, 1]), count, times).step_seconds for count in (24, 48))
     assert many - few == 24 * 3
 
 
@@ -65,6 +65,6 @@ def test_one_copy_of_a_large_pipeline_stands_for_all(replicas, tolerance, monkey
     monkeypatch.setattr("hf_flashpipe.planner.prediction._MOST_SIMULATED", 200)
     job = job_on(sum(replicas), link=Link(1e9), documents=240, num_stages=3, replicas=replicas, partition="even")
     prediction = search(job)
-    whole = simulate(prediction.schedule, prediction.layout, 240, prediction.times)
-    assert prediction.timeline.layout.workers <= 4 and prediction.least_seconds <= whole.step_seconds
+    whole = simulate(prediction.schedule, prediction.placement, 240, prediction.times)
+    assert prediction.timeline.placement.workers <= 4 and prediction.least_seconds <= whole.step_seconds
     assert prediction.step_seconds == pytest.approx(whole.step_seconds, rel=tolerance)

@@ -14,8 +14,8 @@ FLUSHING = [name for name, schedule in SCHEDULES.items() if schedule.flushes]
 
 
 def step(name, replicas, microbatches, chunks=2):
-    layout = SCHEDULES[name].layout(replicas, chunks)
-    return build_program(SCHEDULES[name], layout, Window.step(layout.stages, microbatches))
+    placement = SCHEDULES[name].placement(replicas, chunks)
+    return build_program(SCHEDULES[name], placement, Window.step(placement.chunks, microbatches))
 
 
 def computes(program, rank):
@@ -28,11 +28,11 @@ def spelled(program, rank):
 
 def ticks(program):
     """The step's length if a forward and each half of a backward take one tick."""
-    left = [computes(program, rank) for rank in range(program.layout.workers)]
+    left = [computes(program, rank) for rank in range(program.placement.workers)]
     free, ends = [0] * len(left), {None: 0}
     while any(left):
         for rank, actions in enumerate(left):
-            while actions and (source := producer(actions[0], program.layout.stages)) in ends:
+            while actions and (source := producer(actions[0], program.placement.chunks)) in ends:
                 whole_backward = not (program.splits_backward or isinstance(actions[0], Forward))
                 free[rank] = ends[actions.pop(0)] = max(free[rank], ends[source]) + 1 + whole_backward
     return max(free)
@@ -69,9 +69,9 @@ def test_random_layouts_pass_the_verifier(name):
     for depth, count in [*small, *((draw.randint(1, 16), draw.randint(1, 64)) for _ in range(20)), (16, 64)]:
         unequal = name in ("1f1b", "naive", "gpipe") and draw.random() < 0.6
         replicas = [draw.randint(1, 4) for _ in range(depth)] if unequal else [draw.randint(1, 3)] * depth
-        layout = schedule.layout(replicas, chunks=draw.randint(2, 4))
+        placement = schedule.placement(replicas, chunks=draw.randint(2, 4))
         for window in (Window.step, Window.evaluation):
-            verify(build_program(schedule, layout, window(layout.stages, count)))
+            verify(build_program(schedule, placement, window(placement.chunks, count)))
 
 
 @pytest.mark.parametrize(("depth", "count"), [(2, 4), (3, 7), (4, 8), (4, 10), (8, 32)])
@@ -104,12 +104,12 @@ def test_each_activation_but_the_first_arrives_during_the_compute_before_its_own
 def test_gradient_sync_overlaps_each_stage_s_last_backward(name):
     program = step(name, [2, 2, 2], 12)
     for rank, actions in enumerate(program.actions):
-        for stage in program.layout.stages_of(rank):
-            after = actions[actions.index(SyncGradients(stage)) :]
-            assert sum(isinstance(action, Compute) and action.stage == stage for action in after) == 1
+        for chunk in program.placement.chunks_of(rank):
+            after = actions[actions.index(SyncGradients(chunk)) :]
+            assert sum(isinstance(action, Compute) and action.chunk == chunk for action in after) == 1
 
 
 @pytest.mark.parametrize("name", ["interleaved", "zero_bubble", "zero_bubble_v"])
 def test_unequal_replicas_are_refused_with_the_schedule_that_takes_them(name):
     with pytest.raises(FlashPipeError, match="Use the 1f1b schedule"):
-        SCHEDULES[name].layout([3, 1])
+        SCHEDULES[name].placement([3, 1])

@@ -4,7 +4,6 @@ import pytest
 
 from hf_flashpipe.schedules.build import build_program
 from hf_flashpipe.schedules.catalogue import SCHEDULES
-from hf_flashpipe.schedules.layout import Layout
 from hf_flashpipe.schedules.stream import Stream
 from hf_flashpipe.schedules.verifier import verify
 from tests.schedules.test_schedules import spelled
@@ -14,14 +13,14 @@ VARIANTS = [("pipedream", False), ("pipedream", True), ("pipedream_2bw", False)]
 
 def calls(name, vertical_sync, replicas, sizes):
     """Each call's program, the drain's too, and what turns its numbering into the whole run's."""
-    schedule, layout = SCHEDULES[name], Layout.straight(replicas)
-    stream, waiting = Stream(layout, schedule.lags(len(replicas), vertical_sync)), list(sizes)
+    schedule, placement = SCHEDULES[name], SCHEDULES[name].placement(replicas)
+    stream, waiting = Stream(placement, schedule.lags(len(replicas), vertical_sync)), list(sizes)
     while waiting or stream.sizes:
         draining = not waiting
         if waiting:
             stream.admit(waiting.pop(0))
         offset = sum(sizes) - sum(waiting) - sum(stream.sizes) - stream.first
-        yield build_program(schedule, layout, stream.advance(draining=draining)), offset
+        yield build_program(schedule, placement, stream.advance(draining=draining)), offset
 
 
 def test_after_the_start_up_each_call_is_one_forward_and_one_backward():

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, defa
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models import saving
-from hf_flashpipe.training.pipeline import Pipeline
+from hf_flashpipe.pipeline.pipeline import Pipeline
+from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
 from tests.tiny import assert_same_weights, ragged_batch, rows, tiny_model
-from tests.training.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
 
 
 def optimizer_and_scheduler(model):

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
-from hf_flashpipe.training.pipeline import Pipeline
+from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.ranks import Ranks
 from tests.tiny import assert_same_weights, rows
 

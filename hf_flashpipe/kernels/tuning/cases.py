@@ -35,28 +35,12 @@ class Case:
 
     def mask(self) -> Mask:
         positions = torch.arange(self.tokens, device=DEVICE)[None]
+        whole_documents = None if self.tokens % self.document else self.document
         return build_mask(
             positions[:, -self.queries :],
             self.tokens,
             causal=True,
             window=self.window if self.kind == "window" else None,
             documents=positions // self.document if self.kind == "packed" else None,
-            causal_length={"dense": self.tokens, "packed": None if self.tokens % self.document else self.document}.get(
-                self.kind
-            ),
+            causal_length={"dense": self.tokens, "packed": whole_documents}.get(self.kind),
         )
-
-    def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        """The same mask by its definition, for the peers."""
-        query = query + (self.tokens - self.queries)
-        if self.kind == "packed":
-            return (key <= query) & (key // self.document == query // self.document)
-        return (key <= query) & (query - key < self.window) if self.kind == "window" else key <= query
-
-    def square_mask(self) -> Tensor:
-        return self.sees(torch.arange(self.queries, device=DEVICE)[:, None], torch.arange(self.tokens, device=DEVICE))
-
-    def forward_flops(self) -> int:
-        """Two products over the visible pairs. The backward counts as 2.5 times that, as FlashAttention's papers do."""
-        start, end = self.mask().keys_of_query[0].long()
-        return 4 * self.heads * self.dim * int((end - start).sum())

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from hf_flashpipe.kernels.attention import attend
+from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.reference import deviations, output_and_gradients
-from hf_flashpipe.kernels.scoring import Scoring
 from hf_flashpipe.kernels.tuning.cases import Case
 from hf_flashpipe.kernels.tuning.timing import LEAST_GAIN, median_seconds
 

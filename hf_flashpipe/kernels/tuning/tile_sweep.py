@@ -11,9 +11,9 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels import triton_backend
-from hf_flashpipe.kernels.scoring import Scoring
+from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.tiles import Table, Tile, Tiles, active_table, smaller_tiles
+from hf_flashpipe.kernels.triton import backend as triton_backend
 from hf_flashpipe.kernels.tuning.cases import Case
 from hf_flashpipe.kernels.tuning.timing import DEVICE, LEAST_GAIN, median_seconds
 
@@ -72,7 +72,7 @@ class _Problem:
         self.kernel = kernel
         self.run: Callable[..., Sequence[Tensor]] = forward
         if kernel.endswith("gradient"):
-            self.run = functools.partial(triton_backend.backward, output_grad, *inputs, *forward(), *settings)
+            self.run = functools.partial(triton_backend.backward, [output_grad, *inputs, *forward()], *settings)
         self.expected = self.run()
 
     def seconds(self, tile: Tile, rounds: int) -> float:

@@ -1,0 +1,132 @@
+"""What a run needs to resume, under names that don't depend on the stages or replicas."""
+
+import random
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hf_flashpipe.checkpoints.tensor_store import StoredTensors, write_tensors
+from hf_flashpipe.distributed.ranks import failing_together, gather_objects, own_rank
+from hf_flashpipe.errors import FlashPipeError
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """Its methods are collective. `shared` and `per_rank` name things that have a `state_dict`."""
+
+    weights: Mapping[str, Tensor]  # this rank's
+    written_here: Collection[Tensor]  # of those, the ones that no earlier rank holds too
+    optimizers: Sequence[Optimizer] = ()
+    shared: Mapping[str, Any] = field(default_factory=dict)  # the same on all ranks, such as schedulers
+    per_rank: Mapping[str, Any] = field(default_factory=dict)  # such as a loader's position
+
+    def save(self, folder: Path, notes: Mapping[str, object]) -> None:
+        """`notes` are plain values, which `load` returns."""
+        tensors, scalars = dict[str, Tensor](), dict[str, Any]()
+        for name, weight in self.weights.items():
+            if weight not in self.written_here:
+                continue
+            tensors[f"weights/{name}"] = weight.detach()
+            for number, optimizer in enumerate(self.optimizers):
+                for key, value in optimizer.state.get(weight, {}).items():
+                    (tensors if isinstance(value, Tensor) else scalars)[f"optimizer{number}/{name}/{key}"] = value
+
+        own = {name: part.state_dict() for name, part in self.per_rank.items()}
+        ranks = gather_objects({"scalars": scalars, "random": _random_state(), "parts": own})
+        plain = {
+            "notes": dict(notes),
+            "optimizers": [_describe(optimizer) for optimizer in self.optimizers],
+            "shared": {name: part.state_dict() for name, part in self.shared.items()},
+            "ranks": ranks,
+        }
+        write_tensors(folder, tensors, plain)
+
+    def load_weights(self, folder: Path) -> None:
+        with failing_together():
+            stored = StoredTensors(folder)
+        weights = {f"weights/{name}": weight.detach() for name, weight in self.weights.items()}
+        ours = {name: tuple(weights[name].shape) for name in weights}
+        ours = {name: shape for part in gather_objects(ours) for name, shape in part.items()}
+        theirs = {name: tuple(entry.size) for name, entry in stored.index.items() if name.startswith("weights/")}
+        for name, _ in sorted(ours.items() ^ theirs.items()):
+            raise FlashPipeError(
+                f"{name.split('/', 2)[2]} is {theirs.get(name, 'absent')} in {folder}, but {ours.get(name, 'absent')} "
+                "in the model. Resume with the model and adapters that the checkpoint was saved from."
+            )
+        stored.read_into(weights)
+
+    def load(self, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the notes, and the random state for the caller to restore when it is ready to go on."""
+        with failing_together():
+            stored = StoredTensors(folder)
+            plain = stored.read_plain()
+            own = plain["ranks"][own_rank() % len(plain["ranks"])]
+            self._require_the_same_parts(folder, plain, own)
+        self.load_weights(folder)
+        scalars = {name: value for rank in plain["ranks"] for name, value in rank["scalars"].items()}
+        for number, saved in enumerate(plain["optimizers"]):
+            self._load_optimizer(number, saved["groups"], stored, scalars)
+        for parts, states in ((self.shared, plain["shared"]), (self.per_rank, own["parts"])):
+            for name, part in parts.items():
+                part.load_state_dict(states[name])
+        return plain["notes"], own["random"]
+
+    def _require_the_same_parts(self, folder: Path, plain: dict[str, Any], own: dict[str, Any]) -> None:
+        def listed(optimizers: Sequence[Mapping[str, Any]], *parts: Mapping[str, Any]) -> list[str]:
+            described = [f"{each['class']} with {len(each['groups'])} parameter group(s)" for each in optimizers]
+            return described + [name for part in parts for name in part]
+
+        theirs = listed(plain["optimizers"], plain["shared"], own["parts"])
+        ours = listed(list(map(_describe, self.optimizers)), self.shared, self.per_rank)
+        if ours != theirs:
+            raise FlashPipeError(
+                f"{folder} holds the state of {', '.join(theirs) or 'the model alone'}, but this run has "
+                f"{', '.join(ours) or 'the model alone'}. Set it up as the run that saved it."
+            )
+
+    def _load_optimizer(
+        self, number: int, groups: list[dict[str, Any]], stored: StoredTensors, scalars: dict[str, Any]
+    ) -> None:
+        optimizer, names = self.optimizers[number], {weight: name for name, weight in self.weights.items()}
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        places = {f"optimizer{number}/{names[p]}": index for index, p in enumerate(parameters) if p in names}
+        values = stored.read([name for name in stored.index if name.rpartition("/")[0] in places]) | scalars
+        state: dict[int, dict[str, Any]] = {}
+        for name, value in values.items():
+            owner, _, key = name.rpartition("/")
+            if owner in places:
+                state.setdefault(places[owner], {})[key] = value
+        present = optimizer.state_dict()["param_groups"]
+        merged = [ours | theirs for ours, theirs in zip(present, groups, strict=True)]
+        optimizer.load_state_dict({"state": state, "param_groups": merged})
+
+
+def restore_random_state(saved: Mapping[str, Any]) -> None:
+    random.setstate(saved["python"])
+    np.random.set_state(saved["numpy"])
+    torch.set_rng_state(saved["cpu"])
+    if saved["cuda"] is not None and torch.cuda.is_initialized():
+        torch.cuda.set_rng_state(saved["cuda"])
+
+
+def _random_state() -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "cpu": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
+    }
+
+
+def _describe(optimizer: Optimizer) -> dict[str, Any]:
+    groups = [
+        {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups
+    ]
+    return {"class": type(optimizer).__name__, "groups": groups}

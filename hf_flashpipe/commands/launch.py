@@ -1,0 +1,48 @@
+"""Starts a recipe's processes on this machine."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from accelerate.commands.launch import launch_command, launch_command_parser
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from hf_flashpipe.commands import finetune
+from hf_flashpipe.pipeline.plugin import FlashPipePlugin
+from hf_flashpipe.pipeline.settings import Settings
+
+# As in configs/accelerate.yaml, --multi_gpu serves CPUs too. Port 0 is any free one.
+_OPTIONS = "--multi_gpu --num_machines 1 --mixed_precision no --dynamo_backend no --main_process_port 0"
+
+
+def default_processes(plugin: FlashPipePlugin) -> int:
+    """What the plugin asks for, else one per GPU, else two on a CPU."""
+    if isinstance(plugin.replicas, list):
+        return sum(plugin.replicas)
+    if isinstance(plugin.num_stages, int):
+        return plugin.num_stages
+    if isinstance(plugin.partition, list):
+        alone = Settings.resolve(plugin, 1)  # some schedules give each process several chunks
+        return max(1, len(plugin.partition) // alone.placement.chunks)
+    return torch.cuda.device_count() or 2
+
+
+def launch(recipe: Path, overrides: Sequence[str], processes: int) -> int:
+    """Run the recipe and return the exit status."""
+    if processes == 1:
+        return finetune.main([str(recipe), *overrides])
+    options = [*_OPTIONS.split(), "--num_processes", str(processes)]
+    if not torch.cuda.is_available() and "OMP_NUM_THREADS" not in os.environ:
+        options += ["--num_cpu_threads_per_process", str(max(1, torch.get_num_threads() // processes))]
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    try:
+        launch_command(launch_command_parser().parse_args([*options, "-m", finetune.__name__, str(recipe), *overrides]))
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode < 0:  # otherwise it has said why itself
+            print(f"flashpipe: error: rank {rank} was ended by {failure.signal_name()}.", file=sys.stderr)
+        return 1
+    return 0

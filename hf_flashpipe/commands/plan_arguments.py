@@ -1,0 +1,89 @@
+"""The flags of `flashpipe plan`."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.planner.estimate import LAYER_KERNELS
+from hf_flashpipe.planner.hardware import DEVICES, LINKS
+from hf_flashpipe.planner.plan import RECOMPUTE_MODES
+from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
+from hf_flashpipe.validation import Count, Counts, Rate, checked, must_be
+
+
+def _parser(kind: object, *words: str) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        value = text.strip("[]").split(",") if kind is Counts else text
+        try:
+            return text if text in words else checked(kind, value, "it", strict=False, show=lambda _: text)
+        except FlashPipeError as error:
+            raise argparse.ArgumentTypeError(error) from None
+
+    return parse
+
+
+_count, _amount = _parser(Count), _parser(Rate)
+_share = _parser(Annotated[float, Field(gt=0, le=1), must_be("a number above 0 and up to 1")])
+
+
+def parse_plan_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    """A flag that was not given is None, so that one which doesn't apply can be refused."""
+    description = "Say how to run a model, whether it fits and how fast, with no GPU and no weights."
+    parser = argparse.ArgumentParser(prog="flashpipe plan", description=description)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("model", nargs="?", help="a hub name, a folder or a config.json")
+    source.add_argument("--profile", type=Path, help="a profile file, in place of a model")
+    parser.add_argument("--json", action="store_true", help="print a plan file, which training takes as partition")
+    parser.add_argument("--plot", type=Path, nargs="?", const=Path("plan.png"), help="draw the timeline and the memory")
+
+    add = parser.add_argument_group("hardware").add_argument
+    add("--workers", type=_count, required=True, help="the number of devices")
+    add("--device", help=f"{', '.join(DEVICES)}, or a JSON file")
+    add("--memory", type=_amount, help="bytes on each device, in place of its own")
+    add("--link", help=f"{', '.join(LINKS)}, or a JSON file; pcie4 by default")
+    add("--bandwidth", type=_amount, help="bytes per second each way, in place of --link")
+    add("--workers_per_node", type=_count, help="by default all are in one node")
+    add("--node_link", help="between nodes, as for --link; ethernet-100g by default")
+
+    add = parser.add_argument_group("training").add_argument
+    add("--max_length", type=_count, help="the tokens of each row; 2048 by default")
+    add("--batch_size", type=_count, help="as per_device_train_batch_size; by default 4 rows for each worker")
+    add("--labelled_share", type=_share, help="of the tokens; 1 by default")
+    add("--lora", type=_count, nargs="?", const=16, metavar="RANK", help="adapters on all linear layers; rank 16 alone")
+    add("--precision", choices=("bf16", "float32"), help="of the arithmetic; bf16 by default")
+    add("--layer_kernels", choices=LAYER_KERNELS, help="for norms, rotation and activation; liger by default")
+    add("--optimizer_states", type=int, choices=range(4), help="copies of the trainable weights; AdamW's 2 by default")
+
+    add = parser.add_argument_group("the plugin's fields").add_argument
+    add("--num_stages", type=_parser(Count, "auto"), default="auto")
+    add("--replicas", type=_parser(Counts, "auto", "equal"), default="auto", help="auto, equal, or like 3,1")
+    add("--num_microbatches", type=_parser(Count, "auto"), default="auto")
+    add("--schedule", choices=[*SCHEDULES, "auto"], default=DEFAULT_SCHEDULE.name)
+    add("--partition", type=_parser(Counts, "profile", "even"), default="profile", help="profile, even, or like 19,11")
+    add("--recompute", choices=RECOMPUTE_MODES, default="auto")
+    add("--num_chunks", type=_count, help="with interleaved")
+    add("--vertical_sync", action="store_true", help="with pipedream")
+
+    arguments = parser.parse_args(argv)
+    if problem := _conflict(arguments):
+        parser.error(problem)
+    return arguments
+
+
+def _conflict(arguments: argparse.Namespace) -> str | None:
+    if arguments.model and not arguments.device:
+        return f"a model needs --device: one of {', '.join(DEVICES)}, or a JSON file"
+    if arguments.link and arguments.bandwidth:
+        return "give --link or --bandwidth, not both"
+    if arguments.node_link and not arguments.workers_per_node:
+        return "--node_link needs --workers_per_node"
+    if arguments.profile and arguments.device and arguments.memory:
+        return "with --profile, --device gives the memory alone, so give it or --memory, not both"
+    for flag in ("lora", "precision", "labelled_share", "layer_kernels"):
+        if arguments.profile and getattr(arguments, flag) is not None:
+            return f"--{flag} can't change a --profile. Leave it out, or give a model"
+    return None

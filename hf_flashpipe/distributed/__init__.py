@@ -1,0 +1,1 @@
+"""Ranks, the transfers between them, and their faults."""

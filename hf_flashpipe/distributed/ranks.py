@@ -1,0 +1,71 @@
+"""Agreement between ranks. Everything here also works in a lone process with no process group."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hf_flashpipe.distributed.groups import host_group
+from hf_flashpipe.errors import FlashPipeError
+
+Value = TypeVar("Value")
+
+
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def count_ranks() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather_objects(value: Value) -> list[Value]:
+    if count_ranks() == 1:
+        return [value]
+    values: list[Any] = [None] * count_ranks()
+    dist.all_gather_object(values, value, group=host_group())
+    return values
+
+
+def gather_scalars(value: Tensor) -> Tensor:
+    """Every rank's value, in rank order, without leaving the device."""
+    values = value.new_zeros(count_ranks())
+    values[own_rank()] = value
+    if count_ranks() > 1:
+        dist.all_reduce(values)
+    return values
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """A barrier that hands one rank's bad input or file error to all, so that none is left waiting."""
+    failure = None
+    try:
+        yield
+    except (FlashPipeError, OSError) as error:
+        failure = error
+    messages = gather_objects(None if failure is None else str(failure))
+    if failure is not None and None not in messages:
+        raise failure
+    for rank, message in enumerate(messages):
+        if message is not None:
+            raise FlashPipeError(f"Rank {rank}: {message}") from failure
+
+
+def draw_seed() -> int:
+    """One draw per step keeps the ranks' generators, which also shuffle the data, in step."""
+    return int(torch.randint(2**62, ()))
+
+
+@contextlib.contextmanager
+def private_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    """Draw from `seed`, and leave torch's generators as they were."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng(devices=[device] if on_gpu else [], device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.manual_seed(seed)
+        yield

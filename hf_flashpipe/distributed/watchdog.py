@@ -1,0 +1,173 @@
+"""Ends every process soon after one fails, and names the one.
+
+Left alone, the others would wait in a collective for half an hour and then name nobody. The watchdog works through
+the process group's store, from threads, so it doesn't matter what the main thread is stuck in.
+"""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, NoReturn
+
+import psutil
+import torch.distributed as dist
+
+from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
+from hf_flashpipe.errors import FlashPipeError
+
+_TICK_SECONDS = 0.5
+_GRACE_TICKS = 6  # for a traceback to be printed, or a finished peer's last message to arrive
+_FAILURE, _DONE = "failure", b"done"
+
+
+class Watchdog:
+    """Each rank watches the next one's heartbeat, and the processes on its own machine. Building one is collective.
+
+    Time is counted in ticks, so a job that is suspended as a whole doesn't time out.
+    """
+
+    def __init__(self) -> None:
+        self.timeout_seconds = float("inf")
+        self._rank, self._next = own_rank(), (own_rank() + 1) % count_ranks()
+        world: Any = dist.group.WORLD
+        attempt = gather_objects(uuid.uuid4().hex)[0]  # a launcher that restarts the ranks may keep its store
+        self._store = dist.PrefixStore(f"flashpipe {attempt}", world.get_group_store().clone())
+        self._store.set(f"beat{self._rank}", "0")
+        self._siblings = _find_siblings()
+        self._sections = self._ticks_unanswered = 0
+        self._stopping = threading.Event()
+        self._threads = [threading.Thread(target=run, daemon=True) for run in (self._watch_peers, self._watch_store)]
+        for thread in self._threads:
+            thread.start()
+        sys.excepthook = functools.partial(self._on_uncaught, sys.excepthook)
+        atexit.register(self._leave)
+
+    @contextlib.contextmanager
+    def needing_all_ranks(self) -> Iterator[None]:
+        """Only in here is a peer that has gone a fault: elsewhere it may just have finished."""
+        self._sections += 1
+        try:
+            yield
+        finally:
+            self._sections -= 1
+
+    def explain(self, error: BaseException, *, fatal: bool) -> None:
+        """Note on `error` the other rank's failure that caused it. With none, and if `fatal`, it is this run's end."""
+        time.sleep(_TICK_SECONDS)  # if a peer's death broke our connection, let it finish dying
+        own = f"rank {self._rank} raised {type(error).__name__}: {error}"
+        cause = self._lost_sibling()
+        with contextlib.suppress(dist.DistError):
+            if cause or fatal or self._store.check([_FAILURE]):
+                cause = self._publish(cause or own)
+        if cause not in (None, own) and (note := self._message(cause)) not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+
+    def _watch_peers(self) -> None:
+        last_beat, silent, lost = b"", 0, 0
+        with contextlib.suppress(dist.DistError):  # the store's own process has ended
+            while not self._stopping.wait(_TICK_SECONDS) and dist.is_initialized():
+                self._store.add(f"beat{self._rank}", 1)
+                beat = self._store.get(f"beat{self._next}")
+                silent = silent + 1 if self._sections and beat == last_beat != _DONE else 0
+                last_beat, self._ticks_unanswered = beat, 0
+                death = self._lost_sibling() if self._sections else None
+                lost = lost + 1 if death else 0
+                if death and lost > _GRACE_TICKS:
+                    self._publish(death)
+                if silent * _TICK_SECONDS > self.timeout_seconds:
+                    self._publish(self._silence(f"rank {self._next}"))
+                    with contextlib.suppress(KeyError, psutil.Error):
+                        self._siblings[self._next].kill()  # a stopped process can't end itself
+                if self._store.check([_FAILURE]):
+                    self._exit(json.loads(self._store.get(_FAILURE)))
+            self._store.set(f"beat{self._rank}", _DONE.decode())
+        self._stopping.set()
+
+    def _watch_store(self) -> None:
+        """The other thread blocks if the process that serves the store is the one that stopped."""
+        while not self._stopping.wait(_TICK_SECONDS):
+            self._ticks_unanswered += 1
+            if self._sections and (self._ticks_unanswered - _GRACE_TICKS) * _TICK_SECONDS > self.timeout_seconds:
+                self._exit(self._silence("rank 0 or its launcher"))
+
+    def _silence(self, who: str) -> str:
+        return f"{who} has not answered for {self.timeout_seconds:g} s, which is flashpipe.timeout_seconds"
+
+    def _lost_sibling(self) -> str | None:
+        for rank, process in self._siblings.items():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    continue
+            with contextlib.suppress(dist.DistError):
+                if self._store.get(f"beat{rank}") == _DONE:
+                    continue
+            return f"rank {rank} was killed or has crashed; if nothing else says why, it may have run out of memory"
+        return None
+
+    def _publish(self, cause: str) -> str:
+        return str(json.loads(self._store.compare_set(_FAILURE, "", json.dumps(cause))))
+
+    def _message(self, cause: object) -> str:
+        return f"flashpipe: error: rank {self._rank} stops because {cause}"
+
+    def _exit(self, cause: str) -> NoReturn:
+        print(self._message(cause), file=sys.stderr, flush=True)
+        time.sleep(_GRACE_TICKS * _TICK_SECONDS)
+        os._exit(1)  # the main thread may never return from its collective
+
+    def _on_uncaught(
+        self, stock: Any, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if not self._stopping.is_set():
+            self.explain(error, fatal=True)
+        stock(kind, error, traceback)
+
+    def _leave(self) -> None:
+        self._stopping.set()
+        self._threads[0].join(2 * _GRACE_TICKS * _TICK_SECONDS)
+
+
+def _find_siblings() -> dict[int, psutil.Process]:
+    """The other ranks whose processes this one can see. The start time tells containers' equal ids apart."""
+    siblings, host = {}, socket.gethostname()
+    for rank, (their_host, pid, started) in enumerate(
+        gather_objects((host, os.getpid(), psutil.Process().create_time()))
+    ):
+        with contextlib.suppress(psutil.Error):
+            if rank != own_rank() and their_host == host and psutil.Process(pid).create_time() == started:
+                siblings[rank] = psutil.Process(pid)
+    return siblings
+
+
+@functools.cache
+def _watchdog(world: object) -> Watchdog:
+    return Watchdog()
+
+
+@contextlib.contextmanager
+def watched(timeout_seconds: float, *, fatal: bool = False) -> Iterator[None]:
+    """Around work that needs all ranks. The first use is collective.
+
+    With `fatal`, an exception ends the run even if the caller catches it, as the others are left mid-schedule.
+    """
+    if count_ranks() == 1:
+        yield
+        return
+    watchdog = _watchdog(dist.group.WORLD)
+    watchdog.timeout_seconds = timeout_seconds
+    with watchdog.needing_all_ranks():
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, FlashPipeError):  # which all ranks raise together
+                watchdog.explain(error, fatal=fatal)
+            raise

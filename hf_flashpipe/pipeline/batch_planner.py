@@ -1,0 +1,196 @@
+"""Decides, batch by batch, what a plan leaves to the data: the micro-batches, and what is kept or recomputed."""
+
+import functools
+import math
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_flashpipe.distributed.ranks import own_rank
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.liger import liger_options
+from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.pipeline.planning import layer_counts
+from hf_flashpipe.pipeline.settings import Settings
+from hf_flashpipe.planner.advice import format_bytes
+from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.planner.estimate import Method, estimate_profile
+from hf_flashpipe.planner.hardware import DEVICES, Cluster, Link
+from hf_flashpipe.planner.job import Job, Option
+from hf_flashpipe.planner.partition import spans
+from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.planner.prediction import Predictor
+from hf_flashpipe.planner.profile import Layer, Profile, Workload
+from hf_flashpipe.planner.search import search
+from hf_flashpipe.planner.stored import to_json
+from hf_flashpipe.runtime.batch import Batch
+
+_Sizes = tuple[tuple[str, int, int], ...]  # of each module on this rank: its name, its bytes and its trainable bytes
+
+
+class MemoryUse(NamedTuple):
+    """How this rank runs a batch."""
+
+    recomputed: list[Recomputation]  # by chunk, although only this rank's are sure to be right
+    keeps_casts: bool
+    peak_bytes: int | None  # predicted
+    device_bytes: int | None
+
+
+class BatchPlanner:
+    """Follows the plan as it stands."""
+
+    def __init__(self, plan: Plan, settings: Settings, device: torch.device) -> None:
+        self.plan, self.settings, self.device = plan, settings, device
+
+    def count_microbatches(self, documents: int, tokens: int | None) -> int:
+        """For the batches of all pipelines together. Every rank gets the same answer."""
+        return self.settings.count_microbatches(documents, tokens, on_cpu=self.device.type == "cpu")
+
+    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+        stages = self.plan.stages
+        own = stages[self.settings.placement.chunks_of(own_rank())[0]]
+        if mode == "auto":
+            recomputed = [Recomputation(stage.recomputed_layers or 0, stage.selective_layers) for stage in stages]
+        else:
+            recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
+        return MemoryUse(recomputed, bool(own.memory and own.memory.casts), own.peak_bytes, own.device_bytes)
+
+    def save(self, folder: Path) -> None:
+        self.plan.save(folder / "plan.json")
+
+
+class LanguageModelPlanner(BatchPlanner):
+    """Documents differ in length, and a model may be adapted or frozen after the cut, so no plan can know it all.
+
+    `measured` is None for a model that was not timed.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        device: torch.device,
+        model: PreTrainedModel,
+        memory: tuple[int, ...],
+        measured: Cluster | None,
+    ) -> None:
+        super().__init__(plan, settings, device)
+        self._model, self._memory, self._measured, self._shape = model, memory, measured, shape_of(model.config)
+        self._counts = layer_counts(plan, model.config.num_hidden_layers, Family.of(model.config).modules)
+        self._cached_microbatches = functools.cache(self._microbatches)
+        self._cached_recomputation = functools.lru_cache(maxsize=1024)(self._recomputation)
+        self._has_warned = False
+
+    def count_microbatches(self, documents: int, tokens: int | None) -> int:
+        """A batch within a factor of √2 of the plan's gets the plan's count. Others are planned for, once a size."""
+        planned = self.plan.workload
+        if self.settings.microbatches or not (self._measured and planned and tokens):
+            return super().count_microbatches(documents, tokens)
+        more = round(math.log2(documents / self.plan.batches / planned.documents))
+        longer = round(math.log2(tokens / documents / planned.document_length))
+        return min(documents, self._cached_microbatches(more, longer) * self.plan.batches)
+
+    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+        planned = super().memory_use(batch, mode, autocast_dtype)
+        if not torch.is_grad_enabled():
+            return planned
+        tokens = max(microbatch.input_ids.numel() for microbatch in batch.microbatches)
+        step = 1 << max(0, tokens.bit_length() - 6)  # so that like sizes share an answer
+        accumulates = any(parameter.grad is not None for parameter in self._model.parameters())
+        method = mode, autocast_dtype, self._sizes(), accumulates
+        needed = self._cached_recomputation(len(batch.microbatches), -(-tokens // step) * step, *method)
+        # A plan file's counts are the user's word. Those of our own plan were for the longest document.
+        if self._measured:
+            return needed
+        return needed._replace(recomputed=list(map(Recomputation.at_least, needed.recomputed, planned.recomputed)))
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        if self._measured:
+            (folder / "profile.json").write_text(to_json(self._measured.profiles[0]), "utf-8")
+
+    def _microbatches(self, more: int, longer: int) -> int:
+        planned, count = self.plan.workload, self.plan.num_microbatches
+        assert planned and count and self._measured
+        if not more and not longer:
+            return count
+        documents, length = (
+            max(1, round(size)) for size in (planned.documents * 2**more, planned.document_length * 2**longer)
+        )
+        workload = replace(planned, documents=documents, document_length=length, longest_document=0)
+        job = replace(self._job(self._measured, workload), recompute=self.plan.recompute)
+        return search(job).predictor.option.microbatches // self.plan.batches
+
+    def _recomputation(
+        self, microbatches: int, tokens: int, mode: str, autocast: torch.dtype | None, sizes: _Sizes, accumulates: bool
+    ) -> MemoryUse:
+        placement = self.settings.placement
+        states = max(self.plan.workload.optimizer_states if self.plan.workload else 2, 3 * accumulates)
+        workload = Workload(microbatches, tokens, optimizer_states=states)
+        profiles = (self._profile(sizes, autocast, tokens),) * placement.workers
+        cluster = Cluster(profiles, self._memory, (Link(1.0),) * (placement.workers - 1))  # links have no say in memory
+        option = Option(self.settings.schedule, placement.replicas, microbatches, mode)
+        job = replace(self._job(cluster, workload), batches=1)  # the micro-batches are those of all pipelines
+        prediction = Predictor(job, option).predict(placement.replicas, spans(self._counts))
+
+        stage = placement.chunks_of(own_rank())[0]
+        fit = prediction.fits[stage]
+        if (excess := fit.excess) > 0 and not self._has_warned:
+            self._has_warned = True
+            recomputes = mode in ("auto", "layer")
+            fix = "shorter documents, or more micro-batches or stages" if recomputes else 'recompute: "auto"'
+            warnings.warn(
+                f"With micro-batches of {tokens:,} tokens, stage {stage} is predicted to be {format_bytes(excess)} "
+                f"over its memory. If it runs out, use {fix}.",
+                stacklevel=1,
+            )
+        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes)
+
+    def _job(self, cluster: Cluster, workload: Workload) -> Job:
+        """With the choices that were made when the model was cut."""
+        made = replace(self.settings, partition=self._counts, open_schedule=False, open_replicas=None)
+        return made.job(cluster, workload)
+
+    def _profile(self, sizes: _Sizes, autocast: torch.dtype | None, tokens: int) -> Profile:
+        """The measured one while it still describes this rank's modules. Else an estimate, good for memory only."""
+        if self._measured:
+            measured = self._measured.profiles[own_rank()]
+            if set(sizes) <= {(part.name, part.parameter_bytes, part.trained) for part in measured.parts()}:
+                return measured
+
+        stored = max(self._model.parameters(), key=torch.numel).dtype
+        ranks = [getattr(config, "r", 1) for config in getattr(self._model, "peft_config", {}).values()]
+        method = Method(
+            stored.itemsize,
+            (autocast or stored).itemsize,
+            max(ranks, default=None),
+            triton_loss=self.device.type == "cuda",
+            layer_kernels="stock" if liger_options(self._model) is None else "liger",
+        )
+        estimate = estimate_profile(self._shape, method, DEVICES["a100-80gb"], Workload(1, tokens))
+        actual = {name: (size, trainable) for name, size, trainable in sizes}
+
+        def corrected(parts: tuple[Layer, ...]) -> tuple[Layer, ...]:
+            found = (actual.get(part.name, (part.parameter_bytes, part.trained)) for part in parts)
+            return tuple(
+                replace(part, parameter_bytes=size, trainable_bytes=trained)
+                for part, (size, trained) in zip(parts, found, strict=True)
+            )
+
+        exact = estimate.at(tokens)
+        groups: dict[str, Any] = {group: corrected(getattr(exact, group)) for group in ("layers", "embedding", "head")}
+        return replace(exact, tokens=tokens, **groups)
+
+    def _sizes(self) -> _Sizes:
+        chunks = self.settings.placement.chunks_of(own_rank())
+        names = [name for chunk in chunks for name in self.plan.stages[chunk].modules]
+        held = {name: list(self._model.get_submodule(name).parameters()) for name in names}
+        return tuple(
+            (name, sum(p.nbytes for p in parameters), sum(p.nbytes for p in parameters if p.requires_grad))
+            for name, parameters in held.items()
+        )

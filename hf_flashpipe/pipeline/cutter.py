@@ -1,0 +1,171 @@
+"""Turns a pretrained model's name, or a whole model, into this rank's stage: check, plan, cut, load."""
+
+import copy
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_flashpipe.distributed import ranks
+from hf_flashpipe.distributed.devices import memory_by_rank
+from hf_flashpipe.distributed.gpus import refuse_unbuilt_gpu, use_expandable_segments
+from hf_flashpipe.distributed.groups import wait_at_least
+from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels.backends import choose_backend
+from hf_flashpipe.layers.slow_bfloat16 import cpu_lacks_bfloat16
+from hf_flashpipe.models.adapters import add_adapters
+from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.models.cutting import CutLanguageModel
+from hf_flashpipe.models.families import Family, check_architecture, check_config, without_adapters
+from hf_flashpipe.models.liger import liger_options, use_liger
+from hf_flashpipe.models.loading import Pretrained
+from hf_flashpipe.pipeline.batch_planner import BatchPlanner, LanguageModelPlanner
+from hf_flashpipe.pipeline.out_of_memory import explaining_out_of_memory
+from hf_flashpipe.pipeline.pipeline import Pipeline, checkpointing_enabled, recompute_mode, refuse_whole_model_methods
+from hf_flashpipe.pipeline.planning import fixed_plan, for_model, searched_plan
+from hf_flashpipe.pipeline.settings import Settings
+from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.profiling.model import ModelProfiler
+from hf_flashpipe.profiling.sequential import profile_sequential
+from hf_flashpipe.profiling.survey import survey
+from hf_flashpipe.reports.console import report
+from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
+from hf_flashpipe.sequential.chunk import LossFunction, child_names
+from hf_flashpipe.sequential.cutting import CutSequential, check_sequential
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
+
+_ASSUMED_WORKLOAD = {True: Workload(16, 256), False: Workload(32, 1024)}  # by whether the device is a CPU
+
+
+@dataclass
+class Cutter:
+    """A run has one. Every method is collective."""
+
+    settings: Settings
+    device: torch.device
+    mixed_precision: str
+    gradient_checkpointing: bool = False
+    compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords, if the layers will be compiled
+    liger: Mapping[str, bool] | None = None  # Liger's options, if it is to be used
+    workload: Workload | None = None  # of the step to plan for, once the data is known
+
+    def __post_init__(self) -> None:
+        if self.mixed_precision not in ("no", "bf16"):
+            raise FlashPipeError(
+                f"Mixed precision is {self.mixed_precision}, which a pipeline doesn't support. Use bf16 or none."
+            )
+        if self.device.type == "cpu":  # accelerate says cpu:0, and moving a tensor there copies it
+            self.device = torch.device("cpu")
+        if self.device.type == "cuda":
+            use_expandable_segments()
+            refuse_unbuilt_gpu(self.device)
+        wait_at_least(self.settings.timeout_seconds)
+
+    def load(self, name: str | os.PathLike[str], adapters: "PeftConfig | None" = None, /, **options: Any) -> Pipeline:
+        """`options` are `from_pretrained`'s keywords. The plan allows for `adapters`, which the caller is to add."""
+        pretrained = Pretrained(name, **options)
+        model = pretrained.empty_model()
+        adapted = adapters and add_adapters(pretrained.empty_model(), copy.deepcopy(adapters), seed=0)
+        pipeline = self._cut(model, without_adapters(adapted) if adapted else model)
+        with ranks.failing_together(), explaining_out_of_memory("loading its weights", pipeline.expectation):
+            pretrained.load_into(model, self.device)
+        pipeline.sync_model_changes(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
+        return pipeline
+
+    def prepare(self, model: nn.Module) -> Pipeline:
+        """Cut the model if it is still whole, and get it ready to run."""
+        pipeline = Pipeline.of(model)
+        if pipeline is None and isinstance(model, nn.Sequential):
+            pipeline = self.cut_sequential(model, nn.functional.cross_entropy, None)
+        if pipeline is None:
+            whole = without_adapters(model)
+            name = type(whole).__name__
+            check_architecture("The model", getattr(getattr(whole, "config", None), "model_type", None), [name])
+            check_config(whole.config)
+            devices = {parameter.device for parameter in whole.parameters()} - {torch.device("cpu")}
+            if len(devices) > 1 or torch.device("meta") in devices:
+                raise FlashPipeError("The model is spread over devices or has no weights. Load it without device_map.")
+            pipeline = self._cut(whole, whole)
+            whole.set_attn_implementation(NAME)
+        elif self.liger is not None and liger_options(pipeline.model) != self.liger:
+            use_liger(without_adapters(model), self.liger)
+        refuse_whole_model_methods(model)
+        pipeline.sync_model_changes(self._autocast_dtype(), master_weights=self.mixed_precision == "bf16")
+        pipeline.make_replicas_equal()
+        return pipeline
+
+    def cut_sequential(self, model: nn.Sequential, loss_fn: LossFunction, example: Tensor | None) -> Pipeline:
+        check_sequential(model)
+        children, settings = child_names(model), self.settings
+        plan = fixed_plan(settings, len(children), lambda span: tuple(children[span.start : span.stop]))
+        if settings.needs_a_profile and example is not None:
+            cluster = survey(lambda: profile_sequential(model, example, self.device), None, self._memory, self.device)
+            plan, settings = searched_plan(settings, cluster, None, warn=ranks.own_rank() == 0)
+            settings = replace(settings, microbatches=plan.num_microbatches)
+        elif settings.needs_a_profile:
+            warnings.warn(
+                "With no example input to profile, the nn.Sequential is cut evenly unless partition gives a list, "
+                'and "auto" takes the simplest choice.',
+                stacklevel=1,
+            )
+        if plan.recompute == "auto" and plan.stages[0].recomputed_layers is None:  # its memory is unknown
+            plan = replace(plan, recompute="layer")
+        cut = CutSequential(model, self._announce(plan, settings), loss_fn, self.device)
+        return Pipeline(cut, BatchPlanner(plan, settings, self.device))
+
+    def _cut(self, model: PreTrainedModel, as_trained: PreTrainedModel) -> Pipeline:
+        """`as_trained` is the model with the adapters that it will get."""
+        choose_backend("auto", self.device, torch.bfloat16)  # what stands in Triton's way is said before the wait
+        if self.liger is not None:
+            for whole in {model, as_trained}:
+                use_liger(whole, self.liger)  # before the profile, which copies these layers
+        asked, family = self.settings.recompute, Family.of(model.config)
+        recompute = recompute_mode(asked, self.gradient_checkpointing or checkpointing_enabled(model))
+        settings = replace(self.settings, recompute=recompute)
+        plan, cluster = fixed_plan(settings, len(family.layers), family.modules), None
+        # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
+        if settings.needs_a_profile or (self.workload and not settings.plan_file):
+            workload = self.workload or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
+            precision = self._autocast_dtype(), self.mixed_precision == "bf16"
+            profiler = ModelProfiler(as_trained, workload, self.device, *precision, self.compiling)
+            cluster = survey(profiler.measure, profiler.describe(), self._memory, self.device)
+            warn = self.workload is not None and ranks.own_rank() == 0
+            plan, settings = searched_plan(settings, cluster, workload, warn=warn)
+
+        plan, settings = for_model(plan, model.config, settings.partition), replace(settings, recompute=asked)
+        batch_planner = LanguageModelPlanner(plan, settings, self.device, model, self._memory(settings), cluster)
+        return Pipeline(CutLanguageModel(model, self._announce(plan, settings), self.device), batch_planner)
+
+    def _memory(self, settings: Settings | None = None) -> tuple[int, ...]:
+        """By rank, once the placement is connected: NCCL's buffers lie outside torch's allocator."""
+        Network((settings or self.settings).placement, self.device).ends()
+        given = self.settings.device_memory
+        return memory_by_rank(self.device) if given is None else (round(given),) * ranks.count_ranks()
+
+    def _announce(self, plan: Plan, settings: Settings) -> dict[int, tuple[str, ...]]:
+        """Report the plan, and return the modules of this rank's chunks."""
+        if ranks.own_rank() == 0:
+            title = f"flashpipe plan: {format_settings(plan)}, on {self.device.type}"
+            if workload := plan.workload:
+                is_assumed = workload in _ASSUMED_WORKLOAD.values() and not self.workload
+                batches = "an assumed batch" if is_assumed else "batches"
+                title += f", for {batches} of {workload.documents} x {workload.document_length:,} tokens"
+            report("\n\n".join(filter(None, (f"{title}\n{format_plan(plan)}", format_forecast(plan)))))
+        return {chunk: plan.stages[chunk].modules for chunk in settings.placement.chunks_of(ranks.own_rank())}
+
+    def _autocast_dtype(self) -> torch.dtype | None:
+        if self.mixed_precision == "no":
+            return None
+        if self.device.type == "cpu" and cpu_lacks_bfloat16():
+            warnings.warn("This CPU is many times slower in bfloat16, so flashpipe computes in float32.", stacklevel=1)
+            return None
+        return torch.bfloat16

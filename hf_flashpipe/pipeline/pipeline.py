@@ -1,0 +1,168 @@
+"""A model's chunks on this rank, and the forward that runs the whole pipeline in its place."""
+
+import functools
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers.utils import ModelOutput
+
+from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.distributed.watchdog import watched
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.layers.fused_lora import fuse_lora
+from hf_flashpipe.layers.patching import wrap_forward
+from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.pipeline.batch_planner import BatchPlanner
+from hf_flashpipe.pipeline.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
+from hf_flashpipe.runtime.batch import Batch, StepOptions
+from hf_flashpipe.runtime.cut_model import BatchSplitter, CutModel
+from hf_flashpipe.runtime.pipedream import PipeDreamRunner
+from hf_flashpipe.runtime.runner import Runner
+
+_SAVE = "Call accelerator.save_model(model, folder) or trainer.save_model() on every process"
+_NEED_THE_WHOLE_MODEL = {
+    "save_pretrained": f"{_SAVE} instead.",
+    "push_to_hub": f"{_SAVE}, and upload that folder.",
+    "generate": f"{_SAVE}, and load that folder with from_pretrained.",
+    "resize_token_embeddings": "Load the model whole, resize it, and then pass it to prepare.",
+}
+
+
+@dataclass
+class PipelineOutput(ModelOutput):
+    loss: Tensor | None = None
+
+    @property
+    def logits(self) -> NoReturn:
+        raise AttributeError("A pipeline never holds whole logits. Use .loss, or save the model and load it whole.")
+
+
+class Pipeline:
+    """The model stays the same object of the same class, but calling it runs a step on all ranks."""
+
+    def __init__(self, cut: CutModel, batch_planner: BatchPlanner) -> None:
+        self.cut, self.model, self.batch_planner = cut, cut.model, batch_planner
+        self.plan, self.settings, self.device = batch_planner.plan, batch_planner.settings, batch_planner.device
+        self.network = Network(self.settings.placement, self.device)
+        self.autocast_dtype: torch.dtype | None = None
+        self.tokens_trained = 0  # by all pipelines, padding aside
+        self._modes_in_flight: dict[nn.Module, bool] = {}
+        schedule = self.settings.schedule
+        self.runner = (
+            Runner(schedule, cut.chunks, self.network)
+            if schedule.flushes
+            else PipeDreamRunner(schedule, cut.chunks, self.network, self.settings.vertical_sync)
+        )
+        own = self.plan.stages[self.network.own_chunks[0]]
+        self.expectation = Expectation(own.peak_bytes, own.device_bytes, self.plan.recompute)
+        self.splitter = BatchSplitter(self.network, self.settings.pipelines, batch_planner.count_microbatches)
+        wrap_forward(self.model, self._forward)
+        vars(self.model)["flashpipe_pipeline"] = self
+        refuse_whole_model_methods(self.model)
+
+    @staticmethod
+    def of(model: nn.Module) -> "Pipeline | None":
+        return getattr(without_adapters(model), "flashpipe_pipeline", None)
+
+    def sync_model_changes(self, autocast_dtype: torch.dtype | None, *, master_weights: bool) -> None:
+        """Collective: agree on what the user may have changed since the cut, such as adapters and frozen weights."""
+        self.drain()
+        self.autocast_dtype = autocast_dtype
+        with explaining_out_of_memory("placing its weights", self.expectation):
+            for parameter in self.model.parameters():
+                if master_weights and parameter.requires_grad:
+                    parameter.data = parameter.data.float()
+            self.model.to(self.device)
+        self.cut.sync_model_changes()
+        router = self.runner.executor.router
+        router.take_over(self.model)
+        fuse_lora(self.model, router.casts)
+        self.runner.tie(self.cut.tied_parameters)
+
+    def use(self, optimizer: Optimizer) -> None:
+        """Name an optimizer of this model."""
+        self.runner.use(optimizer)
+        explain_steps(optimizer, lambda: self.expectation)
+
+    def compile_layers(self, **options: Any) -> None:
+        if self.settings.schedule.splits_backward:
+            warnings.warn(
+                f"A compiled layer's backward can't be split, so {self.settings.schedule.name} keeps 1F1B's bubble.",
+                stacklevel=1,
+            )
+        for chunk in self.cut.chunks.values():
+            chunk.compile_layers(**options)
+
+    def make_replicas_equal(self) -> None:
+        """Collective. Weights made from a config, and new adapters, differ from rank to rank."""
+        self.network.copy_from_first_replica([*self.model.parameters(), *self.model.buffers()])
+
+    def drain(self) -> None:
+        """Collective. The batches in flight finish as they began, though the user may have called `eval` since."""
+        present = {module: module.training for module in self._modes_in_flight}
+        _set_modes(self._modes_in_flight)
+        try:
+            with watched(self.settings.timeout_seconds, fatal=True):
+                self.runner.drain()
+        finally:
+            _set_modes(present)
+        self._modes_in_flight = {}
+
+    def _forward(
+        self, model: nn.Module, stock: object, /, *args: Any, return_dict: bool | None = None, **inputs: Any
+    ) -> PipelineOutput | tuple[Tensor]:
+        if len(args) > len(names := self.cut.arguments):
+            raise FlashPipeError(f"The model was given {len(args)} arguments, but takes {', '.join(names)}.")
+        batch = self.cut.split(dict(**dict(zip(names, args, strict=False)), **inputs), self.splitter)
+        if not (training := torch.is_grad_enabled()):
+            self.drain()
+        batch = self._with_options(batch)
+        with (
+            watched(self.settings.timeout_seconds, fatal=True),
+            explaining_out_of_memory("in a step", self.expectation, in_a_pass=True),
+        ):
+            loss = self.runner.train(batch) if training else self.runner.evaluate(batch)
+        if training:
+            if not self.settings.schedule.flushes:
+                self._modes_in_flight = {module: module.training for module in self.model.modules()}
+            self.tokens_trained += batch.tokens
+        return (loss,) if return_dict is False else PipelineOutput(loss=loss)
+
+    def _with_options(self, batch: Batch) -> Batch:
+        mode, kind = recompute_mode(self.settings.recompute, checkpointing_enabled(self.model)), self.device.type
+        mode = self.plan.recompute if mode == "auto" else mode
+        dtype = self.autocast_dtype or (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+        use = self.batch_planner.memory_use(batch, mode, dtype)
+        recomputes_all = all(use.recomputed[n].layers and not use.recomputed[n].selective for n in self.cut.chunks)
+        self.expectation = Expectation(use.peak_bytes, use.device_bytes, mode, recomputes_all)
+        return replace(batch, options=StepOptions(tuple(use.recomputed), mode == "stage", use.keeps_casts, dtype))
+
+
+def _set_modes(modes: dict[nn.Module, bool]) -> None:
+    for module, training in modes.items():
+        module.training = training
+
+
+def checkpointing_enabled(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "model", None), "gradient_checkpointing", False))
+
+
+def recompute_mode(asked: str, gradient_checkpointing: bool) -> str:
+    if gradient_checkpointing and asked in ("none", "selective", "stage"):
+        warnings.warn(f'Gradient checkpointing is on, so flashpipe.recompute is "layer", not "{asked}".', stacklevel=1)
+    return "layer" if gradient_checkpointing else asked
+
+
+def refuse_whole_model_methods(model: nn.Module) -> None:
+    """On one stage they would silently act on a part of the model."""
+
+    def refuse(method: str, *_: Any, **__: Any) -> NoReturn:
+        raise FlashPipeError(f"{method} can't work on a model cut into stages. {_NEED_THE_WHOLE_MODEL[method]}")
+
+    for method in _NEED_THE_WHOLE_MODEL:
+        if hasattr(model, method):
+            setattr(model, method, functools.partial(refuse, method))

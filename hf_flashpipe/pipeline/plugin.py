@@ -1,0 +1,101 @@
+"""The settings of a pipeline."""
+
+import os
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, InstanceOf, StrictBool, StrictFloat, StrictStr
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.pipeline.yaml_files import as_mapping, read_mapping
+from hf_flashpipe.planner.plan import RECOMPUTE_MODES
+from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
+from hf_flashpipe.validation import Count, Counts, Rate, check_fields, must_be, one_of, refuse_unknown_keys
+
+_COUNT_OR_AUTO = must_be('a positive whole number or "auto"')
+_PARTITION = must_be('"profile", "even", a plan file, or a list with at least one layer per stage')
+_BYTES = must_be("a number of bytes, like 20_000_000_000")
+
+
+class _Unchosen(str):
+    """A default that can be told from the same word given by a user."""
+
+
+_DEFAULT_SCHEDULE = _Unchosen(DEFAULT_SCHEDULE.name)
+
+
+@dataclass
+class FlashPipePlugin:
+    """How a model is cut into stages and run.
+
+    Args:
+        num_stages: by default one per process. With fewer, the other processes become replicas. Or "auto".
+        num_microbatches: per pipeline and step, and never more than the step's documents. "auto" follows each batch.
+        schedule: a name in `SCHEDULES`; by default a plan file's, else "1f1b". "auto" is the fastest that flushes.
+        vertical_sync: with "pipedream", gives a batch the same weight version on every stage.
+        partition: "profile", "even", a list of layers per stage, or the path of a plan file.
+        replicas: a number for each stage, or "auto". By default they are equal.
+        recompute: "none"; "selective" to keep the results of matrix products and attention; "layer" or "stage" to keep
+            only each one's input. "auto" is the least that fits: selective layers first, then whole ones.
+        num_chunks: per stage, with "interleaved". By default 2.
+        trace_steps: the steps, from 1, that the Trainer traces into its output folder.
+        timeout_seconds: how long a rank may give no sign of life before the run ends. A slow step doesn't count.
+            Every process group waits as long as this or as the default group does, whichever is longer.
+        device_memory: the bytes that each rank plans for, in place of what its device has free.
+    """
+
+    num_stages: Annotated[Count | Literal["auto"] | None, _COUNT_OR_AUTO] = None
+    num_microbatches: Annotated[Count | Literal["auto"], _COUNT_OR_AUTO] = "auto"
+    schedule: Annotated[str, one_of(*SCHEDULES, "auto")] = _DEFAULT_SCHEDULE
+    vertical_sync: StrictBool = False
+    partition: Annotated[StrictStr | InstanceOf[os.PathLike] | Counts, _PARTITION] = "profile"
+    replicas: Annotated[Counts | Literal["auto"] | None, must_be('"auto" or a list of positive whole numbers')] = None
+    recompute: Annotated[str, one_of(*RECOMPUTE_MODES)] = "auto"
+    num_chunks: Count | None = None
+    trace_steps: Annotated[Counts | None, must_be("like [3, 4]")] = None
+    timeout_seconds: Annotated[StrictFloat, Field(ge=1), must_be("a number, 1 or more")] = 120
+    device_memory: Annotated[Annotated[Rate, Field(ge=2**10)] | None, _BYTES] = None
+
+    def __post_init__(self) -> None:
+        check_fields(self, "flashpipe.")
+        self._require_schedule("vertical_sync", [name for name, one in SCHEDULES.items() if one.takes_vertical_sync])
+        self._require_schedule("num_chunks", [name for name, one in SCHEDULES.items() if one.takes_chunks])
+        if not isinstance(self.replicas, str | None) and self.num_stages not in (None, "auto", len(self.replicas)):
+            raise FlashPipeError(
+                f"flashpipe.replicas is {self.replicas}. Give one number for each of the {self.num_stages} stages."
+            )
+
+    @property
+    def takes_any_schedule(self) -> bool:
+        """Whether a plan file may bring its own."""
+        return self.schedule == "auto" or isinstance(self.schedule, _Unchosen)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Self:
+        """Read the `flashpipe:` section of a recipe or any other YAML file."""
+        content = read_mapping(path)
+        if "flashpipe" not in content:
+            raise FlashPipeError(f"{path} has no `flashpipe:` section. Put the plugin's fields under that key.")
+        return cls.from_section(content["flashpipe"])
+
+    @classmethod
+    def from_section(cls, section: object) -> Self:
+        values = as_mapping(section, "flashpipe")
+        refuse_unknown_keys(values, [field.name for field in fields(cls)], "flashpipe")
+        return cls(**values)
+
+    @classmethod
+    def or_default(cls, plugin: object) -> Self:
+        """`plugin` itself; for None, the file that FLASHPIPE_CONFIG names, or else the defaults."""
+        if plugin is None:
+            return cls.from_yaml(path) if (path := os.environ.get("FLASHPIPE_CONFIG")) else cls()
+        if not isinstance(plugin, cls):
+            raise FlashPipeError(f"The plugin is {plugin!r}. Pass a FlashPipePlugin.")
+        return plugin
+
+    def _require_schedule(self, name: str, takers: list[str]) -> None:
+        if getattr(self, name) and self.schedule not in takers:
+            raise FlashPipeError(
+                f"flashpipe.{name} is set, but belongs to the {takers[0]} schedule, not to {self.schedule}. "
+                f"Set flashpipe.schedule to {takers[0]}, or leave it out."
+            )

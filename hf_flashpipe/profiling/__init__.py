@@ -1,0 +1,1 @@
+"""Timing layers and links on the devices at hand."""

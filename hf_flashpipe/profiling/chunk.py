@@ -1,0 +1,236 @@
+"""Measures a chunk on this rank's device, through the same calls that the executor makes."""
+
+import statistics
+import time
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hf_flashpipe.layers.linear import WeightGradient, WeightGradientRouter
+from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.planner.profile import Layer
+from hf_flashpipe.runtime.batch import Objective, StepOptions
+from hf_flashpipe.runtime.cut_model import Chunk
+from hf_flashpipe.torch_private import TorchDispatchMode, tree_leaves
+
+_LEAST_REPEATS = 2
+_MOST_MS = 10_000  # of timing one part, unless its least repeats take longer
+_MOST_UPDATED_BYTES = 2**26
+_LEAST_SELECTIVE_SHARE = 0.02  # of a forward, so that noise never makes it free
+_NO_RECOMPUTATION = Recomputation()
+
+
+def now_ms(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() * 1000
+
+
+class _Case(NamedTuple):
+    microbatch: Any
+    output_grad: Tensor
+
+
+class _Run(NamedTuple):
+    """Milliseconds, but for the bytes."""
+
+    forward: float
+    input_gradient: float
+    weight_gradient: float
+    deferred_bytes: int  # that the weight gradients wait with
+    # What is added by checkpointing whole or selectively, and by casting the weights for each product.
+    recompute: float = 0.0
+    selective: float = 0.0
+    cast: float = 0.0
+
+    @property
+    def total(self) -> float:
+        return self.forward + self.input_gradient + self.weight_gradient
+
+
+class _Sizes(NamedTuple):
+    saved: int  # by the forward, for the backward
+    selectively_saved: int
+    working: int  # the most that either pass needs beyond `saved`
+
+
+@dataclass
+class ChunkProfiler:
+    """`module` holds the chunk's weights, which must be its own: it gives them gradients.
+
+    A chunk of several like `layers` yields the cost of one. With none it is an end, which is never recomputed.
+    """
+
+    chunk: Chunk
+    module: nn.Module
+    is_first: bool
+    layers: int = 0
+    objective: Objective | None = None  # for the last chunk
+    options: StepOptions = field(default_factory=StepOptions)  # of which only the arithmetic's dtype counts
+    compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords, if the layers are to be compiled
+
+    def __post_init__(self) -> None:
+        self.parameters, self.router = list(self.module.parameters()), WeightGradientRouter()
+        self.router.take_over(self.module)
+        for parameter in self.parameters:  # as for every micro-batch but a step's first
+            parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
+
+    def measure(self, microbatches: Sequence[Any], uses: float = 1) -> list[Layer]:
+        """One result for each micro-batch. The loss counts as forward time, gradient included, as in the executor.
+
+        A device's speed wanders, so the sizes take turns, and a part is timed for longer the more of a step it makes
+        up: `uses` is how many runs of the first micro-batch through this chunk a step amounts to.
+        """
+        cases = [_Case(one, self.chunk.empty_output(one).normal_(std=1e-3)) for one in microbatches]
+        device = cases[0].output_grad.device
+        with torch.autocast(device.type, enabled=False):
+            sizes = [self._count_bytes(case) for case in cases]  # which also compiles the kernels
+            if self.compiling is not None and self.layers:
+                self.chunk.compile_layers(**self.compiling)
+                sizes = list(map(self._recount_compiled, cases, sizes))
+            with self.router.casts.keeping():
+                if self.options.autocast_dtype:
+                    self._time(cases[0])  # makes the casts
+                start, rounds = now_ms(device), [[self._run(case) for case in cases]]
+                enough_ms = min(uses * rounds[0][0].total, _MOST_MS)
+                while len(rounds) < _LEAST_REPEATS or now_ms(device) - start < enough_ms:
+                    rounds.append([self._run(case) for case in cases])
+                return list(map(self._layer, cases, sizes, zip(*rounds, strict=True)))
+
+    def _layer(self, case: _Case, sizes: _Sizes, runs: Sequence[_Run]) -> Layer:
+        count = max(1, self.layers)
+        run = _Run._make(_typical(values) / count for values in zip(*runs, strict=True))
+        # A difference of two times is noisy, but this one is known to be most of a forward, and the others less.
+        recompute = min(max(run.recompute, run.forward / 2), 2 * run.forward)
+        return Layer(
+            "",
+            run.forward,
+            run.input_gradient + run.weight_gradient,
+            output_bytes=case.output_grad.nbytes,
+            parameter_bytes=sum(parameter.nbytes for parameter in self.parameters) // count,
+            trainable_bytes=sum(parameter.nbytes for parameter in self.parameters if parameter.requires_grad) // count,
+            weight_backward_ms=run.weight_gradient,
+            recompute_ms=recompute,
+            saved_bytes=sizes.saved // count,
+            deferred_bytes=int(run.deferred_bytes),
+            working_bytes=sizes.working,
+            selective_saved_bytes=sizes.selectively_saved // count if self.layers else None,
+            selective_ms=min(max(run.selective, _LEAST_SELECTIVE_SHARE * run.forward), recompute) * bool(self.layers),
+            cast_bytes=self.router.casts.kept_bytes // count,
+            cast_ms=max(0.0, run.cast),
+        )
+
+    def _count_bytes(self, case: _Case) -> _Sizes:
+        saved, working = self._watch_memory(case, Recomputation())
+        selectively_saved = self._watch_memory(case, Recomputation(selective=self.layers))[0] if self.layers else saved
+        return _Sizes(saved, selectively_saved, working)
+
+    def _watch_memory(self, case: _Case, recomputation: Recomputation) -> tuple[int, int]:
+        activation = self._activation(case)
+        with _LiveBytes() as memory:
+            # A copy, so that the input is counted if, and only if, the backward needs it.
+            output, output_grad = self._forward(case, None if activation is None else activation.clone(), recomputation)
+            held = memory.held - (output_grad.nbytes if self.chunk.head is not None else 0)
+            if output.requires_grad:
+                output.backward(output_grad)
+        return max(0, held - output.nbytes), memory.peak - held
+
+    def _recount_compiled(self, case: _Case, eager: _Sizes) -> _Sizes:
+        """Compiled code allocates out of `_LiveBytes`'s sight. Its temporaries are taken to be eager's, at most."""
+
+        def saved_bytes(recomputation: Recomputation) -> int:
+            saved: list[Tensor] = []
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.detach()), lambda _: Tensor()):
+                self._forward(case, self._activation(case), recomputation)
+            self._time(case, recomputation)  # compiles the backward
+            return sum(map(len, _storages(saved) - _storages(self.parameters)))
+
+        self._time(case, Recomputation(self.layers))
+        # Where the compiler gives up, torch's selective checkpoint keeps its results out of the hooks' sight too.
+        selectively_saved = max(saved_bytes(Recomputation(selective=self.layers)), eager.selectively_saved)
+        return _Sizes(saved_bytes(Recomputation()), selectively_saved, eager.working)
+
+    def _run(self, case: _Case) -> _Run:
+        run = self._time(case)
+        if self.layers:
+            whole, selective = (self._time(case, Recomputation.of_all(self.layers, m)) for m in ("layer", "selective"))
+            run = run._replace(recompute=whole.total - run.total, selective=selective.total - run.total)
+        if self.router.casts.kept_bytes:
+            with self.router.casts.keeping(False):
+                run = run._replace(cast=self._time(case).total - run.total)
+        return run
+
+    def _time(self, case: _Case, recomputation: Recomputation = _NO_RECOMPUTATION) -> _Run:
+        activation, device = self._activation(case), case.output_grad.device
+        deferred: list[WeightGradient] = []
+        start = now_ms(device)
+        output, output_grad = self._forward(case, activation, recomputation)
+        forwarded = now_ms(device)
+        with self.router.routing(deferred.append):
+            if output.requires_grad:
+                output.backward(output_grad)
+        returned = now_ms(device)
+        for gradient in deferred:
+            gradient.accumulate()
+        waiting = _storages(tensor for gradient in deferred for tensor in (gradient.inputs, gradient.output_grad))
+        return _Run(forwarded - start, returned - forwarded, now_ms(device) - returned, sum(map(len, waiting)))
+
+    def _activation(self, case: _Case) -> Tensor | None:
+        return None if self.is_first else self.chunk.empty_input(case.microbatch).normal_().requires_grad_()
+
+    def _forward(self, case: _Case, activation: Tensor | None, recomputation: Recomputation) -> tuple[Tensor, Tensor]:
+        device = case.output_grad.device
+        with self.options.autocast(device):
+            output = self.chunk.forward(case.microbatch, activation, recomputation)
+        if self.chunk.head is None or self.objective is None:
+            return output, case.output_grad
+        _, output_grad = self.objective.score(self.chunk.head, output, case.microbatch, self.options.autocast(device))
+        assert output_grad is not None
+        return output, output_grad
+
+
+def _typical(values: Sequence[float]) -> float:
+    """A step adds up slow runs and fast ones, so this is their mean, but without a stray at either end."""
+    return statistics.fmean(sorted(values)[1:-1] or values)
+
+
+def update_ms_per_byte(trainable_bytes: int, device: torch.device) -> float:
+    """What a step does once to each trainable weight: make, scale and clip its gradient, and run a fused AdamW."""
+    weight = nn.Parameter(torch.zeros(max(1, min(trainable_bytes, _MOST_UPDATED_BYTES) // 4), device=device))
+    optimizer, times = torch.optim.AdamW([weight], fused=True), []
+    for _ in range(4):
+        start = now_ms(device)
+        weight.grad = torch.ones_like(weight).mul_(0.5)
+        nn.utils.clip_grad_norm_(weight, 1.0)
+        optimizer.step()
+        times.append(now_ms(device) - start)
+    return statistics.median(times[1:]) / weight.nbytes
+
+
+class _LiveBytes(TorchDispatchMode):
+    """Of the storage that is made inside, on any device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self.peak = 0
+
+    @property
+    def held(self) -> int:
+        return sum(self._sizes.values())
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **kwargs or {})
+        for storage in _storages(tree_leaves(result)) - _storages(tree_leaves((args, kwargs))):
+            self._sizes[storage] = len(storage)
+        self.peak = max(self.peak, self.held)
+        return result
+
+
+def _storages(values: Iterable[object]) -> set[torch.UntypedStorage]:
+    dense = (value for value in values if isinstance(value, Tensor) and value.layout == torch.strided)
+    return {tensor.untyped_storage() for tensor in dense}

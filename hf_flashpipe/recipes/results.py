@@ -1,0 +1,60 @@
+"""Guards what earlier runs left in an output folder."""
+
+import re
+import shutil
+from pathlib import Path
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.recipes.recipe import Recipe
+
+MERGED_ADAPTER = "adapter"  # beside a merged model's files, from_pretrained would load an adapter in its place
+
+_CARD = re.compile(r"README\.md")
+_MODEL = re.compile(r"config\.json|(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
+_ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
+_CHECKPOINT = re.compile(r"checkpoint-\d+")
+
+
+def refuse_to_overwrite(folder: Path, recipe: Recipe) -> None:
+    """To resume from one of the folder's own checkpoints is to ask for that run's result to be replaced."""
+    model = recipe.model
+    if Path(model).is_dir() and folder.resolve() in (Path(model).resolve(), *_checkpoint_owner(model)):
+        raise FlashPipeError(f"training.output_dir {folder} holds the model that the run starts from. Choose another.")
+    found = [path.name for pattern in (_MODEL, _ADAPTER, _CHECKPOINT, _CARD) for path in _matching(folder, pattern)]
+    if found and not recipe.overwrite and not _continues_run_in(folder, recipe):
+        resume = ", or training.resume_from_checkpoint=true to go on from it" * bool(_matching(folder, _CHECKPOINT))
+        raise FlashPipeError(
+            f"training.output_dir {folder} already holds a result ({found[0]}). Choose another folder, or set "
+            f"overwrite=true to replace it{resume}."
+        )
+
+
+def _continues_run_in(folder: Path, recipe: Recipe) -> bool:
+    resume_from = recipe.training.get("resume_from_checkpoint")
+    if isinstance(resume_from, str):
+        return folder.resolve() in _checkpoint_owner(resume_from)
+    return bool(resume_from and _matching(folder, _CHECKPOINT))
+
+
+def remove_other_checkpoints(folder: Path, recipe: Recipe) -> None:
+    """An earlier run's would be taken for this one's on resuming."""
+    for checkpoint in [] if _continues_run_in(folder, recipe) else _matching(folder, _CHECKPOINT):
+        shutil.rmtree(checkpoint)
+
+
+def remove_leftovers(folder: Path, recipe: Recipe, *, has_template: bool) -> None:
+    """Once the result is saved: an earlier one's other kind of weights, or its template, would be loaded with it."""
+    if not has_template:
+        (folder / "chat_template.jinja").unlink(missing_ok=True)
+    stale = _matching(folder, _MODEL if recipe.kind == "adapter" else _ADAPTER)
+    for path in stale + ([] if recipe.kind == "merged" else _matching(folder / MERGED_ADAPTER, _ADAPTER)):
+        path.unlink()
+
+
+def _checkpoint_owner(name: str) -> list[Path]:
+    path = Path(name).resolve()
+    return [path.parent] if _CHECKPOINT.fullmatch(path.name) else []
+
+
+def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if pattern.fullmatch(path.name))

@@ -1,0 +1,47 @@
+"""What travels through the pipeline with a step's data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from hf_flashpipe.planner.costs import Recomputation
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """How one batch is run. Without a flush, batches with different options are in flight together."""
+
+    recomputed: Sequence[Recomputation] = ()  # by chunk
+    recompute_stages: bool = False  # keep only a chunk's input until its backward
+    keep_casts: bool = False  # cast each weight to the dtype of the arithmetic once a step
+    autocast_dtype: torch.dtype | None = None
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """Its cache would last until the step ends, and hold a copy of each micro-batch's input."""
+        enabled = self.autocast_dtype is not None
+        return torch.autocast(device.type, self.autocast_dtype, enabled=enabled, cache_enabled=False)
+
+
+class Score(NamedTuple):
+    loss: Tensor  # a micro-batch's share of the step's
+    gradient: Tensor | None  # by the last chunk's output; None without gradients
+
+
+class Objective(Protocol):
+    def score(self, head: nn.Module, output: Tensor, microbatch: Any, autocast: torch.autocast) -> Score:
+        """It adds to the gradients of `head` itself. `autocast` is for its forward, and must not reach its backward."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    microbatches: Sequence[Any]
+    objective: Objective
+    fingerprint: int = 0  # of the data, which must be the same on all ranks
+    seed: int | None = None  # of its dropout
+    tokens: int = 0
+    looked_up: Mapping[Tensor, Tensor] = field(default_factory=dict)  # the rows of an embedding that it uses
+    on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank
+    options: StepOptions = field(default_factory=StepOptions)

@@ -1,0 +1,1 @@
+"""An `nn.Sequential` as stages."""

@@ -1,0 +1,91 @@
+"""Runs some children of an `nn.Sequential`, and scores the last one's output."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.layers.patching import wrap_forward
+from hf_flashpipe.layers.recompute import recomputed, selectively_recomputed
+from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.runtime.batch import Score
+from hf_flashpipe.sequential import batch_norm
+from hf_flashpipe.sequential.batch_norm import BatchStatistics
+
+LossFunction = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Rows:
+    inputs: Tensor
+    targets: Tensor
+    loss_weight: float  # their share of the step's rows
+    entering: Mapping[str, Tensor]  # on the meta device: what each child takes, and under "" what the last returns
+    statistics: BatchStatistics
+
+
+@dataclass(frozen=True)
+class RowMean:
+    """The objective of a user's loss function, which gives the mean over rows."""
+
+    loss_fn: LossFunction
+
+    def score(self, head: nn.Module, output: Tensor, microbatch: Rows, autocast: torch.autocast) -> Score:
+        output = output.detach().requires_grad_(torch.is_grad_enabled())
+        with autocast:
+            loss = self.loss_fn(head(output), microbatch.targets.to(output.device)) * microbatch.loss_weight
+        return Score(loss.detach(), torch.autograd.grad(loss, output)[0] if output.requires_grad else None)
+
+
+class SequentialChunk:
+    def __init__(self, model: nn.Sequential, names: Sequence[str], device: torch.device) -> None:
+        every = [*child_names(model), ""]
+        self._first, self._next = names[0], every[every.index(names[-1]) + 1]
+        self.head = None if self._next else nn.Identity()
+        self.layers = nn.ModuleList(model.get_submodule(name) for name in names)
+        self._device, self._statistics = device, BatchStatistics()
+        self.norms = [m for m in self.layers.modules() if isinstance(m, batch_norm.KINDS) and m.track_running_stats]
+        for norm in self.norms:
+            wrap_forward(norm, self._normalise)
+
+    def compile_layers(self, **options: Any) -> None:
+        raise FlashPipeError(
+            "torch.compile (dynamo_backend) is on, but can't be used on a cut nn.Sequential. Turn it off."
+        )
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.layers.parameters())
+
+    def head_parameters(self) -> list[nn.Parameter]:
+        return []
+
+    def empty_input(self, rows: Rows) -> Tensor:
+        return self._empty(rows.entering[self._first])
+
+    def empty_output(self, rows: Rows) -> Tensor:
+        return self._empty(rows.entering[self._next])
+
+    def forward(self, rows: Rows, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
+        hidden, self._statistics = rows.inputs.to(self._device) if activation is None else activation, rows.statistics
+        for index, layer in enumerate(self.layers):
+            # A layer may work in place, so it gets a copy of an input that is kept.
+            if index < sum(recomputation) and torch.is_grad_enabled():
+                run = recomputed if index < recomputation.layers else selectively_recomputed
+                hidden = run(lambda layer, kept: layer(kept.clone()), layer, hidden)
+            else:
+                hidden = layer(hidden if index else hidden.clone())
+        return hidden.to(rows.entering[self._next].dtype) if self._next else hidden
+
+    def _empty(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device=self._device)
+
+    def _normalise(self, norm: nn.Module, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        return self._statistics.normalise(norm, input) if norm.training else stock(input)
+
+
+def child_names(model: nn.Sequential) -> list[str]:
+    """`named_children` would leave out a module that appears twice, such as a shared ReLU."""
+    return [name for name, _ in model.named_modules(remove_duplicate=False) if name and "." not in name]

@@ -1,0 +1,69 @@
+"""Times a Trainer's steps: all of them to compare with the plan, and chosen ones as a trace."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.reports.console import report
+from hf_flashpipe.reports.plan_table import format_outcome
+from hf_flashpipe.training.accelerator import FlashPipeAccelerator
+
+
+class _StepTimer(TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(time.perf_counter() - self._start)
+
+
+@contextlib.contextmanager
+def comparing_with_plan(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
+    """Collective. On leaving, the first rank reports the median step, without the first, which warms up."""
+    timer, on_gpu = _StepTimer(), pipeline.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(pipeline.device)
+    trainer.add_callback(timer)
+    try:
+        yield
+    finally:
+        trainer.remove_callback(timer)
+    if pipeline.plan.step_seconds is None or len(timer.seconds) < 2:
+        return
+
+    peaks = gather_objects(torch.cuda.max_memory_allocated(pipeline.device) if on_gpu else 0)
+    placement = pipeline.settings.placement
+    by_chunk = [max(peaks[rank] for rank in placement.ranks(chunk)) or None for chunk in range(placement.chunks)]
+    seconds = statistics.median(timer.seconds[1:]) / trainer.args.gradient_accumulation_steps
+    if own_rank() == 0:
+        report(f"flashpipe run:\n{format_outcome(pipeline.plan, seconds, by_chunk)}")
+
+
+class TraceSteps(TrainerCallback):
+    """Writes `trace-N.json` to the output folder for each of `steps`, which count from 1. N is the first of a run."""
+
+    def __init__(self, steps: Iterable[int], accelerator: FlashPipeAccelerator) -> None:
+        self._steps, self._accelerator = set(steps), accelerator
+        self._open: contextlib.ExitStack | None = None
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        step = state.global_step + 1
+        if step in self._steps and self._open is None:
+            self._open = contextlib.ExitStack()
+            self._open.enter_context(self._accelerator.trace(Path(args.output_dir or ".", f"trace-{step}.json")))
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._open is not None and (state.global_step + 1 not in self._steps or control.should_training_stop):
+            self._open.close()
+            self._open = None

@@ -1,0 +1,117 @@
+from pathlib import Path
+
+import pytest
+
+from hf_flashpipe import FlashPipeError, FlashPipePlugin
+from hf_flashpipe.commands.launch import default_processes
+from hf_flashpipe.recipes.recipe import Recipe
+from tests.recipes.runs import recipe_in
+
+RECIPE = """
+model: some/model
+data: {train: train.jsonl}
+flashpipe: {num_stages: 2}
+training: {output_dir: out, learning_rate: 1e-4, eval_strategy: no}
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(RECIPE)
+    return tmp_path / "recipe.yaml"
+
+
+def test_values_are_read_as_people_mean_them(recipe):
+    read = Recipe.from_file(recipe, ["training.max_steps=4", "flashpipe.partition=[2, 3]", "data.separator=' = '"])
+    assert read.training == {"output_dir": "out", "learning_rate": 1e-4, "eval_strategy": "no", "max_steps": 4}
+    assert read.flashpipe == FlashPipePlugin(num_stages=2, partition=[2, 3]) and read.data.separator == " = "
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("modle=x", r"Unknown key modle\. Did you mean model\?"),
+        ("data.colour=x", r"Unknown key data\.colour.*max_length"),
+        ("flashpipe.num_stage=2", r"Did you mean flashpipe\.num_stages\?"),
+        ("training.max_step=2", r"Did you mean training\.max_steps\?"),
+        ("training.max_steps=many", "training.max_steps is 'many'. It must be a whole number"),
+        ("training.bf16=maybe", "true or false"),
+        ("training.eval_strategy=epoch", "data.eval is not set"),
+        ("training.output_dir=", "training.output_dir"),
+        ("data=train.jsonl", "data must hold"),
+        ("data.max_length=0", "at least 2"),
+        ("max_steps", "key=value"),
+        ("lora.rank=8", r"Unknown key lora\.rank"),
+        ("lora.init_lora_weights=eva", r"lora\.init_lora_weights is 'eva'"),
+        ("lora.layer_replication=[[0, 1]]", r"lora\.layer_replication is set, but a recipe can't honour it"),
+        ("overwrite=please", "true or false"),
+        ("flashpipe.num_stages=0", "positive whole number"),
+        ("flashpipe.num_microbatches=true", "positive whole number"),
+        ("flashpipe.schedule=zero-bubble", "one of: 1f1b, naive, gpipe, interleaved, zero_bubble, "),
+        ("flashpipe.recompute=all", "one of: auto, none, selective, layer, stage"),
+        ("flashpipe.vertical_sync=true", "Set flashpipe.schedule to pipedream"),
+        ("flashpipe.num_chunks=3", "Set flashpipe.schedule to interleaved"),
+        ("flashpipe.replicas=[2, 1, 1]", "one number for each of the 2 stages"),
+        ("flashpipe.partition=[3, 0]", "at least one layer"),
+    ],
+)
+def test_a_bad_setting_is_named(override, message, recipe):
+    with pytest.raises(FlashPipeError, match=message):
+        Recipe.from_file(recipe, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(RECIPE + "model: other", "key model twice"), ("a: [", "not valid YAML"), ("- a", "pairs")]
+)
+def test_a_malformed_file_is_named(text, message, recipe):
+    recipe.write_text(text)
+    with pytest.raises(FlashPipeError, match=message):
+        Recipe.from_file(recipe)
+
+
+def test_a_script_finds_the_plugin_through_the_environment(recipe, monkeypatch):
+    assert FlashPipePlugin.or_default(None) == FlashPipePlugin()
+    monkeypatch.setenv("FLASHPIPE_CONFIG", str(recipe))
+    assert FlashPipePlugin.or_default(None) == FlashPipePlugin.from_yaml(recipe) == FlashPipePlugin(num_stages=2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "processes"),
+    [
+        ({"num_stages": 3}, 3),
+        ({"replicas": [3, 1]}, 4),
+        ({"partition": [2, 2, 1]}, 3),
+        ({"partition": [2, 1, 1, 1, 1, 1], "schedule": "interleaved"}, 3),
+    ],
+)
+def test_a_launch_starts_the_processes_that_the_recipe_needs(fields, processes):
+    assert default_processes(FlashPipePlugin(**fields)) == processes
+
+
+def test_the_shipped_recipes_are_valid():
+    recipes = [
+        path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.name != "accelerate.yaml"
+    ]
+    assert recipes and all(Recipe.from_file(path).model for path in recipes)
+
+
+@pytest.mark.parametrize(
+    ("installed", "overrides", "expected"),
+    [
+        (True, [], True),
+        (False, [], False),
+        (True, ["training.use_liger_kernel=false"], False),
+        (True, ["training.use_cpu=true"], False),
+    ],
+)
+def test_on_a_gpu_a_recipe_uses_liger_where_it_is_installed(installed, overrides, expected, monkeypatch, tmp_path):
+    recipe = recipe_in(tmp_path, "model", *overrides)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("hf_flashpipe.models.liger.is_liger_kernel_available", lambda: installed)
+    monkeypatch.setattr("hf_flashpipe.models.liger.choose_backend", lambda *_: "triton")
+    monkeypatch.setattr("hf_flashpipe.recipes.recipe.TrainingArguments", dict)
+    assert recipe.training_arguments().get("use_liger_kernel", False) == expected
+
+
+def test_a_training_key_that_takes_a_list_is_given_one(recipe):
+    assert Recipe.from_file(recipe, ["training.include_for_metrics=[loss]"]).training["include_for_metrics"] == ["loss"]
