@@ -30,9 +30,9 @@ def true_bfloat16(monkeypatch):
         rounded = torch.tensor(widen(source).data).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(rounded, tl.bfloat16)
 
-    def noted_load(self, pointers, *args):
+    def noted_load(self, pointers, *args, **options):
         loaded.add(str(pointers.get_element_ty()))
-        return load(self, pointers, *args)
+        return load(self, pointers, *args, **options)
 
     monkeypatch.setattr(builder, "create_masked_load", noted_load)
     monkeypatch.setattr(builder, "cast_impl", cast)
