@@ -19,6 +19,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def forking():
+    """A multiprocessing context whose processes start with the slow imports done."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hf_flashpipe.recipes.finetune", "tests.pipelines", "pytest"])
+    return context
+
+
 class Ranks:
     """The processes get a launcher's environment and nothing more: joining them is the product's job."""
 
@@ -60,9 +67,7 @@ class Ranks:
         self.processes, self.pipes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["hf_flashpipe.training.trainer", "tests.tiny"])
-        port = free_port()
+        context, port = forking(), free_port()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
             self.processes.append(

@@ -1,7 +1,6 @@
 """Faults in real processes that have no launcher to end them."""
 
 import contextlib
-import multiprocessing
 import os
 import resource
 import signal
@@ -16,7 +15,7 @@ from hf_flashpipe.distributed import transport
 from hf_flashpipe.models.chunk import ModelChunk
 from tests.checkpoints.test_resume import train
 from tests.pipelines import accelerator_for
-from tests.ranks import LOOPBACK, free_port
+from tests.ranks import LOOPBACK, forking, free_port
 from tests.tiny import ragged_batch, tiny_model
 
 _RANKS, _SECONDS_TO_EXIT = 3, 30
@@ -78,8 +77,7 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def faulty_runs(tmp_path_factory):
     """They mostly wait, so all run at once."""
-    context, runs = multiprocessing.get_context("forkserver"), {}
-    context.set_forkserver_preload(["hf_flashpipe.training.trainer", "tests.tiny"])
+    context, runs = forking(), {}
     try:
         for fault in FAULTS:
             folder, port = tmp_path_factory.mktemp("fault"), free_port()

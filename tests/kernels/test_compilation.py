@@ -12,6 +12,7 @@ import pytest
 
 from hf_flashpipe.kernels.tiles import Tiles, active_table, architecture_of
 from tests.kernels.reference import needs_triton
+from tests.sweeps import sampled
 
 pytestmark = needs_triton
 
@@ -30,10 +31,6 @@ LAUNCHES = ("forward", "query_gradient", "key_value_gradient", "decode", "merge"
 SPILLS = {(arch, 128, "key_value_gradient"): spilled for arch, spilled in {80: 40, 86: 64, 89: 64, 120: 120}.items()}
 
 
-def cases(everything, sample):
-    return [case if case in sample else pytest.param(*case, marks=pytest.mark.exhaustive) for case in everything]
-
-
 def compile_launches(*case):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_ahead", json.dumps(case)]
@@ -44,7 +41,7 @@ def compile_launches(*case):
 
 @pytest.mark.parametrize(
     ("arch", "dim"),
-    cases([(arch, dim) for arch in CARDS for dim in (64, 128, 256)], [(80, 128), (90, 128), ("gfx942", 64)]),
+    sampled([(arch, dim) for arch in CARDS for dim in (64, 128, 256)], [(80, 128), (90, 128), ("gfx942", 64)]),
 )
 def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
     shared_bytes, *instructions = CARDS[arch]
@@ -62,10 +59,10 @@ def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
 
 @pytest.mark.parametrize(
     ("arch", "dtype", "dim"),
-    cases(
+    sampled(
         [(arch, "float16", dim) for arch in CARDS for dim in (16, 64, 80, 256)]
         + [(arch, "float32", dim) for arch in CARDS for dim in (64, 128, 256)],
-        [(90, "float16", 64), (80, "float32", 64)],
+        [(90, "float16", 16)],
     ),
 )
 def test_it_still_fits_with_padding_soft_capping_and_dropout(arch, dtype, dim):
@@ -79,7 +76,9 @@ def test_new_lengths_compile_nothing_new():
 
 @pytest.mark.parametrize(
     ("arch", "dtype"),
-    cases([(arch, dtype) for arch in CARDS for dtype in ("bfloat16", "float32")], [(80, "float32"), (90, "bfloat16")]),
+    sampled(
+        [(arch, dtype) for arch in CARDS for dtype in ("bfloat16", "float32")], [(80, "float32"), (90, "bfloat16")]
+    ),
 )
 def test_the_loss_compiles_once_for_all_lengths_and_does_not_spill(arch, dtype):
     assert [kernel["spilled_bytes"] for kernel in compile_launches("loss", arch, dtype)] == [0, 0]

@@ -22,7 +22,7 @@ def adapted(dtype=torch.float32, **fields):
     config = LoraConfig(r=4, lora_alpha=12, target_modules=["0"], init_lora_weights=False, **fields)
     inject_adapter_in_model(config, stock)
     for adapters in (stock[0].lora_A, stock[0].lora_B):
-        adapters.float()
+        adapters.to(torch.promote_types(dtype, torch.float32))
     fused = copy.deepcopy(stock)
     fused_lora.fuse_lora(fused, WeightCasts())
     return stock, fused
@@ -46,7 +46,8 @@ def is_fused(output):
 
 @pytest.mark.parametrize("fields", [{}, {"use_rslora": True}, {"bias": "all"}], ids=str)
 def test_the_output_and_every_gradient_are_peft_s(fields):
-    stock, fused = map(results, adapted(**fields))
+    """In float64, as the order of a float32 sum depends on the CPU."""
+    stock, fused = (results(layer, torch.float64) for layer in adapted(torch.float64, **fields))
     assert is_fused(fused[0]) and not is_fused(stock[0])
     torch.testing.assert_close(fused, stock)
 

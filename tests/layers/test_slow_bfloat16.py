@@ -6,6 +6,9 @@ from torch import nn
 
 from hf_flashpipe.layers import slow_bfloat16
 from hf_flashpipe.layers.linear import WeightGradientRouter
+from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.models.families import Family
+from tests.tiny import tiny_model
 
 
 @pytest.fixture
@@ -43,3 +46,11 @@ def test_a_copy_that_is_trained_in_float32_uses_its_own_weight(linear):
     trained, input = copy.deepcopy(linear).float(), torch.randn(7, 16, dtype=torch.bfloat16)
     nn.init.zeros_(trained.weight)
     torch.testing.assert_close(trained(input), trained.bias.expand(7, 20))
+
+
+@pytest.mark.parametrize(("dtype", "wrapped"), [(torch.bfloat16, True), (torch.float32, False)], ids=str)
+def test_compiling_keeps_the_wrappers_only_where_they_widen(dtype, wrapped, linear):
+    model = tiny_model(num_hidden_layers=1).to(dtype)
+    WeightGradientRouter().take_over(model)
+    ModelChunk(model, Family.of(model.config).modules(), model.device).compile_layers(backend="eager")
+    assert ("forward" in vars(model.model.layers[0].mlp.up_proj)) == wrapped

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ from transformers.masking_utils import create_causal_mask
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models import masks
 from tests.kernels.reference import BACKENDS, DEVICE
+from tests.sweeps import sampled
 from tests.tiny import VOCABULARY, assert_same_gradients, tiny_model
 
 FAMILIES = {
@@ -26,6 +28,13 @@ PADDING = torch.tensor([[1] * 14, [1] * 9 + [0] * 5, [0] * 4 + [1] * 10, [1] * 3
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     monkeypatch.setenv("FLASHPIPE_BACKEND", request.param)
+
+
+def every_family(**axes):
+    """The interpreter is slow, so `make test` gives it one family, which has a window and a cap."""
+    cases = list(itertools.product(FAMILIES, BACKENDS, *axes.values()))
+    sample = [case for case in cases if case[0] == "gemma2" or case[1] != "triton"]
+    return pytest.mark.parametrize(("family", "backend", *axes), sampled(cases, sample), indirect=["backend"])
 
 
 def ours_and_eager(family="llama"):
@@ -72,7 +81,7 @@ def test_set_attn_implementation_switches_and_one_mask_serves_all_layers(checkpo
     assert len(built) == 1
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@every_family()
 def test_padded_batches_match_eager(family, backend):
     models, input_ids = ours_and_eager(family), token_ids(*PADDING.shape)
     sees_a_key = PADDING.cumsum(1) > 0  # eager's result is arbitrary for the others
@@ -80,8 +89,7 @@ def test_padded_batches_match_eager(family, backend):
     assert_same_logits_and_gradients(*models, *logits)
 
 
-@pytest.mark.parametrize("signal", ["positions", "positions and ones", "positions and cache", "cu_seq_lens"])
-@pytest.mark.parametrize("family", FAMILIES)
+@every_family(signal=["positions", "positions and ones", "positions and cache", "cu_seq_lens"])
 def test_packed_documents_match_eager_on_each_alone(family, signal, backend):
     (ours, eager), input_ids, lengths = ours_and_eager(family), token_ids(2, 12), [6, 1, 5, 5, 7]  # around the window
     inputs = {"position_ids": torch.cat([torch.arange(length) for length in lengths]).view(2, 12).to(DEVICE)}
@@ -108,8 +116,7 @@ def test_generate_matches_eager(family, cache, backend):
     torch.testing.assert_close(ours.logits, eager.logits, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["dynamic", "static"])
-@pytest.mark.parametrize("family", FAMILIES)
+@every_family(kind=["dynamic", "static"])
 @torch.no_grad()
 def test_chunked_prefill_with_no_mask_ignores_the_unused_tail_of_the_cache(family, kind, backend):
     (ours, eager), input_ids = ours_and_eager(family), token_ids(1, 13)

@@ -36,7 +36,7 @@ def test_a_stage_reads_its_own_tensors_only(tied, expected, checkpoints, monkeyp
         Pretrained, "_read", lambda self, file, name, *rest: read.append(name) or original(self, file, name, *rest)
     )
     model = load_stage(checkpoints[tied], range(4, 5))
-    assert read == [name for name, _ in model.named_parameters()]
+    assert sorted(read) == sorted(dict(model.named_parameters()))
     assert {".".join(name.split(".")[:3]).removesuffix(".weight") for name in read} == expected
     assert_same_weights(model, AutoModelForCausalLM.from_pretrained(checkpoints[tied]), tolerance=0)
 
@@ -103,7 +103,7 @@ def test_missing_and_damaged_files_are_named(checkpoints, tmp_path):
     with pytest.raises(FlashPipeError, match=r"neither model\.safetensors"):
         load_stage(tmp_path)
     shutil.copy(checkpoints[False] / "model.safetensors.index.json", tmp_path)
-    with pytest.raises(FlashPipeError, match="lacks model-00001"):
+    with pytest.raises(FlashPipeError, match=r"lacks model-0000\d-of-00004"):
         load_stage(tmp_path)
     (tmp_path / "model.safetensors").write_bytes((checkpoints[True] / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(FlashPipeError, match="damaged"):

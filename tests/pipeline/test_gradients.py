@@ -1,5 +1,6 @@
 """The promise: the pipeline's raw gradients are those of the unsplit model."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from hf_flashpipe import FlashPipeError
 from tests.kernels.reference import interpreted, needs_triton
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
+from tests.sweeps import sampled
 from tests.tiny import assert_same_gradients, ragged_batch, relative_error
 
 
@@ -27,10 +29,10 @@ def loaded_step(folder, **plugin):
 
 
 # With 7 micro-batches each row is alone, so one has no label. 1 and 2 are fewer than the stages.
-@pytest.mark.parametrize("microbatches", [1, 2, 7])
-@pytest.mark.parametrize("recompute", ["none", "layer", "stage"])
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
-@pytest.mark.parametrize("processes", [1, 2, 3, 4])
+GRID = list(itertools.product([1, 2, 3, 4], [False, True], ["none", "layer", "stage"], [1, 2, 7]))
+
+
+@pytest.mark.parametrize(("processes", "tied", "recompute", "microbatches"), sampled(GRID, GRID[::4]))
 def test_every_gradient_matches_the_unsplit_model(processes, tied, recompute, microbatches, ranks, checkpoints):
     results = ranks(processes).run(loaded_step, checkpoints[tied], recompute=recompute, num_microbatches=microbatches)
     held, everything = [names for names, _ in results], results[0][1]

@@ -52,7 +52,7 @@ def test_noise_never_makes_a_longer_micro_batch_cheaper():
         ([], "must be an object"),
         ({}, "lacks 'layers'"),
         ({"layers": []}, "layers is empty"),
-        ({"layers": {}}, "layers is {}, but must be a list"),
+        ({"layers": {}}, "layers is {}. It must be a list"),
         ({"layers": [LEAST, {"name": "x"}]}, "lacks 'layers[1].forward_ms'"),
         ({"layers": [LEAST | {"forward_ms": -1}]}, "layers[0].forward_ms is -1"),
         ({"layers": [LEAST | {"backward_ms": float("nan")}]}, "layers[0].backward_ms is NaN"),
