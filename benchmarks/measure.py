@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -18,7 +19,8 @@ def peak_bytes(work: Callable[[], object]) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    in_one_thread = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")  # the profiler sees no other's memory
+    with in_one_thread, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = peak = 0

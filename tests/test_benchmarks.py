@@ -10,6 +10,7 @@ from benchmarks.attention_contenders import Case
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.tiles import active_table, read_table
 from hf_flashpipe.kernels.tuning.cases import KINDS
+from hf_flashpipe.models.loading import Pretrained
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 from tests.kernels.reference import interpreted, needs_triton
 
@@ -69,3 +70,9 @@ def test_the_schedule_benchmark_reports_every_schedule_and_says_that_it_emulates
     schedules.main(["--stages", "2", "--microbatches", "2", "--ms", "0.1"])
     output = capsys.readouterr().out
     assert output.count("Emulated") == 2 and all(f"| {name} " in output for name in SCHEDULES)
+
+
+def test_peak_memory_counts_the_weights_that_are_loaded(checkpoints):
+    pretrained = Pretrained(checkpoints[False])
+    model = pretrained.empty_model()
+    assert peak_bytes(lambda: pretrained.load_into(model, DEVICE)) >= sum(p.nbytes for p in model.parameters())
