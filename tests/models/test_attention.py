@@ -9,7 +9,7 @@ from transformers.masking_utils import create_causal_mask
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models import masks
-from tests.kernels.reference import BACKENDS, DEVICE
+from tests.kernels.reference import DEVICE
 from tests.sweeps import sampled
 from tests.tiny import VOCABULARY, assert_same_gradients, tiny_model
 
@@ -25,14 +25,15 @@ FAMILIES = {
 PADDING = torch.tensor([[1] * 14, [1] * 9 + [0] * 5, [0] * 4 + [1] * 10, [1] * 3 + [0] * 4 + [1] * 7], device=DEVICE)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["torch", "triton"])
 def backend(request, monkeypatch):
+    pytest.importorskip(request.param)
     monkeypatch.setenv("FLASHPIPE_BACKEND", request.param)
 
 
 def every_family(**axes):
     """The interpreter is slow, so `make test` gives it one family, which has a window and a cap."""
-    cases = list(itertools.product(FAMILIES, BACKENDS, *axes.values()))
+    cases = list(itertools.product(FAMILIES, ["torch", "triton"], *axes.values()))
     sample = [case for case in cases if case[0] == "gemma2" or case[1] != "triton"]
     return pytest.mark.parametrize(("family", "backend", *axes), sampled(cases, sample), indirect=["backend"])
 
