@@ -4,6 +4,7 @@ Importing the package registers `attn_implementation="flashpipe"`.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from hf_flashpipe.errors import FlashPipeError
@@ -34,3 +35,7 @@ def __getattr__(name: str) -> Any:
 
 
 register_attention()
+if os.environ.get("FLASHPIPE_CONFIG"):
+    from hf_flashpipe.training.accelerate_private import warn_of_stock_accelerators
+
+    warn_of_stock_accelerators()

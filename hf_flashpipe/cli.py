@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hf_flashpipe.distributed.signals import exiting_at_once
 from hf_flashpipe.errors import FlashPipeError
 
 
@@ -18,14 +19,15 @@ def _train(argv: Sequence[str]) -> int:
     if processes is not None and processes < 1:
         parser.error(f"--num_processes is {processes}, but must be at least 1")
 
-    from hf_flashpipe.commands.demo import run_demo
-    from hf_flashpipe.commands.launch import default_processes, launch
-    from hf_flashpipe.recipes.recipe import Recipe
+    with exiting_at_once():
+        from hf_flashpipe.commands.demo import run_demo
+        from hf_flashpipe.commands.launch import default_processes, launch
+        from hf_flashpipe.recipes.recipe import Recipe
 
-    if recipe is None or ("=" in recipe and not Path(recipe).exists()):
-        return run_demo([recipe, *overrides] if recipe else [], processes)
-    plugin = Recipe.from_file(recipe, overrides).flashpipe
-    return launch(Path(recipe), overrides, processes or default_processes(plugin))
+        if recipe is None or ("=" in recipe and not Path(recipe).exists()):
+            return run_demo([recipe, *overrides] if recipe else [], processes)
+        plugin = Recipe.from_file(recipe, overrides).flashpipe
+        return launch(Path(recipe), overrides, processes or default_processes(plugin))
 
 
 def _preview(argv: Sequence[str]) -> int:

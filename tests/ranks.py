@@ -78,14 +78,20 @@ class Ranks:
             theirs.close()
 
 
-def _serve(rank, count, port, gpus, pipe):
+def join_launch(rank, count, port, gpus=""):
+    """Give this process what a launcher would."""
     import torch
-    from accelerate.state import AcceleratorState, GradientState
 
     os.environ.update(LOOPBACK, MASTER_PORT=str(port), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=gpus)
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(1)
+
+
+def _serve(rank, count, port, gpus, pipe):
+    from accelerate.state import AcceleratorState, GradientState
+
+    join_launch(rank, count, port, gpus)
     while True:
         function, args, kwargs = pipe.recv()
         AcceleratorState._reset_state(reset_partial_state=True)

@@ -16,9 +16,12 @@ MANIFEST = "flashpipe_checkpoint.json"
 
 
 @contextlib.contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
-    """Collective. Yields a hidden folder to write to, which then takes the place of `folder`."""
-    partial = _hidden(folder, "partial")
+def publishing(folder: Path, sequence: int = 0) -> Iterator[Path]:
+    """Collective. Yields a hidden folder to write to, which then takes the place of `folder`.
+
+    `sequence` is its place among a run's saves, from 1.
+    """
+    partial = hidden(folder, "partial")
     try:
         with writing(folder):
             if own_rank() == 0:
@@ -29,24 +32,36 @@ def publishing(folder: Path) -> Iterator[Path]:
             if not partial.is_dir():
                 raise FlashPipeError(f"Can't see what rank 0 writes in {folder.parent}. Use a folder that all share.")
         yield partial
-        _seal(partial, folder)
+        _seal(partial, folder, sequence)
     except FlashPipeError:
         if own_rank() == 0:
             shutil.rmtree(partial, ignore_errors=True)  # gives a full disk its space back
         raise
 
 
+def located(folder: Path) -> Path:
+    """Where a checkpoint is, also if a save was killed between its two renames."""
+    return hidden(folder, "replaced") if not folder.exists() and hidden(folder, "replaced").exists() else folder
+
+
 def verified(folder: Path) -> Path:
     """Collective. The folder to read, once all its files are as they were written."""
-    if not folder.exists() and _hidden(folder, "replaced").exists():  # a save was killed between its two renames
-        folder = _hidden(folder, "replaced")
+    folder = located(folder)
     with failing_together():
-        for name, expected in list(_read_manifest(folder).items())[own_rank() :: count_ranks()]:
+        for name, expected in list(read_manifest(folder).items())[own_rank() :: count_ranks()]:
             if not (folder / name).is_file():
                 raise _damaged(folder, f"{name} is missing")
             if _summary(folder / name) != expected:
                 raise _damaged(folder, f"{name} is not as it was written")
     return folder
+
+
+def sequence_of(folder: Path) -> int:
+    """0 for a checkpoint that has none, or whose manifest can't be read."""
+    try:
+        return int(json.loads((folder / MANIFEST).read_text("utf-8"))["sequence"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return 0
 
 
 @contextlib.contextmanager
@@ -66,30 +81,36 @@ def unwritable(folder: Path, cause: object) -> FlashPipeError:
     )
 
 
-def _seal(partial: Path, folder: Path) -> None:
+def _seal(partial: Path, folder: Path, sequence: int) -> None:
     gather_objects(None)  # all have written
     with writing(folder):
         files = sorted(path for path in partial.rglob("*") if path.is_file())[own_rank() :: count_ranks()]
         own = {path.relative_to(partial).as_posix(): _summary(path) for path in files}
         for path in files:
-            _flush(path)
+            flush(path)
     summaries = dict(sorted(item for part in gather_objects(own) for item in part.items()))
     with writing(folder):
         if own_rank() == 0:
             manifest = {"format_version": FORMAT_VERSION, "files": summaries}
+            manifest |= {"sequence": sequence} if sequence else {}
             (partial / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
-            _flush(partial / MANIFEST)
-            _flush(partial)
-            replaced = _hidden(folder, "replaced")
+            flush(partial / MANIFEST)
+            flush(partial)
+            replaced = hidden(folder, "replaced")
             if folder.exists():
                 shutil.rmtree(replaced, ignore_errors=True)
                 folder.rename(replaced)
-            partial.rename(folder)
-            _flush(folder.parent)
+            try:
+                partial.rename(folder)
+            except OSError:
+                if replaced.exists():
+                    replaced.rename(folder)
+                raise
+            flush(folder.parent)
             shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _read_manifest(folder: Path) -> dict[str, dict[str, int]]:
+def read_manifest(folder: Path) -> dict[str, dict[str, int]]:
     if not folder.is_dir():
         raise FlashPipeError(f"There is no checkpoint {folder}. Correct the path, which all machines must share.")
     try:
@@ -112,7 +133,7 @@ def _damaged(folder: Path, cause: str) -> FlashPipeError:
     return FlashPipeError(f"The checkpoint {folder} is damaged: {cause}. Copy it again, or resume from an earlier one.")
 
 
-def _hidden(folder: Path, suffix: str) -> Path:
+def hidden(folder: Path, suffix: str) -> Path:
     return folder.with_name(f".{folder.name}.{suffix}")
 
 
@@ -124,7 +145,7 @@ def _summary(path: Path) -> dict[str, int]:
         return {"bytes": file.tell(), "crc32": checksum}
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

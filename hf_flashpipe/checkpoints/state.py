@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hf_flashpipe.checkpoints.parameter_groups import describe_groups, find_sources, regrouped, settings_of
 from hf_flashpipe.checkpoints.tensor_store import StoredTensors, write_tensors
 from hf_flashpipe.distributed.ranks import failing_together, gather_objects, own_rank
 from hf_flashpipe.errors import FlashPipeError
@@ -25,6 +26,7 @@ class TrainingState:
     optimizers: Sequence[Optimizer] = ()
     shared: Mapping[str, Any] = field(default_factory=dict)  # the same on all ranks, such as schedulers
     per_rank: Mapping[str, Any] = field(default_factory=dict)  # such as a loader's position
+    optional: Collection[str] = ()  # the weights that a checkpoint may leave to the base model
 
     def save(self, folder: Path, notes: Mapping[str, object]) -> None:
         """`notes` are plain values, which `load` returns."""
@@ -38,7 +40,11 @@ class TrainingState:
                     (tensors if isinstance(value, Tensor) else scalars)[f"optimizer{number}/{name}/{key}"] = value
 
         own = {name: part.state_dict() for name, part in self.per_rank.items()}
-        ranks = gather_objects({"scalars": scalars, "random": _random_state(), "parts": own})
+        groups = [describe_groups(optimizer, self._names) for optimizer in self.optimizers]
+        schedulers = {name: self.shared[name].state_dict() for name in self._scheduled()}
+        ranks = gather_objects(
+            {"scalars": scalars, "random": _random_state(), "parts": own, "groups": groups, "schedulers": schedulers}
+        )
         plain = {
             "notes": dict(notes),
             "optimizers": [_describe(optimizer) for optimizer in self.optimizers],
@@ -50,7 +56,11 @@ class TrainingState:
     def load_weights(self, folder: Path) -> None:
         with failing_together():
             stored = StoredTensors(folder)
-        weights = {f"weights/{name}": weight.detach() for name, weight in self.weights.items()}
+        weights = {
+            f"weights/{name}": weight.detach()
+            for name, weight in self.weights.items()
+            if name not in self.optional or f"weights/{name}" in stored.index
+        }
         ours = {name: tuple(weights[name].shape) for name in weights}
         ours = {name: shape for part in gather_objects(ours) for name, shape in part.items()}
         theirs = {name: tuple(entry.size) for name, entry in stored.index.items() if name.startswith("weights/")}
@@ -66,20 +76,54 @@ class TrainingState:
         with failing_together():
             stored = StoredTensors(folder)
             plain = stored.read_plain()
-            own = plain["ranks"][own_rank() % len(plain["ranks"])]
+            own = plain["ranks"][rank := own_rank() % len(plain["ranks"])]
             self._require_the_same_parts(folder, plain, own)
         self.load_weights(folder)
+        with failing_together():
+            groups, shared = self._by_parameter_name(folder, plain, rank)
         scalars = {name: value for rank in plain["ranks"] for name, value in rank["scalars"].items()}
-        for number, saved in enumerate(plain["optimizers"]):
-            self._load_optimizer(number, saved["groups"], stored, scalars)
-        for parts, states in ((self.shared, plain["shared"]), (self.per_rank, own["parts"])):
+        for number, settings in enumerate(groups):
+            self._load_optimizer(number, settings, stored, scalars)
+        for parts, states in ((self.shared, shared), (self.per_rank, own["parts"])):
             for name, part in parts.items():
                 part.load_state_dict(states[name])
         return plain["notes"], own["random"]
 
+    @property
+    def _names(self) -> dict[Tensor, str]:
+        return {weight: name for name, weight in self.weights.items()}
+
+    def _scheduled(self) -> dict[str, int]:
+        """The shared parts that are schedulers, perhaps in wrappers, and the number of each one's optimizer."""
+        found = {}
+        for name, part in self.shared.items():
+            inner = getattr(part, "scheduler", part)
+            while hasattr(inner, "optimizer"):
+                inner = inner.optimizer
+            if inner in self.optimizers:
+                found[name] = self.optimizers.index(inner)
+        return found
+
+    def _by_parameter_name(
+        self, folder: Path, plain: dict[str, Any], rank: int
+    ) -> tuple[list[list[dict[str, Any]]], dict[str, Any]]:
+        """The settings of each optimizer's groups on this rank, and the shared parts' states to go with them."""
+        ranks, shared, groups = plain["ranks"], dict(plain["shared"]), []
+        if "groups" not in ranks[0]:  # the first release kept the first rank's alone
+            return [optimizer["groups"] for optimizer in plain["optimizers"]], shared
+        for number, optimizer in enumerate(self.optimizers):
+            saved = [each["groups"][number] for each in ranks]
+            sources = find_sources(describe_groups(optimizer, self._names), saved, rank, folder)
+            groups.append([saved[source.rank][source.group]["settings"] for source in sources])
+            for name, scheduled in self._scheduled().items():
+                if scheduled == number and name in ranks[0]["schedulers"]:
+                    shared[name] = regrouped([each["schedulers"][name] for each in ranks], rank, sources)
+        return groups, shared
+
     def _require_the_same_parts(self, folder: Path, plain: dict[str, Any], own: dict[str, Any]) -> None:
         def listed(optimizers: Sequence[Mapping[str, Any]], *parts: Mapping[str, Any]) -> list[str]:
-            described = [f"{each['class']} with {len(each['groups'])} parameter group(s)" for each in optimizers]
+            counted = "" if "groups" in own else " with {} parameter group(s)"
+            described = [each["class"] + counted.format(len(each["groups"])) for each in optimizers]
             return described + [name for part in parts for name in part]
 
         theirs = listed(plain["optimizers"], plain["shared"], own["parts"])
@@ -93,7 +137,7 @@ class TrainingState:
     def _load_optimizer(
         self, number: int, groups: list[dict[str, Any]], stored: StoredTensors, scalars: dict[str, Any]
     ) -> None:
-        optimizer, names = self.optimizers[number], {weight: name for name, weight in self.weights.items()}
+        optimizer, names = self.optimizers[number], self._names
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         places = {f"optimizer{number}/{names[p]}": index for index, p in enumerate(parameters) if p in names}
         values = stored.read([name for name in stored.index if name.rpartition("/")[0] in places]) | scalars
@@ -126,7 +170,4 @@ def _random_state() -> dict[str, Any]:
 
 
 def _describe(optimizer: Optimizer) -> dict[str, Any]:
-    groups = [
-        {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups
-    ]
-    return {"class": type(optimizer).__name__, "groups": groups}
+    return {"class": type(optimizer).__name__, "groups": list(map(settings_of, optimizer.param_groups))}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from hf_flashpipe.distributed.signals import exiting_at_once
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.recipes.finetune import finetune
 from hf_flashpipe.recipes.recipe import Recipe
@@ -20,8 +21,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("recipe", help="a YAML file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for example training.max_steps=4")
     arguments = parser.parse_args(argv)
+    with exiting_at_once():
+        return _run(arguments.recipe, arguments.overrides)
+
+
+def _run(recipe: str, overrides: Sequence[str]) -> int:
     try:
-        finetune(Recipe.from_file(arguments.recipe, arguments.overrides))
+        finetune(Recipe.from_file(recipe, overrides))
     except FlashPipeError as error:
         if int(os.environ.get("LOCAL_RANK", "0")) > 0:
             # The first rank most likely has the same error. When it exits, the launcher ends us, so it is said once.

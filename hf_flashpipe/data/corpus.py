@@ -5,6 +5,7 @@ There are two passes. The first reads and checks every row, so a bad one stops t
 
 import contextlib
 import json
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,14 @@ class Part:
         """Those in the first rows, which show all that a template adds."""
         used = {token for ids in self.tokens[:_ROWS_PER_BATCH]["input_ids"] for token in ids}
         return sorted(used & set(tokenizer.added_tokens_decoder))
+
+    def checksum(self) -> str:
+        """Of the tokens and labels in their order, whichever file they came from."""
+        checksum = 0
+        for rows in self.tokens.with_format("arrow").iter(_ROWS_PER_BATCH):
+            for name in ("input_ids", "labels"):
+                checksum = zlib.crc32(rows[name].combine_chunks().flatten().to_numpy(), checksum)
+        return f"{checksum:08x}"
 
     def column(self, name: str) -> np.ndarray:
         return _column(self.tokens, name)

@@ -7,11 +7,15 @@ from transformers import AutoTokenizer
 
 from hf_flashpipe.data.chat_templates import DEFAULT_TEMPLATE
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.loading import find_file
+
+# A tokenizer loads without any one of these, and is then another tokenizer.
+_FILES = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
 
 def load_tokenizer(name: str) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = _read_tokenizer(name)
     except (OSError, ValueError) as error:
         raise FlashPipeError(
             f"Can't load the tokenizer of {name}. Save one beside the model. The cause: {' '.join(str(error).split())}"
@@ -45,7 +49,7 @@ def choose_chat_template(tokenizer: Any, choice: str | None) -> str:
         if path.is_file() or path.suffix == ".jinja":
             template = path.read_text("utf-8-sig")
         else:
-            template = AutoTokenizer.from_pretrained(choice, trust_remote_code=False).chat_template
+            template = _read_tokenizer(choice).chat_template
     except (OSError, ValueError) as error:
         raise FlashPipeError(
             f'data.chat_template is {choice!r:.80}. Give a Jinja file, a model that you have access to, or "default". '
@@ -55,3 +59,9 @@ def choose_chat_template(tokenizer: Any, choice: str | None) -> str:
         raise FlashPipeError(f"data.chat_template is {choice}, which has no chat template. Name an instruct model.")
     tokenizer.chat_template = template
     return f"the chat template of {path.resolve().name if path.exists() else choice}"
+
+
+def _read_tokenizer(name: str) -> Any:
+    for file in _FILES:
+        find_file(name, file)
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)

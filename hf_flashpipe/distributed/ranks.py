@@ -32,7 +32,7 @@ def gather_objects(value: Value) -> list[Value]:
 
 def gather_scalars(value: Tensor) -> Tensor:
     """Every rank's value, in rank order, without leaving the device."""
-    values = value.new_zeros(count_ranks())
+    values = value.new_zeros(count_ranks(), *value.shape)
     values[own_rank()] = value
     if count_ranks() > 1:
         dist.all_reduce(values)

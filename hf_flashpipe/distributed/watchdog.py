@@ -40,8 +40,11 @@ class Watchdog:
         self._rank, self._next = own_rank(), (own_rank() + 1) % count_ranks()
         world: Any = dist.group.WORLD
         attempt = gather_objects(uuid.uuid4().hex)[0]  # a launcher that restarts the ranks may keep its store
-        self._store = dist.PrefixStore(f"flashpipe {attempt}", world.get_group_store().clone())
-        self._store.set(f"beat{self._rank}", "0")
+        self._prefix, self._shared_store = f"flashpipe {attempt}", world.get_group_store()
+        self._store = self.own_store()
+        for counter in ("beat", "steps"):
+            self._store.set(f"{counter}{self._rank}", "0")
+        self.steps = 0  # of any model, begun on this rank
         self._siblings = _find_siblings()
         self._sections = self._ticks_unanswered = 0
         self._stopping = threading.Event()
@@ -50,6 +53,15 @@ class Watchdog:
             thread.start()
         sys.excepthook = functools.partial(self._on_uncaught, sys.excepthook)
         atexit.register(self._leave)
+
+    def own_store(self) -> dist.Store:
+        """A connection that no other thread waits on."""
+        return dist.PrefixStore(self._prefix, self._shared_store.clone())
+
+    def has_gone_on(self, rank: int) -> bool:
+        """Whether that rank has finished, or begun a step that this one has not."""
+        beat, steps = self._store.multi_get([f"beat{rank}", f"steps{rank}"])
+        return beat == _DONE or int(steps) > self.steps
 
     @contextlib.contextmanager
     def needing_all_ranks(self) -> Iterator[None]:
@@ -76,6 +88,7 @@ class Watchdog:
         with contextlib.suppress(dist.DistError):  # the store's own process has ended
             while not self._stopping.wait(_TICK_SECONDS) and dist.is_initialized():
                 self._store.add(f"beat{self._rank}", 1)
+                self._store.set(f"steps{self._rank}", str(self.steps))
                 beat = self._store.get(f"beat{self._next}")
                 silent = silent + 1 if self._sections and beat == last_beat != _DONE else 0
                 last_beat, self._ticks_unanswered = beat, 0
@@ -148,6 +161,16 @@ def _find_siblings() -> dict[int, psutil.Process]:
     return siblings
 
 
+def watchdog() -> Watchdog:
+    """The first call is collective."""
+    return _watchdog(dist.group.WORLD)
+
+
+def count_step() -> None:
+    if count_ranks() > 1:
+        watchdog().steps += 1
+
+
 @functools.cache
 def _watchdog(world: object) -> Watchdog:
     return Watchdog()
@@ -162,12 +185,11 @@ def watched(timeout_seconds: float, *, fatal: bool = False) -> Iterator[None]:
     if count_ranks() == 1:
         yield
         return
-    watchdog = _watchdog(dist.group.WORLD)
-    watchdog.timeout_seconds = timeout_seconds
-    with watchdog.needing_all_ranks():
+    watchdog().timeout_seconds = timeout_seconds
+    with (watching := watchdog()).needing_all_ranks():
         try:
             yield
         except Exception as error:
             if not isinstance(error, FlashPipeError):  # which all ranks raise together
-                watchdog.explain(error, fatal=fatal)
+                watching.explain(error, fatal=fatal)
             raise

@@ -106,7 +106,8 @@ class ModelChunk:
     def _run_layer(self, index: int, layer: nn.Module, _: object, *args: Any, **kwargs: Any) -> Tensor:
         # transformers' own checkpointing, where the user turned it on, acts in training mode only.
         checkpoints_itself = layer.gradient_checkpointing and layer.training
-        if checkpoints_itself or not torch.is_grad_enabled() or index >= sum(self._running):
+        is_exempt = self.model.base_model.gradient_checkpointing and not layer.gradient_checkpointing  # every_n_layers
+        if checkpoints_itself or is_exempt or not torch.is_grad_enabled() or index >= sum(self._running):
             return self._forwards[index](*args, **kwargs)
         if index < self._running.layers:
             return recomputed(self._forwards[index], *args, **kwargs)

@@ -14,11 +14,13 @@ from transformers import PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import draw_seed, gather_objects
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.adapters import show_peft_whole_models
 from hf_flashpipe.models.batches import Documents, split_documents
 from hf_flashpipe.models.chunk import ModelChunk
-from hf_flashpipe.models.families import Family, embedding_weight
+from hf_flashpipe.models.families import Family, embedding_weight, refuse_own_loss
 from hf_flashpipe.models.objective import CrossEntropy, DocumentObjective
 from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.models.transformers_private import count_layers_across_stages
 from hf_flashpipe.planner.microbatches import balance
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.cut_model import BatchSplitter, remove_modules
@@ -35,6 +37,8 @@ class CutLanguageModel:
         self._shares_embedding = family.is_tied(model) and (family.embedding in held) != (family.head in held)
         self.chunks = {number: ModelChunk(model, modules, device, held) for number, modules in chunks.items()}
         keep_only(model, held)
+        count_layers_across_stages(model, family.layers)
+        show_peft_whole_models()
 
     @property
     def tied_parameters(self) -> list[nn.Parameter]:
@@ -57,6 +61,7 @@ class CutLanguageModel:
 
     def split(self, inputs: dict[str, Any], splitter: BatchSplitter) -> Batch:
         """The documents of all pipelines are shared out together, so replicas get equal work whatever their rows."""
+        refuse_own_loss(self.model)
         given = inputs.pop("num_items_in_batch", None)
         documents = Documents.join(splitter.gather(split_documents(inputs, self.model.config.vocab_size)))
         groups, lengths = self.objective.groups(documents), documents.lengths
@@ -71,6 +76,7 @@ class CutLanguageModel:
             seed=draw_seed() if self._has_dropout and self.model.training else None,
             tokens=documents.real_tokens,
             looked_up=self._looked_up(documents),
+            has_a_mean=given is not None or denominator > 0,
         )
 
     def _looked_up(self, documents: Documents) -> dict[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from typing import Self, cast
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.transformers_private import declared_parts
@@ -68,6 +69,14 @@ def check_config(config: PreTrainedConfig) -> None:
         raise FlashPipeError("The model is quantized, which a pipeline doesn't support. Use its unquantized weights.")
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
         raise FlashPipeError("The model's config asks for attention both ways. A pipeline trains causal models only.")
+
+
+def refuse_own_loss(model: PreTrainedModel) -> None:
+    if model.loss_function is not ForCausalLMLoss:
+        raise FlashPipeError(
+            "The model has a loss_function of its own, which needs whole logits. A pipeline never holds those, and "
+            "computes plain cross-entropy. Leave loss_function and loss_type as they were."
+        )
 
 
 def without_adapters(model: nn.Module) -> PreTrainedModel:

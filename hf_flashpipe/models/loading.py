@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.empty import build_empty_model
 from hf_flashpipe.models.families import Family, check_architecture, check_config
-from hf_flashpipe.models.transformers_private import find_file, load_tensors
+from hf_flashpipe.models.transformers_private import load_tensors
 
 _VALUES_PER_READ = 2**24
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -163,6 +164,25 @@ class Pretrained:
                 yield tensors
         except SafetensorError as error:
             raise FlashPipeError(f"{path} is damaged ({error}). Download or copy it again.") from error
+
+
+def find_file(name: str, file: str, **options: Any) -> str | None:
+    """None only for a file that is known to be absent. transformers says the same when the hub doesn't answer."""
+    try:
+        return cached_file(name, file, **options)
+    except OSError as error:
+        if error.__cause__ is None and error.errno is None:  # the folder or the hub lacks it
+            return None
+        if not isinstance(error.__cause__, LocalEntryNotFoundError):
+            raise
+        path = "/".join(filter(None, (options.get("subfolder"), file)))
+        is_known_absent = try_to_load_from_cache(name, path, options.get("cache_dir"), options.get("revision"))
+        if is_known_absent or is_offline_mode() or options.get("local_files_only"):
+            return None
+        raise OSError(
+            f"The hub gave no answer about {file}: {error.__cause__.__cause__ or error}. Try again, or set "
+            "HF_HUB_OFFLINE=1 to go by the cache alone."
+        ) from error
 
 
 def _resolve_dtype(dtype: torch.dtype | str, config: PreTrainedConfig) -> torch.dtype:

@@ -1,24 +1,32 @@
-"""Writes an ordinary HuggingFace folder from the stages, each rank its own shards."""
+"""Writes an ordinary HuggingFace folder from the stages."""
 
 import collections
 import copy
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
 from huggingface_hub import split_torch_state_dict_into_shards
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    GENERATION_CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+)
 
 from hf_flashpipe.checkpoints.pieces import Entry, in_file_order, on_host, pieces, write_safetensors
+from hf_flashpipe.checkpoints.result_folder import saving_to
 from hf_flashpipe.distributed.groups import host_group
-from hf_flashpipe.distributed.ranks import failing_together, gather_objects, own_rank
-from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.peft_private import auto_mapping
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -26,51 +34,91 @@ if TYPE_CHECKING:
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def save_stages(model: nn.Module, folder: Path, max_shard_size: int | str) -> None:
-    """Collective. Weights already in `folder` are replaced only once every rank has written its new ones."""
-    shards = _own_shards(model, max_shard_size)
-    sizes_by_rank = gather_objects([{name: tensor.nbytes for name, tensor in shard.items()} for shard in shards])
-    sizes = [shard for own in sizes_by_rank for shard in own]
-    files = [f"model-{number:05d}-of-{len(sizes):05d}.safetensors" for number in range(1, len(sizes) + 1)]
-    files = files if len(files) > 1 else [SAFE_WEIGHTS_NAME]
-    own_files = files[sum(map(len, sizes_by_rank[: own_rank()])) :][: len(shards)]
-
-    try:
-        with failing_together():
-            folder.mkdir(parents=True, exist_ok=True)
-            for file, shard in zip(own_files, shards, strict=True):
-                entries = in_file_order(_entries(shard))
-                contents = (on_host(piece) for name in entries for piece in pieces(shard[name]))
-                _write(_partial(folder, file), entries, contents)
-        with failing_together():
-            if own_rank() == 0:
-                _publish(model, folder, dict(zip(files, sizes, strict=True)))
-    finally:
-        for file in own_files if folder.is_dir() else []:
-            _partial(folder, file).unlink(missing_ok=True)
-
-
-def save_adapters(model: "PeftModel", folder: Path) -> None:
-    """Collective. PEFT wants one file per adapter, so the first rank writes all ranks' tensors."""
-    from peft import get_peft_model_state_dict
-
-    for adapter, config in model.peft_config.items():
-        own = get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=False)
+def write_weights(model: nn.Module, folder: Path, max_shard_size: int | str) -> None:
+    """Collective. With adapters, those alone."""
+    if without_adapters(model) is model:
+        _write_shards(model, folder, max_shard_size)
+        return
+    for adapter in cast("PeftModel", model).peft_config:  # PEFT wants one file for each
+        own = adapter_tensors(model, adapter)
         by_rank = gather_objects(_entries(own))
         owners = {name: rank for rank, held in reversed(list(enumerate(by_rank))) for name in held}
         entries = in_file_order({name: by_rank[rank][name] for name, rank in sorted(owners.items())})
-        contents = _passed_to_first_rank(own, entries, owners)
-        with failing_together():
-            try:
-                if own_rank() == 0:
-                    target = folder if adapter == "default" else folder / adapter
-                    saved_config = copy.copy(config)
-                    saved_config.inference_mode = True  # as PEFT saves it
-                    saved_config.save_pretrained(target)
-                    _write(_partial(target, ADAPTER_SAFE_WEIGHTS_NAME), entries, contents)
-                    _partial(target, ADAPTER_SAFE_WEIGHTS_NAME).replace(target / ADAPTER_SAFE_WEIGHTS_NAME)
-            finally:
-                collections.deque(contents, maxlen=0)  # the others send, and go on sending if the first has failed
+        _write_on_first_rank(adapter_folder(folder, adapter) / ADAPTER_SAFE_WEIGHTS_NAME, own, entries, owners)
+
+
+def write_configs(model: nn.Module, folder: Path) -> None:
+    if (base := without_adapters(model)) is not model:
+        for adapter, config in cast("PeftModel", model).peft_config.items():
+            saved = copy.copy(config)
+            saved.inference_mode = True  # as PEFT saves it
+            vars(saved).update({key: sorted(value) for key, value in vars(saved).items() if isinstance(value, set)})
+            mapping = None if config.task_type else auto_mapping(base)
+            saved.save_pretrained(adapter_folder(folder, adapter), auto_mapping_dict=mapping)
+    elif isinstance(model, PreTrainedModel):
+        whole = copy.deepcopy(model.config)
+        whole.architectures, whole.dtype = [type(model).__name__], model.dtype
+        whole.save_pretrained(folder)
+        write_generation_config(model, folder)
+
+
+def write_generation_config(model: PreTrainedModel, folder: Path) -> None:
+    """Its own `save_pretrained` refuses settings that loading only warned of."""
+    model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
+
+
+def adapter_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
+    """This rank's part of what PEFT saves, which includes embeddings that were resized or adapted."""
+    from peft import get_peft_model_state_dict
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # which say so, at every save on every rank
+        return get_peft_model_state_dict(model, adapter_name=adapter)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """An earlier model.safetensors would be loaded in place of new shards."""
+    return [path for path in folder.glob("model*") if _WEIGHT_FILE.fullmatch(path.name)]
+
+
+def _write_shards(model: nn.Module, folder: Path, max_shard_size: int | str) -> None:
+    """Each rank writes its own if all see the folder."""
+    own = _own_shards(model, max_shard_size)
+    by_rank = gather_objects([in_file_order(_entries(shard)) for shard in own])
+    shards = [(rank, entries) for rank, held in enumerate(by_rank) for entries in held]
+    files = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    by_file = dict(zip(files if len(files) > 1 else [SAFE_WEIGHTS_NAME], shards, strict=True))
+    tensors = {name: tensor for shard in own for name, tensor in shard.items()}
+    is_shared = all(gather_objects(folder.is_dir()))
+    for file, (rank, entries) in () if is_shared else by_file.items():
+        _write_on_first_rank(folder / file, tensors, entries, dict.fromkeys(entries, rank))
+    with saving_to(folder.parent):
+        for file, (rank, entries) in by_file.items():
+            if is_shared and rank == own_rank():
+                contents = (on_host(piece) for name in entries for piece in pieces(tensors[name]))
+                write_safetensors(folder / file, entries, contents)
+        if own_rank() == 0 and len(by_file) > 1:
+            index = {
+                "metadata": {"total_size": sum(entry.nbytes for _, entries in shards for entry in entries.values())},
+                "weight_map": {name: file for file, (_, entries) in by_file.items() for name in entries},
+            }
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+
+
+def _write_on_first_rank(
+    path: Path, own: Mapping[str, Tensor], entries: Mapping[str, Entry], owners: Mapping[str, int]
+) -> None:
+    contents = _passed_to_first_rank(own, entries, owners)
+    with saving_to(path.parent.parent):
+        try:
+            if own_rank() == 0:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_safetensors(path, entries, contents)
+        finally:
+            collections.deque(contents, maxlen=0)  # the others send, and go on sending if the first has failed
+
+
+def adapter_folder(folder: Path, adapter: str) -> Path:
+    return folder if adapter == "default" else folder / adapter
 
 
 def _passed_to_first_rank(
@@ -101,39 +149,3 @@ def _own_shards(model: nn.Module, max_shard_size: int | str) -> list[dict[str, T
             tensors.pop(name, None)
     split = split_torch_state_dict_into_shards(tensors, max_shard_size=max_shard_size)
     return [{name: tensors[name] for name in names} for names in split.filename_to_tensors.values()]
-
-
-def _partial(folder: Path, file: str) -> Path:
-    return folder / f"{file}.partial"
-
-
-def _write(path: Path, entries: Mapping[str, Entry], contents: Iterator[Tensor]) -> None:
-    try:
-        write_safetensors(path, entries, contents)
-    except OSError as error:
-        path.unlink(missing_ok=True)
-        raise FlashPipeError(f"Can't write {path}: {error}. Check the folder's free space and rights.") from error
-
-
-def _publish(model: nn.Module, folder: Path, sizes_by_file: dict[str, dict[str, int]]) -> None:
-    for file in sizes_by_file:
-        if not _partial(folder, file).exists():
-            raise FlashPipeError(f"Rank 0 can't see {file} in {folder}. Save to a folder that all machines share.")
-    if isinstance(model, PreTrainedModel):
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [type(model).__name__], model.dtype
-        config.save_pretrained(folder)
-        model.generation_config.save_pretrained(folder)
-
-    for file in sizes_by_file:
-        _partial(folder, file).replace(folder / file)
-    for path in folder.iterdir():
-        # An earlier model.safetensors would be loaded in place of the new shards.
-        if _WEIGHT_FILE.fullmatch(path.name) and path.name not in sizes_by_file:
-            path.unlink()
-    if len(sizes_by_file) > 1:
-        index = {
-            "metadata": {"total_size": sum(sum(sizes.values()) for sizes in sizes_by_file.values())},
-            "weight_map": {name: file for file, sizes in sizes_by_file.items() for name in sizes},
-        }
-        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n", "utf-8")

@@ -1,7 +1,7 @@
 """The private parts of transformers that we use."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +9,6 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrain
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
-from transformers.utils import cached_file
 from transformers.utils.logging import set_tqdm_hook
 
 from hf_flashpipe.errors import FlashPipeError
@@ -61,9 +60,16 @@ def load_tensors(
         set_tqdm_hook(earlier)
 
 
-def find_file(name: str, file: str, **hub_options: Any) -> str | None:
-    """`cached_file`, with None for a file that doesn't exist. A failed download still raises."""
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+def count_layers_across_stages(model: PreTrainedModel, layers: Sequence[str]) -> None:
+    """Checkpointing's `every_n_layers` would start its count anew on each stage."""
+
+    def set_checkpointing(enable: bool = True, **options: Any) -> None:
+        type(model)._set_gradient_checkpointing(model, enable, **options)
+        for index, layer in enumerate(map(model.get_submodule, layers)):
+            if enable and hasattr(layer, "gradient_checkpointing"):
+                vars(layer)["gradient_checkpointing"] = index % options.get("every_n_layers", 1) == 0
+
+    vars(model)["_set_gradient_checkpointing"] = functools.wraps(model._set_gradient_checkpointing)(set_checkpointing)
 
 
 def use_one_gpu_per_process(args: "TrainingArguments") -> None:

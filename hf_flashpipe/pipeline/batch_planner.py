@@ -22,7 +22,7 @@ from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES, Cluster, Link
 from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.partition import spans
-from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.planner.plan import OtherBatch, Plan
 from hf_flashpipe.planner.prediction import Predictor
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
 from hf_flashpipe.planner.search import search
@@ -82,18 +82,21 @@ class LanguageModelPlanner(BatchPlanner):
         super().__init__(plan, settings, device)
         self._model, self._memory, self._measured, self._shape = model, memory, measured, shape_of(model.config)
         self._counts = layer_counts(plan, model.config.num_hidden_layers, Family.of(model.config).modules)
-        self._cached_microbatches = functools.cache(self._microbatches)
+        self._others = {(one.more_documents, one.longer_documents): one.num_microbatches for one in plan.other_batches}
         self._cached_recomputation = functools.lru_cache(maxsize=1024)(self._recomputation)
         self._has_warned = False
 
     def count_microbatches(self, documents: int, tokens: int | None) -> int:
         """A batch within a factor of √2 of the plan's gets the plan's count. Others are planned for, once a size."""
         planned = self.plan.workload
-        if self.settings.microbatches or not (self._measured and planned and tokens):
+        follows_the_batch = self._others or (self._measured and not self.settings.microbatches)
+        if not (follows_the_batch and planned and tokens):
             return super().count_microbatches(documents, tokens)
         more = round(math.log2(documents / self.plan.batches / planned.documents))
         longer = round(math.log2(tokens / documents / planned.document_length))
-        return min(documents, self._cached_microbatches(more, longer) * self.plan.batches)
+        if (more, longer) not in self._others:
+            self._others[more, longer] = self._microbatches(more, longer)
+        return min(documents, self._others[more, longer] * self.plan.batches)
 
     def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
         planned = super().memory_use(batch, mode, autocast_dtype)
@@ -110,14 +113,17 @@ class LanguageModelPlanner(BatchPlanner):
         return needed._replace(recomputed=list(map(Recomputation.at_least, needed.recomputed, planned.recomputed)))
 
     def save(self, folder: Path) -> None:
-        super().save(folder)
+        """With the counts that came from the profile, so that the file repeats the run."""
+        counts = sorted(item for item in self._others.items() if item[1] != self.plan.num_microbatches)
+        others = tuple(OtherBatch(*size, count) for size, count in counts)
+        replace(self.plan, other_batches=others).save(folder / "plan.json")
         if self._measured:
             (folder / "profile.json").write_text(to_json(self._measured.profiles[0]), "utf-8")
 
     def _microbatches(self, more: int, longer: int) -> int:
         planned, count = self.plan.workload, self.plan.num_microbatches
-        assert planned and count and self._measured
-        if not more and not longer:
+        assert planned and count
+        if not self._measured or not (more or longer):
             return count
         documents, length = (
             max(1, round(size)) for size in (planned.documents * 2**more, planned.document_length * 2**longer)

@@ -16,20 +16,23 @@ from hf_flashpipe.distributed.devices import memory_by_rank
 from hf_flashpipe.distributed.gpus import refuse_unbuilt_gpu, use_expandable_segments
 from hf_flashpipe.distributed.groups import wait_at_least
 from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.backends import choose_backend
 from hf_flashpipe.layers.slow_bfloat16 import cpu_lacks_bfloat16
 from hf_flashpipe.models.adapters import add_adapters
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.cutting import CutLanguageModel
-from hf_flashpipe.models.families import Family, check_architecture, check_config, without_adapters
+from hf_flashpipe.models.families import Family, check_architecture, check_config, refuse_own_loss, without_adapters
 from hf_flashpipe.models.liger import liger_options, use_liger
 from hf_flashpipe.models.loading import Pretrained
 from hf_flashpipe.pipeline.batch_planner import BatchPlanner, LanguageModelPlanner
 from hf_flashpipe.pipeline.out_of_memory import explaining_out_of_memory
-from hf_flashpipe.pipeline.pipeline import Pipeline, checkpointing_enabled, recompute_mode, refuse_whole_model_methods
+from hf_flashpipe.pipeline.pipeline import Pipeline, checkpointing_enabled, recompute_mode
 from hf_flashpipe.pipeline.planning import fixed_plan, for_model, searched_plan
+from hf_flashpipe.pipeline.saving import serve_saves_at_exit
 from hf_flashpipe.pipeline.settings import Settings
+from hf_flashpipe.pipeline.whole_model import take_over_methods
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.profiling.model import ModelProfiler
@@ -69,10 +72,19 @@ class Cutter:
             use_expandable_segments()
             refuse_unbuilt_gpu(self.device)
         wait_at_least(self.settings.timeout_seconds)
+        serve_saves_at_exit(self.settings.timeout_seconds)
 
     def load(self, name: str | os.PathLike[str], adapters: "PeftConfig | None" = None, /, **options: Any) -> Pipeline:
         """`options` are `from_pretrained`'s keywords. The plan allows for `adapters`, which the caller is to add."""
-        pretrained = Pretrained(name, **options)
+        with watched(self.settings.timeout_seconds):
+            return self._load(Pretrained(name, **options), adapters)
+
+    def prepare(self, model: nn.Module) -> Pipeline:
+        """Cut the model if it is still whole, and get it ready to run."""
+        with watched(self.settings.timeout_seconds):
+            return self._prepare(model)
+
+    def _load(self, pretrained: Pretrained, adapters: "PeftConfig | None") -> Pipeline:
         model = pretrained.empty_model()
         adapted = adapters and add_adapters(pretrained.empty_model(), copy.deepcopy(adapters), seed=0)
         pipeline = self._cut(model, without_adapters(adapted) if adapted else model)
@@ -81,8 +93,7 @@ class Cutter:
         pipeline.sync_model_changes(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
         return pipeline
 
-    def prepare(self, model: nn.Module) -> Pipeline:
-        """Cut the model if it is still whole, and get it ready to run."""
+    def _prepare(self, model: nn.Module) -> Pipeline:
         pipeline = Pipeline.of(model)
         if pipeline is None and isinstance(model, nn.Sequential):
             pipeline = self.cut_sequential(model, nn.functional.cross_entropy, None)
@@ -91,6 +102,7 @@ class Cutter:
             name = type(whole).__name__
             check_architecture("The model", getattr(getattr(whole, "config", None), "model_type", None), [name])
             check_config(whole.config)
+            refuse_own_loss(whole)
             devices = {parameter.device for parameter in whole.parameters()} - {torch.device("cpu")}
             if len(devices) > 1 or torch.device("meta") in devices:
                 raise FlashPipeError("The model is spread over devices or has no weights. Load it without device_map.")
@@ -98,7 +110,8 @@ class Cutter:
             whole.set_attn_implementation(NAME)
         elif self.liger is not None and liger_options(pipeline.model) != self.liger:
             use_liger(without_adapters(model), self.liger)
-        refuse_whole_model_methods(model)
+        take_over_methods(model, pipeline)
+        pipeline.wrapped = model
         pipeline.sync_model_changes(self._autocast_dtype(), master_weights=self.mixed_precision == "bf16")
         pipeline.make_replicas_equal()
         return pipeline
@@ -124,9 +137,10 @@ class Cutter:
 
     def _cut(self, model: PreTrainedModel, as_trained: PreTrainedModel) -> Pipeline:
         """`as_trained` is the model with the adapters that it will get."""
+        Pipeline.unsaved = None  # so that a model which the user has dropped makes room
         choose_backend("auto", self.device, torch.bfloat16)  # what stands in Triton's way is said before the wait
         if self.liger is not None:
-            for whole in {model, as_trained}:
+            for whole in dict.fromkeys((model, as_trained)):
                 use_liger(whole, self.liger)  # before the profile, which copies these layers
         asked, family = self.settings.recompute, Family.of(model.config)
         recompute = recompute_mode(asked, self.gradient_checkpointing or checkpointing_enabled(model))
@@ -143,7 +157,9 @@ class Cutter:
 
         plan, settings = for_model(plan, model.config, settings.partition), replace(settings, recompute=asked)
         batch_planner = LanguageModelPlanner(plan, settings, self.device, model, self._memory(settings), cluster)
-        return Pipeline(CutLanguageModel(model, self._announce(plan, settings), self.device), batch_planner)
+        pipeline = Pipeline(CutLanguageModel(model, self._announce(plan, settings), self.device), batch_planner)
+        take_over_methods(model, pipeline)
+        return pipeline
 
     def _memory(self, settings: Settings | None = None) -> tuple[int, ...]:
         """By rank, once the placement is connected: NCCL's buffers lie outside torch's allocator."""

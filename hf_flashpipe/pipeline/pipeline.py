@@ -1,9 +1,10 @@
 """A model's chunks on this rank, and the forward that runs the whole pipeline in its place."""
 
-import functools
+import uuid
 import warnings
+import weakref
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,8 @@ from torch.optim import Optimizer
 from transformers.utils import ModelOutput
 
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.watchdog import watched
+from hf_flashpipe.distributed.ranks import gather_objects
+from hf_flashpipe.distributed.watchdog import count_step, watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.layers.fused_lora import fuse_lora
 from hf_flashpipe.layers.patching import wrap_forward
@@ -19,17 +21,17 @@ from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.pipeline.batch_planner import BatchPlanner
 from hf_flashpipe.pipeline.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
 from hf_flashpipe.runtime.batch import Batch, StepOptions
+from hf_flashpipe.runtime.copies import require_equal_copies
 from hf_flashpipe.runtime.cut_model import BatchSplitter, CutModel
+from hf_flashpipe.runtime.empty_optimizers import allow_empty_optimizers
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
 
-_SAVE = "Call accelerator.save_model(model, folder) or trainer.save_model() on every process"
-_NEED_THE_WHOLE_MODEL = {
-    "save_pretrained": f"{_SAVE} instead.",
-    "push_to_hub": f"{_SAVE}, and upload that folder.",
-    "generate": f"{_SAVE}, and load that folder with from_pretrained.",
-    "resize_token_embeddings": "Load the model whole, resize it, and then pass it to prepare.",
-}
+
+class _Size(NamedTuple):
+    values: int
+    is_trained: bool
+    is_embedding: bool
 
 
 @dataclass
@@ -43,6 +45,10 @@ class PipelineOutput(ModelOutput):
 
 class Pipeline:
     """The model stays the same object of the same class, but calling it runs a step on all ranks."""
+
+    by_name: ClassVar[weakref.WeakValueDictionary[str, "Pipeline"]] = weakref.WeakValueDictionary()
+    # The latest to be trained, kept until it is saved or another is cut: the first rank may ask after our script ends.
+    unsaved: ClassVar["Pipeline | None"] = None
 
     def __init__(self, cut: CutModel, batch_planner: BatchPlanner) -> None:
         self.cut, self.model, self.batch_planner = cut, cut.model, batch_planner
@@ -62,7 +68,12 @@ class Pipeline:
         self.splitter = BatchSplitter(self.network, self.settings.pipelines, batch_planner.count_microbatches)
         wrap_forward(self.model, self._forward)
         vars(self.model)["flashpipe_pipeline"] = self
-        refuse_whole_model_methods(self.model)
+        self.wrapped: nn.Module = self.model  # in its PeftModel, if it has one
+        self.name = gather_objects(uuid.uuid4().hex)[0]
+        self.by_name[self.name], self._sizes = self, dict[str, _Size]()
+        self.runner.skipped.limit = self.settings.max_skipped_updates
+        if self.settings.placement.stages > 1:
+            allow_empty_optimizers(self.model)
 
     @staticmethod
     def of(model: nn.Module) -> "Pipeline | None":
@@ -82,6 +93,19 @@ class Pipeline:
         router.take_over(self.model)
         fuse_lora(self.model, router.casts)
         self.runner.tie(self.cut.tied_parameters)
+        names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
+        self.runner.names = names
+        embeddings = {module.weight for module in self.model.modules() if isinstance(module, nn.Embedding)}
+        own = {name: _Size(p.numel(), p.requires_grad, p in embeddings) for p, name in names.items()}
+        self._sizes = {name: size for held in gather_objects(own) for name, size in held.items()}
+
+    def count_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+        """Of the whole model, as it was when it was last prepared."""
+        sizes = (size for size in self._sizes.values() if size.is_trained or not only_trainable)
+        return sum(size.values for size in sizes if not (size.is_embedding and exclude_embeddings))
+
+    def require_equal_copies(self) -> None:
+        require_equal_copies({name: p for name, p in self.model.named_parameters() if p.requires_grad})
 
     def use(self, optimizer: Optimizer) -> None:
         """Name an optimizer of this model."""
@@ -117,6 +141,7 @@ class Pipeline:
     ) -> PipelineOutput | tuple[Tensor]:
         if len(args) > len(names := self.cut.arguments):
             raise FlashPipeError(f"The model was given {len(args)} arguments, but takes {', '.join(names)}.")
+        count_step()
         batch = self.cut.split(dict(**dict(zip(names, args, strict=False)), **inputs), self.splitter)
         if not (training := torch.is_grad_enabled()):
             self.drain()
@@ -130,6 +155,7 @@ class Pipeline:
             if not self.settings.schedule.flushes:
                 self._modes_in_flight = {module: module.training for module in self.model.modules()}
             self.tokens_trained += batch.tokens
+            Pipeline.unsaved = self
         return (loss,) if return_dict is False else PipelineOutput(loss=loss)
 
     def _with_options(self, batch: Batch) -> Batch:
@@ -155,14 +181,3 @@ def recompute_mode(asked: str, gradient_checkpointing: bool) -> str:
     if gradient_checkpointing and asked in ("none", "selective", "stage"):
         warnings.warn(f'Gradient checkpointing is on, so flashpipe.recompute is "layer", not "{asked}".', stacklevel=1)
     return "layer" if gradient_checkpointing else asked
-
-
-def refuse_whole_model_methods(model: nn.Module) -> None:
-    """On one stage they would silently act on a part of the model."""
-
-    def refuse(method: str, *_: Any, **__: Any) -> NoReturn:
-        raise FlashPipeError(f"{method} can't work on a model cut into stages. {_NEED_THE_WHOLE_MODEL[method]}")
-
-    for method in _NEED_THE_WHOLE_MODEL:
-        if hasattr(model, method):
-            setattr(model, method, functools.partial(refuse, method))

@@ -1,9 +1,12 @@
 """The settings of a pipeline."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeGuard
 
+import yaml
 from pydantic import Field, InstanceOf, StrictBool, StrictFloat, StrictStr
 
 from hf_flashpipe.errors import FlashPipeError
@@ -14,6 +17,7 @@ from hf_flashpipe.validation import Count, Counts, Rate, check_fields, must_be, 
 
 _COUNT_OR_AUTO = must_be('a positive whole number or "auto"')
 _PARTITION = must_be('"profile", "even", a plan file, or a list with at least one layer per stage')
+_DESPITE = must_be("a list of some of data, model and lora, like [data]")
 _BYTES = must_be("a number of bytes, like 20_000_000_000")
 
 
@@ -22,6 +26,8 @@ class _Unchosen(str):
 
 
 _DEFAULT_SCHEDULE = _Unchosen(DEFAULT_SCHEDULE.name)
+for _dumper in (yaml.Dumper, yaml.SafeDumper):
+    _dumper.add_representer(_Unchosen, lambda dumper, word: dumper.represent_str(word[:]))
 
 
 @dataclass
@@ -42,6 +48,8 @@ class FlashPipePlugin:
         timeout_seconds: how long a rank may give no sign of life before the run ends. A slow step doesn't count.
             Every process group waits as long as this or as the default group does, whichever is longer.
         device_memory: the bytes that each rank plans for, in place of what its device has free.
+        max_skipped_updates: the run fails once this many updates in a row have had a gradient that is not finite.
+        resume_despite: which of "data", "model" and "lora" may differ from those of the checkpoint that is resumed.
     """
 
     num_stages: Annotated[Count | Literal["auto"] | None, _COUNT_OR_AUTO] = None
@@ -55,6 +63,8 @@ class FlashPipePlugin:
     trace_steps: Annotated[Counts | None, must_be("like [3, 4]")] = None
     timeout_seconds: Annotated[StrictFloat, Field(ge=1), must_be("a number, 1 or more")] = 120
     device_memory: Annotated[Annotated[Rate, Field(ge=2**10)] | None, _BYTES] = None
+    max_skipped_updates: Count = 3
+    resume_despite: Annotated[Sequence[Literal["data", "model", "lora"]] | None, _DESPITE] = None
 
     def __post_init__(self) -> None:
         check_fields(self, "flashpipe.")
@@ -78,6 +88,20 @@ class FlashPipePlugin:
             raise FlashPipeError(f"{path} has no `flashpipe:` section. Put the plugin's fields under that key.")
         return cls.from_section(content["flashpipe"])
 
+    def to_yaml(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `from_yaml`."""
+        Path(path).write_text(yaml.safe_dump({"flashpipe": self.to_section()}, sort_keys=False), "utf-8")
+
+    def to_section(self) -> dict[str, Any]:
+        """The fields that were chosen, as plain values."""
+        chosen = {field.name: getattr(self, field.name) for field in fields(self)}
+        defaults = {field.name: field.default for field in fields(self)} | {"schedule": None}
+        return {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else list(value) if _is_list(value) else value
+            for name, value in chosen.items()
+            if value != defaults[name] and not isinstance(value, _Unchosen)
+        }
+
     @classmethod
     def from_section(cls, section: object) -> Self:
         values = as_mapping(section, "flashpipe")
@@ -99,3 +123,7 @@ class FlashPipePlugin:
                 f"flashpipe.{name} is set, but belongs to the {takers[0]} schedule, not to {self.schedule}. "
                 f"Set flashpipe.schedule to {takers[0]}, or leave it out."
             )
+
+
+def _is_list(value: object) -> TypeGuard[Sequence[int]]:
+    return isinstance(value, Sequence) and not isinstance(value, str)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Literal, Self
@@ -35,6 +35,8 @@ class Settings:
     vertical_sync: bool
     timeout_seconds: float
     device_memory: float | None
+    max_skipped_updates: int
+    resume_despite: tuple[str, ...]
     open_schedule: bool
     open_stages: bool
     open_replicas: Literal["equal", "auto"] | None
@@ -45,6 +47,8 @@ class Settings:
         given = plugin.partition
         partition = os.fspath(given) if isinstance(given, str | os.PathLike) else tuple(given)
         stored = None if isinstance(partition, tuple) or given in ("profile", "even") else _read_plan(partition)
+        if stored and plugin.num_microbatches != "auto":
+            stored = replace(stored, other_batches=())
         is_open = plugin.replicas == "auto" or (plugin.replicas is None and plugin.num_stages == "auto")
         stages = plugin.num_stages if isinstance(plugin.num_stages, int) else processes
         if is_open and not isinstance(plugin.num_stages, int) and not stored:
@@ -70,6 +74,8 @@ class Settings:
         return cls(
             *(plugin, schedule, schedule.placement(replicas, chunks), pipelines, microbatches, partition, stored),
             *(plugin.recompute, plugin.vertical_sync, plugin.timeout_seconds, plugin.device_memory),
+            max_skipped_updates=plugin.max_skipped_updates,
+            resume_despite=tuple(plugin.resume_despite or ()),
             open_schedule=plugin.schedule == "auto",
             open_stages=is_open and not isinstance(plugin.num_stages, int) and not isinstance(partition, tuple),
             open_replicas=None if not is_open else "auto" if plugin.replicas == "auto" else "equal",

@@ -9,16 +9,21 @@ import yaml
 
 from hf_flashpipe.errors import FlashPipeError
 
+# Sections that switch something on. Left empty they mean its defaults, and only `null` means none.
+SWITCHES = ("lora",)
+
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would silently keep the last of two equal keys."""
         seen = set()
-        for key, _ in node.value:
+        for index, (key, value) in enumerate(node.value):
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"found the key {key.value} twice", problem_mark=key.start_mark)
                 seen.add(key.value)
+                if key.value in SWITCHES and isinstance(value, yaml.ScalarNode) and not value.value:
+                    node.value[index] = key, yaml.MappingNode("tag:yaml.org,2002:map", [])
         return super().construct_mapping(node, deep)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import StrictBool
+from pydantic import StrictBool, StrictInt
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.profile import Workload
@@ -70,6 +70,15 @@ class Traffic(Record):
 
 
 @dataclass(frozen=True)
+class OtherBatch(Record):
+    """The micro-batches of a batch whose size differs from the workload's. Both sizes count doublings."""
+
+    more_documents: StrictInt
+    longer_documents: StrictInt
+    num_microbatches: Count
+
+
+@dataclass(frozen=True)
 class Plan(Record):
     """How a model is cut and run, and what to expect of that. docs/plan-files.md describes each field."""
 
@@ -87,6 +96,7 @@ class Plan(Record):
     even_split: Baseline | None = None
     data_parallel: Baseline | None = None
     traffic: Traffic | None = None
+    other_batches: tuple[OtherBatch, ...] = field(default=(), metadata=IF_USED)  # that the run came upon
 
     def __post_init__(self) -> None:
         if not self.stages:

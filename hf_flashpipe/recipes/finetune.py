@@ -2,26 +2,30 @@
 
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
 
+from hf_flashpipe.checkpoints.lock import holding
+from hf_flashpipe.checkpoints.result_folder import saving_to, settle
 from hf_flashpipe.data.corpus import Corpus, load_corpus
 from hf_flashpipe.data.preview import summarise
 from hf_flashpipe.data.tokenizer import load_tokenizer
-from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.distributed import signals
+from hf_flashpipe.distributed.ranks import failing_together
+from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.loading import Pretrained
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.planning import fixed_plan
 from hf_flashpipe.recipes import results
-from hf_flashpipe.recipes.cards import describe_run
 from hf_flashpipe.recipes.metrics import MetricsWriter
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.recipes.saving import Result
 from hf_flashpipe.reports.console import report
-from hf_flashpipe.reports.model_card import write_model_card
+from hf_flashpipe.training.resuming import describe_base
 from hf_flashpipe.training.setup import load_stage, prepare_launch, step_workload, trainer_cutter
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
@@ -31,50 +35,57 @@ if TYPE_CHECKING:
 
 
 def finetune(recipe: Recipe) -> None:
-    """Everything that can be checked is checked before a weight is read."""
     settings = prepare_launch(recipe.flashpipe, use_cpu=recipe.training.get("use_cpu", False))
     args, folder = recipe.training_arguments(), Path(recipe.training["output_dir"])
-    results.refuse_to_overwrite(folder, recipe)
     refuse_unsupported_options(args, {})
-    cutter, config = trainer_cutter(settings, args), Pretrained(recipe.model).config
-    fixed_plan(settings, config.num_hidden_layers, Family.of(config).modules)
+    cutter = trainer_cutter(settings, args)
+    with watched(settings.timeout_seconds), holding(folder):
+        with saving_to(folder):
+            if args.should_save:
+                settle(folder)
+        with failing_together():
+            results.refuse_to_overwrite(folder, recipe)
+            results.require_checkpoint(folder, recipe)
+        earlier = results.EarlierCheckpoints(folder, recipe)
+        trainer, corpus = _prepare(recipe, cutter, args)
+        if args.should_save:
+            trainer.add_callback(earlier)
+            trainer.add_callback(MetricsWriter(folder, lambda: trainer.pipeline.tokens_trained))
+        result = Result(recipe, corpus, trainer, folder)
+        result.rehearse()
+        with signals.deferring():
+            trainer.train(args.resume_from_checkpoint)
+            result.save()
+            if args.should_save:
+                earlier.remove()
+                report(f"Saved the {'adapter' if recipe.kind == 'adapter' else 'model'} to {folder}")
+            signals.agreed()
+
+
+def _prepare(recipe: Recipe, cutter: Cutter, args: TrainingArguments) -> tuple[FlashPipeTrainer, Corpus]:
+    """Everything that can be checked is checked before a weight is read."""
+    config = Pretrained(recipe.model).config
+    fixed_plan(cutter.settings, config.num_hidden_layers, Family.of(config).modules)
     if recipe.lora:
         recipe.lora.check(config)
     tokenizer = load_tokenizer(recipe.model)
     corpus = load_corpus(recipe.data, tokenizer, config.vocab_size)
-    _make_folder(folder)
     if args.should_save:
         report(summarise(corpus))
 
-    model = _load_model(recipe, cutter, args, corpus, tokenizer)
+    model, rows = _load_model(recipe, cutter, args, corpus, tokenizer), corpus.parts["train"]
     trainer = FlashPipeTrainer(
         model,
         args,
         data_collator=pad_rows,
-        train_dataset=corpus.parts["train"].tokens,
+        train_dataset=rows.tokens,
         eval_dataset=corpus.parts["eval"].tokens if "eval" in corpus.parts else None,
         processing_class=tokenizer,
         flashpipe=cutter,
     )
-    if args.should_save:
-        results.remove_other_checkpoints(folder, recipe)
-        trainer.add_callback(MetricsWriter(folder, lambda: trainer.pipeline.tokens_trained))
-    trainer.train(args.resume_from_checkpoint)
-    trainer.save_model(str(folder / results.MERGED_ADAPTER if recipe.kind == "merged" else folder))
-
-    evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
-    if "eval" in corpus.parts and trainer.state.global_step not in evaluated:
-        trainer.evaluate()
-    run = describe_run(recipe, corpus, trainer)
-    if recipe.kind == "merged":
-        trainer.model = cast("PeftModel", model).merge_and_unload()
-        trainer.save_model()
-    if args.should_save:
-        if recipe.kind == "adapter":  # PEFT leaves it to the base model, which may not stop where the template does
-            model.generation_config.save_pretrained(folder)
-        results.remove_leftovers(folder, recipe, has_template=bool(tokenizer.chat_template))
-        write_model_card(folder, run)
-        report(f"Saved the {'adapter' if recipe.kind == 'adapter' else 'model'} to {folder}")
+    trainer.record.sources["model"] = describe_base(model)
+    trainer.record.sources["data"] = {"name": Path(rows.name).name, "checksum": rows.checksum()}
+    return trainer, corpus
 
 
 def _load_model(
@@ -100,10 +111,3 @@ def _stop_generating_at(generation: GenerationConfig, tokens: list[int]) -> None
     known = [known] if isinstance(known, int) else list(known or ())
     if not set(tokens) <= set(known):
         generation.eos_token_id = list(dict.fromkeys(known + tokens))
-
-
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FlashPipeError(f"Can't create training.output_dir {folder}: {error.strerror}. Choose another.") from error

@@ -1,12 +1,17 @@
 """Writes a run's figures as JSON lines."""
 
+import contextlib
 import json
+import re
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+_WHOLE_LINE = re.compile(r'\{"step": (\d+)[^{]*\}\n')
 
 
 class MetricsWriter(TrainerCallback):
@@ -19,11 +24,10 @@ class MetricsWriter(TrainerCallback):
         self._since = 0.0
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.training_file.write_text(_lines_up_to(self.training_file, state.global_step), "utf-8")
-        if evaluations := _lines_up_to(self.evaluation_file, state.global_step):
-            self.evaluation_file.write_text(evaluations, "utf-8")
-        else:
-            self.evaluation_file.unlink(missing_ok=True)
+        with _only_warning(self.training_file):
+            for path in (self.training_file, self.evaluation_file):
+                _keep_up_to(path, state.global_step)
+            self.training_file.touch()
         self._tokens, self._since = self._count_tokens(), time.perf_counter()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -38,12 +42,26 @@ class MetricsWriter(TrainerCallback):
             self._tokens, self._since = tokens, now
 
 
-def _lines_up_to(path: Path, step: int) -> str:
-    """What a run that resumes at `step` keeps. The run that was killed may have left half a line."""
-    lines = path.read_text("utf-8").splitlines(keepends=True) if step and path.exists() else []
-    return "".join(line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step)
+def _keep_up_to(path: Path, step: int) -> None:
+    """The whole file is set aside until the result that it tells of is replaced. A killed run may leave half a line."""
+    lines = path.read_text("utf-8").splitlines(keepends=True) if path.exists() else []
+    kept = [line for line in lines if (whole := _WHOLE_LINE.fullmatch(line)) and step and int(whole[1]) <= step]
+    if kept != lines:
+        earlier = path.with_suffix(".earlier.jsonl")
+        path.unlink() if earlier.exists() else path.rename(earlier)
+        if kept:
+            path.write_text("".join(kept), "utf-8")
 
 
 def _append(path: Path, line: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with _only_warning(path), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(line) + "\n")
+
+
+@contextlib.contextmanager
+def _only_warning(path: Path) -> Iterator[None]:
+    """A run is worth more than its log."""
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(f"{path} will have gaps, as it can't be written: {error.strerror}.", stacklevel=1)

@@ -13,7 +13,7 @@ from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.liger import liger_can_run
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
-from hf_flashpipe.pipeline.yaml_files import as_mapping, parse_yaml, read_mapping
+from hf_flashpipe.pipeline.yaml_files import SWITCHES, as_mapping, parse_yaml, read_mapping
 from hf_flashpipe.recipes.lora import LoraSettings
 from hf_flashpipe.validation import checked, refuse_unknown_keys
 
@@ -93,7 +93,7 @@ def apply_overrides(content: dict[str, Any], overrides: Sequence[str]) -> dict[s
         for section in sections:
             target[section] = as_mapping(target.get(section), section)
             target = target[section]
-        target[key] = parse_yaml(text, override)
+        target[key] = {} if path in SWITCHES and not text.strip() else parse_yaml(text, override)
     return content
 
 

@@ -1,9 +1,13 @@
 """Guards what earlier runs left in an output folder."""
 
 import re
-import shutil
 from pathlib import Path
+from typing import Any
 
+from transformers import TrainerCallback
+
+from hf_flashpipe.checkpoints.atomic_folder import located, read_manifest
+from hf_flashpipe.checkpoints.series import Series, remove
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.recipes.recipe import Recipe
 
@@ -12,6 +16,7 @@ MERGED_ADAPTER = "adapter"  # beside a merged model's files, from_pretrained wou
 _CARD = re.compile(r"README\.md")
 _MODEL = re.compile(r"config\.json|(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
+_BESIDE = re.compile(r"chat_template\.jinja|loss\.svg|(eval_)?metrics\.earlier\.jsonl")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
@@ -33,22 +38,37 @@ def _continues_run_in(folder: Path, recipe: Recipe) -> bool:
     resume_from = recipe.training.get("resume_from_checkpoint")
     if isinstance(resume_from, str):
         return folder.resolve() in _checkpoint_owner(resume_from)
-    return bool(resume_from and _matching(folder, _CHECKPOINT))
+    return bool(resume_from and Series(folder).sequences())
 
 
-def remove_other_checkpoints(folder: Path, recipe: Recipe) -> None:
-    """An earlier run's would be taken for this one's on resuming."""
-    for checkpoint in [] if _continues_run_in(folder, recipe) else _matching(folder, _CHECKPOINT):
-        shutil.rmtree(checkpoint)
+def require_checkpoint(folder: Path, recipe: Recipe) -> None:
+    """Before the long wait for the data and the weights."""
+    resume_from = recipe.training.get("resume_from_checkpoint")
+    if resume_from is True:
+        Series(folder).latest()
+    elif resume_from:
+        read_manifest(located(Path(resume_from)))
 
 
-def remove_leftovers(folder: Path, recipe: Recipe, *, has_template: bool) -> None:
-    """Once the result is saved: an earlier one's other kind of weights, or its template, would be loaded with it."""
-    if not has_template:
-        (folder / "chat_template.jinja").unlink(missing_ok=True)
-    stale = _matching(folder, _MODEL if recipe.kind == "adapter" else _ADAPTER)
-    for path in stale + ([] if recipe.kind == "merged" else _matching(folder / MERGED_ADAPTER, _ADAPTER)):
-        path.unlink()
+class EarlierCheckpoints(TrainerCallback):
+    """Those of another run would be taken for this one's. They go once this run has saved something of its own."""
+
+    def __init__(self, folder: Path, recipe: Recipe) -> None:
+        self._series = Series(folder)
+        self._sequences = {} if _continues_run_in(folder, recipe) else self._series.sequences()
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self.remove()
+
+    def remove(self) -> None:
+        for checkpoint, _ in self._sequences.items() & self._series.sequences().items():  # unless it was replaced
+            remove(checkpoint)
+
+
+def leftovers(folder: Path, recipe: Recipe) -> list[Path]:
+    """What leaves with an earlier result. Its other kind of weights, or its template, would be loaded with the new."""
+    stale = _matching(folder, _MODEL if recipe.kind == "adapter" else _ADAPTER) + _matching(folder, _BESIDE)
+    return stale + ([] if recipe.kind == "merged" else _matching(folder / MERGED_ADAPTER, _ADAPTER))
 
 
 def _checkpoint_owner(name: str) -> list[Path]:

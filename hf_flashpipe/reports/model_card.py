@@ -1,5 +1,6 @@
 """The model card of a run."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
@@ -26,7 +27,7 @@ class Run:
     base_model: str
     is_on_hub: bool
     kind: str  # "full", "adapter" or "merged"
-    data: Sequence[str]  # a sentence each
+    data: Sequence[str]  # a sentence each, in Markdown
     settings: Mapping[str, object]
     plan: Plan
     recipe: Mapping[str, Any]
@@ -34,6 +35,7 @@ class Run:
     hub_datasets: Sequence[str] = ()
     log: Sequence[Mapping[str, Any]] = field(default_factory=list)  # the Trainer's history
     notice: str | None = None  # stands above all else
+    changes: Sequence[str] = ()  # made when it was resumed, a sentence each
 
 
 def write_model_card(folder: Path, run: Run) -> None:
@@ -50,7 +52,7 @@ def write_model_card(folder: Path, run: Run) -> None:
     recipe = yaml.safe_dump(dict(run.recipe), sort_keys=False, allow_unicode=True)
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {run.base_model}, fine-tuned{' with LoRA' * is_lora}",
+        f"# {as_text(run.base_model)}, fine-tuned{' with LoRA' * is_lora}",
         *([f"> {run.notice}"] if run.notice else []),
         "Supervised fine-tuning in pipeline stages, with hf_flashpipe. The terms of the base model and the data apply.",
         f"```python\nfrom {package} import {loader}ForCausalLM\n\n"
@@ -59,6 +61,7 @@ def write_model_card(folder: Path, run: Run) -> None:
         "\n".join(f"- {sentence}" for sentence in run.data),
         "## Settings",
         format_table(("setting", "value"), run.settings.items()),
+        *_changes_section(run.changes),
         "## Plan",
         "Its times and memory are predictions.",
         format_plan(run.plan),
@@ -66,11 +69,32 @@ def write_model_card(folder: Path, run: Run) -> None:
         "## Versions",
         ", ".join(f"{package} {version(package)}" for package in (*_PACKAGES, *["peft"] * is_lora)),
         "## To repeat it",
-        "Save this as `recipe.yaml`. Absolute paths are cut to their last part, so put those files beside it.",
-        f"```yaml\n{recipe}```",
+        "Save this as `recipe.yaml`. Absolute paths are cut to their last part, so put those files beside it, and "
+        "any other that the command names.",
+        f"{(fence := _ticks_around(recipe, 3))}yaml\n{recipe}{fence}",
         f"```sh\n{run.command}\n```",
     ]
     ModelCard("\n\n".join(sections) + "\n").save(folder / "README.md")
+
+
+def as_text(text: str) -> str:
+    """Markdown that shows a user's text as it is."""
+    return re.sub(r"[\\`*<>\[\]&~$]|(?<![^\W_])_", r"\\\g<0>", " ".join(text.splitlines()))
+
+
+def as_code(text: str) -> str:
+    ticks, gap = _ticks_around(text, 1), " " * ("`" in text)
+    return f"{ticks}{gap}{' '.join(text.splitlines())}{gap}{ticks}"
+
+
+def _ticks_around(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _changes_section(changes: Sequence[str]) -> list[str]:
+    listed = "\n".join(f"- {as_text(change)}" for change in changes)
+    intro = "The run was resumed with other settings. The table and the recipe give the last ones."
+    return [intro, listed] if changes else []
 
 
 def _loss_section(folder: Path, log: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -43,5 +43,6 @@ class Batch:
     seed: int | None = None  # of its dropout
     tokens: int = 0
     looked_up: Mapping[Tensor, Tensor] = field(default_factory=dict)  # the rows of an embedding that it uses
+    has_a_mean: bool = True  # without a label its loss is undefined, though its gradient is 0
     on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank
     options: StepOptions = field(default_factory=StepOptions)

@@ -11,6 +11,7 @@ from hf_flashpipe.distributed.ranks import gather_scalars
 from hf_flashpipe.errors import FlashPipeError
 
 HeldGradients = dict[Tensor, Tensor]  # by parameter
+_LARGEST_NORM = 1e17  # on one rank, so that the sum of all ranks' squares is finite too
 
 
 @contextlib.contextmanager
@@ -64,7 +65,24 @@ class _OnBackward(torch.autograd.Function):
 
 def are_finite(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
     """Whether this rank's gradients all are. Their norm is the quickest way to tell."""
-    return _own_norm(parameters, 2, device).isfinite()
+    return _own_norm(parameters, 2, device) < _LARGEST_NORM
+
+
+def first_at_fault(parameters: Sequence[Tensor]) -> Tensor:
+    """Where `are_finite` said no: the first whose gradient is not finite, or else the one with the largest."""
+    held = {p: p.grad for p in parameters if p.grad is not None and p.numel()}
+    sizes = {p: float(gradient.abs().max().nan_to_num(torch.inf, torch.inf)) for p, gradient in held.items()}
+    return max(sizes, key=sizes.__getitem__)
+
+
+def clip(parameters: Sequence[Tensor], max_norm: float, norm: Tensor) -> None:
+    """A norm that is not finite scales nothing: it would spread the fault, and hide where that began."""
+    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm.nan_to_num(0, 0))
+
+
+def clip_alone(parameters: Sequence[Tensor], max_norm: float, norm_type: float, device: torch.device) -> Tensor:
+    clip(parameters, max_norm, norm := _own_norm(parameters, norm_type, device))
+    return norm
 
 
 def global_norm(parameters: Sequence[Tensor], norm_type: float, device: torch.device) -> Tensor:

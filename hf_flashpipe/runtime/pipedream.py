@@ -21,7 +21,14 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.cut_model import Chunk
 from hf_flashpipe.runtime.executor import MicrobatchState
-from hf_flashpipe.runtime.gradients import HeldGradients, call_on_backward, holding_gradients, release
+from hf_flashpipe.runtime.gradients import (
+    HeldGradients,
+    are_finite,
+    call_on_backward,
+    clip_alone,
+    holding_gradients,
+    release,
+)
 from hf_flashpipe.runtime.runner import Runner, require_one_batch
 from hf_flashpipe.runtime.versions import WeightVersion
 from hf_flashpipe.schedules.build import verified_program
@@ -54,6 +61,7 @@ class PipeDreamRunner(Runner):
         self._clip_again: Callable[[], object] = lambda: None
         self._applying: _Unfinished | None = None  # the batch whose gradient is in `.grad`
         self._present_rates: list[Any] = []
+        self._has_checked_optimizers = False
 
     def train(self, batch: Batch) -> Tensor:
         """The loss of the latest finished batch, or of the first while none is."""
@@ -93,7 +101,7 @@ class PipeDreamRunner(Runner):
 
     def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by this stage's norm, and return that."""
-        self._clip_again = functools.partial(torch.nn.utils.clip_grad_norm_, parameters, max_norm, norm_type)
+        self._clip_again = functools.partial(clip_alone, parameters, max_norm, norm_type, self.device)
         return torch.as_tensor(self._clip_again(), device=self.device)
 
     def _advance(self, draining: bool) -> tuple[Tensor, _Unfinished | None]:
@@ -159,7 +167,7 @@ class PipeDreamRunner(Runner):
                     self.network.send_to_chunk(own, 0)
 
     def _release(self, finished: _Unfinished | None) -> None:
-        self._applying = finished
+        self._applying, self._has_new_gradients = finished, finished is not None
         if finished is not None:
             assert finished.scale is not None
             release(finished.gradients, finished.scale)
@@ -176,9 +184,15 @@ class PipeDreamRunner(Runner):
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         _set_rates(optimizer, self._present_rates)
 
-    def _find_non_finite(self, finite_here: Tensor) -> list[int]:
+    def _check_optimizers(self) -> None:
+        """Once, as it would stall the pipeline. The copies can't drift: the first stage lends its own."""
+        if not self._has_checked_optimizers:
+            super()._check_optimizers()
+        self._has_checked_optimizers = True
+
+    def _find_non_finite(self, parameters: Sequence[Tensor]) -> str | None:
         """Later stages have already updated. A NaN in a forward or the loss reaches every stage by itself."""
-        return [] if finite_here else [self.network.transport.rank]
+        return None if are_finite(parameters, self.device) else self._name_fault(parameters)
 
     def _drop_gradients(self) -> None:
         for optimizer in self._optimizers:

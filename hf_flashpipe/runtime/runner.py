@@ -1,7 +1,6 @@
 """Trains and evaluates a batch at a time, under a schedule that flushes."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -16,14 +15,14 @@ from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime import gradients
 from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.copies import require_like_optimizers
 from hf_flashpipe.runtime.cut_model import Chunk
 from hf_flashpipe.runtime.executor import Executor, MicrobatchState
+from hf_flashpipe.runtime.skipped_updates import SkippedUpdates
 from hf_flashpipe.runtime.tied import sum_tied_gradient
 from hf_flashpipe.schedules.build import verified_program
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.program import Window
-
-_logger = logging.getLogger(__name__)
 
 
 class Runner:
@@ -38,7 +37,10 @@ class Runner:
         self.tied: Sequence[Tensor] = ()
         self._ends = None
         self._optimizers: list[Optimizer] = []
-        self._microbatches_run = self._steps = 0
+        self._microbatches_run = 0
+        self.names: Mapping[Tensor, str] = {}  # of the parameters, for messages
+        self.skipped = SkippedUpdates()
+        self._has_new_gradients = False
 
     def tie(self, parameters: Sequence[Tensor]) -> None:
         """Name the parameters that both the first and the last stage hold, on different ranks."""
@@ -53,11 +55,13 @@ class Runner:
 
     def evaluate(self, batch: Batch) -> Tensor:
         """No batch may be in flight: `drain` first."""
-        return self._run_whole(batch, Window.evaluation)
+        loss = self._run_whole(batch, Window.evaluation)
+        return loss if batch.has_a_mean else loss.fill_(torch.nan)
 
     def train(self, batch: Batch) -> Tensor:
         """The loss. Its backward puts the gradients in `.grad`."""
         held: gradients.HeldGradients = {}
+        self._has_new_gradients = True
         with gradients.holding_gradients(self.parameters(), held):
             loss = self._run_whole(batch, Window.step)
             for parameter in self._trainable_tied():
@@ -78,7 +82,7 @@ class Runner:
     def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by the norm over all stages, and return that."""
         norm = gradients.global_norm(self.counted_here(parameters), norm_type, self.device)
-        torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        gradients.clip(parameters, max_norm, norm)
         return norm
 
     def counted_here(self, parameters: Iterable[Tensor]) -> list[Tensor]:
@@ -89,21 +93,30 @@ class Runner:
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         """One NaN in a step would spoil the weights and the optimizer's state for good."""
         parameters = self.parameters()
-        self._steps += optimizer is self._optimizers[0]
         with trace.span("optimizer", "check"):
-            where = self._find_non_finite(gradients.are_finite(parameters, self.device))
-        if where:
-            for parameter in parameters:
-                parameter.grad = None
-            if self.network.transport.rank == (0 if self.schedule.flushes else where[0]):
-                message = "flashpipe: the gradient is not finite on rank %s, so update %d is skipped."
-                _logger.warning(message, ", ".join(map(str, where)), self._steps)
+            self._check_optimizers()
+            faulty = self._find_non_finite(parameters)
+        for parameter in parameters if faulty else ():
+            parameter.grad = None
+        if self._has_new_gradients:  # and not again for a second optimizer
+            self._has_new_gradients = False
+            self.skipped.note(faulty, speaks=self.network.transport.rank == 0 or not self.schedule.flushes)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         """Nothing is left to do with a flush."""
 
-    def _find_non_finite(self, finite_here: Tensor) -> list[int]:
-        return [rank for rank, finite in enumerate(ranks.gather_scalars(finite_here.int()).tolist()) if not finite]
+    def _check_optimizers(self) -> None:
+        require_like_optimizers(self._optimizers, self._trainable_tied(), self.names, self.device)
+
+    def _find_non_finite(self, parameters: Sequence[Tensor]) -> str | None:
+        """The name of the first parameter at fault on any rank."""
+        finite = gradients.are_finite(parameters, self.device)
+        if ranks.gather_scalars(finite.int()).all():
+            return None
+        return next(filter(None, ranks.gather_objects(None if finite else self._name_fault(parameters))))
+
+    def _name_fault(self, parameters: Sequence[Tensor]) -> str:
+        return f"{self.names.get(gradients.first_at_fault(parameters), 'a weight')} on rank {ranks.own_rank()}"
 
     def _run_whole(self, batch: Batch, window: Callable[[int, int], Window]) -> Tensor:
         self._agree_on(batch)

@@ -1,4 +1,4 @@
-"""Runs some children of an `nn.Sequential`, and scores the last one's output."""
+"""Runs some children of an `nn.Sequential`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.layers.patching import wrap_forward
 from hf_flashpipe.layers.recompute import recomputed, selectively_recomputed
 from hf_flashpipe.planner.costs import Recomputation
-from hf_flashpipe.runtime.batch import Score
 from hf_flashpipe.sequential import batch_norm
 from hf_flashpipe.sequential.batch_norm import BatchStatistics
 
@@ -25,19 +24,6 @@ class Rows:
     loss_weight: float  # their share of the step's rows
     entering: Mapping[str, Tensor]  # on the meta device: what each child takes, and under "" what the last returns
     statistics: BatchStatistics
-
-
-@dataclass(frozen=True)
-class RowMean:
-    """The objective of a user's loss function, which gives the mean over rows."""
-
-    loss_fn: LossFunction
-
-    def score(self, head: nn.Module, output: Tensor, microbatch: Rows, autocast: torch.autocast) -> Score:
-        output = output.detach().requires_grad_(torch.is_grad_enabled())
-        with autocast:
-            loss = self.loss_fn(head(output), microbatch.targets.to(output.device)) * microbatch.loss_weight
-        return Score(loss.detach(), torch.autograd.grad(loss, output)[0] if output.requires_grad else None)
 
 
 class SequentialChunk:

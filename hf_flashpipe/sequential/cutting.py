@@ -15,7 +15,8 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.cut_model import BatchSplitter, remove_modules
 from hf_flashpipe.sequential.batch_norm import BatchStatistics
-from hf_flashpipe.sequential.chunk import LossFunction, RowMean, Rows, SequentialChunk, child_names
+from hf_flashpipe.sequential.chunk import LossFunction, Rows, SequentialChunk, child_names
+from hf_flashpipe.sequential.objective import RowMean, find_denominators
 
 
 class CutSequential:
@@ -25,7 +26,7 @@ class CutSequential:
         self, model: nn.Sequential, chunks: Mapping[int, Sequence[str]], loss_fn: LossFunction, device: torch.device
     ) -> None:
         self.model, self.tied_parameters = model, list[nn.Parameter]()
-        self.arguments, self.objective = ("input", "labels"), RowMean(loss_fn)
+        self.arguments, self._loss_fn, self._device = ("input", "labels"), loss_fn, device
         self._shapes = functools.lru_cache(functools.partial(shapes_between_children, without_weights(model)))
         self.chunks = {number: SequentialChunk(model, names, device) for number, names in chunks.items()}
         held = {name for names in chunks.values() for name in names}
@@ -50,7 +51,16 @@ class CutSequential:
         ]
         finish = functools.partial(self._update_running_statistics, statistics, splitter)
         seed = draw_seed() if self.model.training else None
-        return Batch(microbatches, self.objective, zlib.crc32(repr(shares).encode()), seed, on_finish=finish)
+        objective = self._objective(rows, targets, splitter)
+        return Batch(microbatches, objective, zlib.crc32(repr(shares).encode()), seed, on_finish=finish)
+
+    def _objective(self, rows: Tensor, targets: Tensor, splitter: BatchSplitter) -> RowMean:
+        if all(chunk.head is None for chunk in self.chunks.values()):
+            return RowMean(self._loss_fn)
+        like = self._shapes(rows.shape, rows.dtype)[""]
+        stand_in = torch.tensor(0.5, dtype=like.dtype, device=self._device).expand(like.shape)  # a valid probability
+        by_pipeline = splitter.gather(find_denominators(self._loss_fn, stand_in, targets.to(self._device)))
+        return RowMean(self._loss_fn, list(map(sum, zip(*by_pipeline, strict=True))))
 
     def _update_running_statistics(self, statistics: BatchStatistics, splitter: BatchSplitter) -> None:
         for chunk in self.chunks.values():

@@ -1,5 +1,7 @@
-"""The private parts of accelerate that we use."""
+"""The private parts of accelerate that we use, and the one method that we wrap."""
 
+import functools
+import warnings
 from typing import Any
 
 from accelerate import Accelerator, PartialState
@@ -38,3 +40,19 @@ def stock_optimizer(optimizer: Any) -> Optimizer:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def warn_of_stock_accelerators() -> None:
+    """FLASHPIPE_CONFIG means nothing to accelerate, so its user would get DDP without knowing."""
+    stock = Accelerator.prepare_model
+
+    @functools.wraps(stock)
+    def prepare_model(*args: Any, **kwargs: Any) -> Any:
+        warnings.warn(
+            "FLASHPIPE_CONFIG is set, but a stock Trainer or Accelerator doesn't read it, so every process holds the "
+            "whole model. Use FlashPipeTrainer or FlashPipeAccelerator in its place.",
+            stacklevel=2,
+        )
+        return stock(*args, **kwargs)
+
+    Accelerator.prepare_model = prepare_model

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,11 +17,10 @@ from transformers import PreTrainedModel
 
 from hf_flashpipe import trace
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.ranks import failing_together
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.saving import save_adapters, save_stages
+from hf_flashpipe.pipeline import saving
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
@@ -55,8 +55,9 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             self.cutter = Cutter(settings, self.device, self.mixed_precision, compiling=compiling)
         self.plugin, self.num_pipelines = settings.plugin, settings.pipelines
         self._network = Network(settings.placement, self.cutter.device)
-        self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
-        self._stock_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # Not sets, as every rank must go through them in the same order.
+        self._pipelines = weakref.WeakKeyDictionary[Pipeline, None]()
+        self._stock_optimizers = weakref.WeakKeyDictionary[Optimizer, None]()
         if self.gradient_accumulation_steps > 1 and not settings.schedule.flushes:
             raise FlashPipeError(
                 f"gradient_accumulation_steps is {self.gradient_accumulation_steps}, but the {settings.schedule.name} "
@@ -76,7 +77,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         Unlike there, `dtype` defaults to float32: small updates vanish in half-precision weights.
         """
         pipeline = self.cutter.load(name, **kwargs)
-        self._pipelines.add(pipeline)
+        self._pipelines[pipeline] = None
         return without_adapters(pipeline.model)
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
@@ -92,7 +93,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         if device_placement is False:
             raise FlashPipeError("device_placement is False, but a pipeline places each stage itself. Leave it out.")
         pipeline = self.cutter.prepare(model)
-        self._pipelines.add(pipeline)
+        self._pipelines[pipeline] = None
         if self.cutter.compiling is not None:
             pipeline.compile_layers(**self.cutter.compiling)
         remember(self, "models", model)
@@ -104,7 +105,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         """Cut it between its children, in place. `model(input, labels).loss` then runs a step.
 
         Args:
-            loss_fn: of the output and the labels. It must give the mean over rows.
+            loss_fn: of the output and the labels. Its mean is over rows, or weighted as torch's own class losses are.
             example: one micro-batch's input, to profile with.
         """
         if not isinstance(model, nn.Sequential) or Pipeline.of(model) is not None:
@@ -121,7 +122,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         for parameter in list(filter(is_on_another_stage, optimizer.state)):
             del optimizer.state[parameter]
         stock = stock_optimizer(optimizer)
-        self._stock_optimizers.add(stock)
+        self._stock_optimizers[stock] = None
         for pipeline in self._holding(parameter for group in stock.param_groups for parameter in group["params"]):
             pipeline.use(stock)
         return super().prepare_optimizer(optimizer, device_placement)
@@ -153,6 +154,16 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         remember(self, "dataloaders", data_loader)
         return data_loader
 
+    @contextlib.contextmanager
+    def sharing_batches(self, pipeline: Pipeline) -> Iterator[None]:
+        """In here, equal replicas share out the documents of one batch, so none needs rows to fill up its own."""
+        before = self.num_pipelines, pipeline.splitter
+        self.num_pipelines, pipeline.splitter = 1, replace(pipeline.splitter, pipelines=1)
+        try:
+            yield
+        finally:
+            self.num_pipelines, pipeline.splitter = before
+
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
         prepared.split_batches = True  # one step per update, not one per process
@@ -174,22 +185,17 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         max_shard_size: int | str = "5GB",
         safe_serialization: bool = True,
     ) -> None:
-        """Write a folder for `from_pretrained`, or PEFT's for a model with adapters. Call it on every process."""
-        pipeline, folder = Pipeline.of(model), Path(save_directory)
-        if pipeline is None:
-            raise FlashPipeError("The model is not cut into stages. Use its own save_pretrained, or prepare it first.")
+        """Write a folder for `from_pretrained`, or PEFT's for a model with adapters.
+
+        If only the first process calls it, the others take part once they reach `wait_for_everyone`, or exit.
+        """
         if not safe_serialization:
             raise FlashPipeError("safe_serialization is False, but a pipeline writes safetensors only. Leave it out.")
-        pipeline.drain()
-        if without_adapters(model) is not model:
-            save_adapters(model, folder)
-        elif hasattr(model, "peft_config"):
-            raise FlashPipeError("The model has adapters but no PeftModel to save them. Add them with get_peft_model.")
-        else:
-            save_stages(model, folder, max_shard_size)
-        with failing_together():
-            if self.is_main_process:
-                pipeline.batch_planner.save(folder)
+        saving.save_model(model, Path(save_directory), max_shard_size=max_shard_size)
+
+    def wait_for_everyone(self) -> None:
+        saving.serve_saves()
+        super().wait_for_everyone()
 
     def drain(self) -> None:
         """Finish and apply the batches that a PipeDream schedule has in flight. Call it on every process.
@@ -200,6 +206,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             pipeline.drain()
 
     def end_training(self) -> None:
+        saving.serve_saves()
         self.drain()
         super().end_training()
 
@@ -214,4 +221,5 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         """A wholly frozen stage has nothing to show, but must still join the other stages' collectives."""
         given = set(parameters)
         holders = [pipeline for pipeline in self._pipelines if not given.isdisjoint(pipeline.model.parameters())]
-        return holders or list(self._pipelines)
+        trained = [pipeline for pipeline in self._pipelines if pipeline.count_parameters(only_trainable=True)]
+        return holders or (trained or list(self._pipelines))[-1:]

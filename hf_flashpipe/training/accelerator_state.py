@@ -1,21 +1,21 @@
 """accelerate's `save_state` and `load_state`. The stock ones would keep the first stage only."""
 
 import os
-import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from torch import Tensor, nn
 
 from hf_flashpipe.checkpoints.atomic_folder import MANIFEST, publishing, verified
+from hf_flashpipe.checkpoints.series import Series
 from hf_flashpipe.checkpoints.state import TrainingState, restore_random_state
 from hf_flashpipe.checkpoints.tensor_store import holds_tensors
+from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.saving import state_of
 from hf_flashpipe.training.accelerate_private import has_state_hooks, recall, stock_optimizer
 
 # A folder of its own can be replaced at a stroke, whatever else the user keeps beside it.
@@ -40,21 +40,26 @@ class SavesState(Accelerator):
         else:
             folder = Path(output_dir).expanduser()
 
-        with watched(self.cutter.settings.timeout_seconds), publishing(folder / _STATE) as partial:
-            self._training_state().save(partial, {"step": self.step, "pipelines": self.num_pipelines})
-        project.iteration += 1
-        if project.automatic_checkpoint_naming and project.total_limit and self.is_main_process:
-            for old in self._named_checkpoints()[: -project.total_limit]:
-                shutil.rmtree(old)
+        with signals.deferring(), watched(self.cutter.settings.timeout_seconds):
+            state = self._training_state()
+            for pipeline in filter(None, map(Pipeline.of, recall(self, "models"))):
+                pipeline.require_equal_copies()
+            series = self._named_checkpoints()
+            with publishing(folder / _STATE, series.next_sequence() if series else 0) as partial:
+                state.save(partial, {"step": self.step, "pipelines": self.num_pipelines})
+            project.iteration += 1
+            if series and self.is_main_process:
+                series.rotate(project.total_limit)
+            signals.agreed()
         return folder
 
     def load_state(self, input_dir: str | os.PathLike[str] | None = None, **options: Any) -> None:
         """Collective. The stages, replicas and schedule may differ from those that saved it."""
         self._refuse("load_state", options)
         if input_dir is None:
-            if not (self.project_configuration.automatic_checkpoint_naming and self._named_checkpoints()):
+            if not ((series := self._named_checkpoints()) and series.sequences()):
                 raise FlashPipeError("load_state was given no folder, and found no automatically named one. Give one.")
-            input_dir = self._named_checkpoints()[-1]
+            input_dir = series.latest()
         folder = Path(input_dir).expanduser()
         with watched(self.cutter.settings.timeout_seconds):
             folder = verified(folder if (folder / MANIFEST).exists() or not folder.is_dir() else folder / _STATE)
@@ -77,11 +82,13 @@ class SavesState(Accelerator):
         loaders = recall(self, "dataloaders") if self.use_stateful_dataloader else []
         shared = numbered("scheduler", recall(self, "schedulers")) | numbered("object", recall(self, "custom_objects"))
         optimizers = list(dict.fromkeys(map(stock_optimizer, recall(self, "optimizers"))))
-        return TrainingState(*weights_to_keep(recall(self, "models")), optimizers, shared, numbered("loader", loaders))
+        own = numbered("loader", loaders)
+        return state_of(recall(self, "models"), optimizers=optimizers, shared=shared, per_rank=own)
 
-    def _named_checkpoints(self) -> list[Path]:
-        whole = Path(self.project_dir, "checkpoints").glob(f"checkpoint_*/{_STATE}")
-        return sorted((path.parent for path in whole), key=lambda path: int(path.name.rpartition("_")[2]))
+    def _named_checkpoints(self) -> Series | None:
+        if not self.project_configuration.automatic_checkpoint_naming:
+            return None
+        return Series(Path(self.project_dir, "checkpoints"), "checkpoint_", _STATE)
 
     def _refuse(self, method: str, options: dict[str, Any], **honoured: Any) -> None:
         if unknown := [name for name, value in options.items() if value != honoured.get(name)]:
@@ -92,17 +99,3 @@ class SavesState(Accelerator):
             )
         if not recall(self, "models"):
             raise FlashPipeError(f"{method} came before any model was prepared. Call prepare first.")
-
-
-def weights_to_keep(models: Sequence[nn.Module]) -> tuple[dict[str, Tensor], set[Tensor]]:
-    """Collective: this rank's by name, and those that it writes. Beside adapters, frozen ones are the base model's."""
-    weights, written_here = dict[str, Tensor](), set[Tensor]()
-    for number, model in enumerate(models):
-        pipeline, adapted, persistent = Pipeline.of(model), hasattr(model, "peft_config"), model.state_dict().keys()
-        assert pipeline is not None
-        pipeline.drain()
-        own: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad or not adapted}
-        own |= {name: buffer for name, buffer in model.named_buffers() if name in persistent}
-        weights |= {f"{number}/{name}": tensor for name, tensor in own.items()}
-        written_here.update(pipeline.runner.counted_here(own.values()))
-    return weights, written_here

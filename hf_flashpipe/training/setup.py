@@ -12,6 +12,7 @@ from transformers import PreTrainedModel, TrainingArguments
 
 from hf_flashpipe.distributed.gpus import refuse_unusable_gpu
 from hf_flashpipe.distributed.groups import order_launches
+from hf_flashpipe.distributed.launcher import watch_launcher
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.adapters import add_adapters
 from hf_flashpipe.models.batches import NO_LABEL
@@ -43,6 +44,7 @@ def prepare_launch(plugin: FlashPipePlugin, *, use_cpu: bool) -> Settings:
     settings = Settings.resolve(plugin, processes)
     if not (use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")):
         refuse_unusable_gpu()
+    watch_launcher(settings.timeout_seconds)
     if processes > 1:
         _find_other_processes(use_cpu)
     return settings
@@ -67,9 +69,14 @@ def load_stage(
     return model if adapters is None else add_adapters(model, adapters, seed)
 
 
+def optimizer_states(args: TrainingArguments) -> int:
+    """The tensors that it keeps for each trained weight."""
+    return _OPTIMIZER_STATES.get(args.optim, 2)
+
+
 def step_workload(args: TrainingArguments, length: int, labelled_share: float = 1.0, longest: int = 0) -> Workload:
     # Accumulated gradients are one more copy of the trainable weights.
-    states = _OPTIMIZER_STATES.get(args.optim, 2) + (args.gradient_accumulation_steps > 1)
+    states = optimizer_states(args) + (args.gradient_accumulation_steps > 1)
     return Workload(args.per_device_train_batch_size, length, labelled_share, longest, states)
 
 

@@ -1,5 +1,6 @@
 """TRL's `SFTTrainer` on a pipeline."""
 
+import copy
 import inspect
 import os
 from collections.abc import Mapping
@@ -64,9 +65,11 @@ class FlashPipeSFTTrainer(SFTTrainer, _UnderSFTTrainer):
         if length := getattr(args, "max_length", None):  # the data is not tokenised yet
             self.cutter.workload = step_workload(args, length)
         given["model"] = load_stage(self.cutter, name, given.pop("peft_config", None), args.seed, **options or {})
-        vars(args)["model_init_kwargs"] = None  # or TRL would warn that they are ignored
+        if options is not None:
+            given["args"] = copy.copy(args)
+            vars(given["args"])["model_init_kwargs"] = None  # or TRL would warn that they are ignored
         super().__init__(**given)
-        vars(args)["model_init_kwargs"] = options
+        vars(self.args)["model_init_kwargs"] = options
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """TRL's own reads per-token results, which only the last stage has."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import time
@@ -15,7 +16,7 @@ from hf_flashpipe.distributed import transport
 from hf_flashpipe.models.chunk import ModelChunk
 from tests.checkpoints.test_resume import train
 from tests.pipelines import accelerator_for
-from tests.ranks import LOOPBACK, forking, free_port
+from tests.ranks import forking, free_port, join_launch
 from tests.tiny import ragged_batch, tiny_model
 
 _RANKS, _SECONDS_TO_EXIT = 3, 30
@@ -41,10 +42,8 @@ def fill_the_disk(*_):
 
 
 def run_rank(rank, port, folder, fault):
-    os.environ.update(LOOPBACK, MASTER_PORT=str(port), OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(_RANKS), LOCAL_WORLD_SIZE=str(_RANKS))
+    join_launch(rank, _RANKS, port)
     os.dup2(os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT), 2)
-    torch.set_num_threads(1)
     if rank == (0 if fault == "stop the store's rank" else 1):
         owner, name, action = {
             "raise and stay alive": (ModelChunk, "forward", mock.Mock(side_effect=MemoryError("out of memory"))),
@@ -104,6 +103,9 @@ def test_every_process_ends_and_names_the_rank_and_the_last_checkpoint_resumes(f
     for rank in set(range(_RANKS)) - set(left_to_the_launcher):
         processes[rank].join(_SECONDS_TO_EXIT)
         assert processes[rank].exitcode not in (None, 0)
+    for rank in left_to_the_launcher:
+        processes[rank].kill()
+        processes[rank].join()
     assert FAULTS[fault] in (folder / "2.log").read_text()
     assert [path.name for path in folder.glob("checkpoint-*")] == ["checkpoint-2"]
     assert len(ranks(2).run(train, folder, True, max_steps=4)[0]) == 4
@@ -115,7 +117,7 @@ def updates_with_a_nan(schedule, poisoned_rank):
     model = accelerator.prepare(tiny_model())
     optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))
     weight, moved = next(model.parameters()), []
-    with mock.patch("hf_flashpipe.runtime.runner._logger") as logger:
+    with mock.patch("hf_flashpipe.runtime.skipped_updates._logger") as logger:
         for step in range(4):
             before = weight.detach().clone()
             accelerator.backward(
@@ -134,7 +136,9 @@ def updates_with_a_nan(schedule, poisoned_rank):
 def test_a_non_finite_gradient_on_one_stage_skips_the_update_on_all(ranks):
     moved, said = zip(*ranks(3).run(updates_with_a_nan, "1f1b", 2), strict=True)
     assert moved == ([True, False, True, True],) * 3
-    assert said == (["flashpipe: the gradient is not finite on rank 2, so update 2 is skipped."], [], [])
+    [warning], *others = said
+    assert re.fullmatch(r"flashpipe: the gradient of model\.layers.* on rank 2 .* so update 2 is skipped\.", warning)
+    assert others == [[], []]
 
 
 def test_without_a_flush_each_stage_skips_the_batch_when_it_gets_there(ranks):

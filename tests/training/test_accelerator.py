@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from unittest import mock
@@ -143,7 +144,9 @@ def misuses(folder):
     stage = accelerator.prepare(accelerator.load_model(folder))
     for misuse, message in [
         (lambda: stage(**ragged_batch(seed=accelerator.process_index)), "different batches"),
-        (lambda: stage.save_pretrained("unused"), "accelerator.save_model"),
+        (lambda: stage.push_to_hub("unused"), "accelerator.save_model"),
+        (lambda: stage.save_pretrained("unused", variant="fp16"), "can't honour variant"),
+        (lambda: copy.deepcopy(stage), "copy.deepcopy can't work"),
         (lambda: stage.generate(), "from_pretrained"),
         (lambda: accelerator.save_state("unused", safe_serialization=False), "safe_serialization"),
         (lambda: accelerator.get_state_dict(stage), "save_model"),

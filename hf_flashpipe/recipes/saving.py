@@ -1,0 +1,66 @@
+"""Saves a recipe's result: the weights, the tokenizer and the card replace the earlier ones together."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from hf_flashpipe.checkpoints.result_folder import replacing, saving_to
+from hf_flashpipe.data.corpus import Corpus
+from hf_flashpipe.distributed import signals
+from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.saving import write_generation_config
+from hf_flashpipe.pipeline.saving import Extras, count_bytes, rehearse_save, require_room, save_model
+from hf_flashpipe.recipes.cards import describe_run
+from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.recipes.results import MERGED_ADAPTER, leftovers
+from hf_flashpipe.reports.model_card import write_model_card
+from hf_flashpipe.training.trainer import FlashPipeTrainer
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+@dataclass(frozen=True)
+class Result:
+    """Its methods are collective."""
+
+    recipe: Recipe
+    corpus: Corpus
+    trainer: FlashPipeTrainer
+    folder: Path
+
+    def rehearse(self) -> None:
+        rehearse_save(self.trainer.model, self.folder, Extras(self._write_beside_weights))
+        merged = count_bytes(self.trainer.model, only_trained=False) * (self.recipe.kind == "merged")
+        require_room(self.folder, self.trainer.count_saved_bytes() + merged)
+
+    def save(self) -> None:
+        """The trained weights are safe before the last evaluation, which may fail."""
+        trainer, extras = self.trainer, Extras(self._write_beside_weights, leftovers(self.folder, self.recipe))
+        if self.recipe.kind == "merged":
+            trainer.save_model(str(self.folder / MERGED_ADAPTER))
+            self._evaluate_once()
+            save_model(cast("PeftModel", trainer.model).merge_and_unload(), self.folder, extras)
+            return
+        save_model(trainer.model, self.folder, extras)
+        if self._evaluate_once():
+            with replacing(self.folder) as new, saving_to(self.folder):
+                if trainer.args.should_save:
+                    self._write_card(new)
+
+    def _evaluate_once(self) -> bool:
+        state = self.trainer.state
+        is_done = any("eval_loss" in entry and entry["step"] == state.global_step for entry in state.log_history)
+        if "eval" not in self.corpus.parts or is_done or signals.agreed():
+            return False
+        self.trainer.evaluate()
+        return True
+
+    def _write_beside_weights(self, folder: Path) -> None:
+        self.trainer.save_tokenizer(folder)
+        # PEFT leaves it to the base model, which may not stop where the template does.
+        write_generation_config(without_adapters(self.trainer.model), folder)
+        self._write_card(folder)
+
+    def _write_card(self, folder: Path) -> None:
+        write_model_card(folder, describe_run(self.recipe, self.corpus, self.trainer))
