@@ -2,8 +2,9 @@ BIN := .venv/bin
 PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
 INSTALLED := .venv/.installed
 TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
+FAULTS := tests/checkpoints/test_interrupted_saves.py tests/distributed/test_signals.py tests/commands/test_launcher.py
 
-.PHONY: install demo test test-exhaustive test-oldest install-check lint compile-check gpu-check
+.PHONY: install demo test test-exhaustive test-faults test-oldest install-check lint compile-check gpu-check
 
 install: $(INSTALLED)
 
@@ -19,7 +20,10 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
 
 test-exhaustive: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m exhaustive $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m exhaustive $(addprefix --ignore=,$(FAULTS)) $(ARGS)
+
+test-faults: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m '' -rP --show-capture=stdout $(FAULTS) $(ARGS)
 
 test-oldest: .venv-oldest/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(TWO_AT_A_TIME) $(ARGS)

@@ -11,15 +11,15 @@ if not torch.cuda.is_available():
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["FLASHPIPE_CACHE"] = ""
-_DATASETS_CACHE = tempfile.TemporaryDirectory()
-os.environ["HF_DATASETS_CACHE"] = _DATASETS_CACHE.name
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["HF_DATASETS_CACHE"] = _CACHE.name
 
 
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(3).run(function, ...)` calls a module-level function on three processes."""
     groups = {}
-    yield lambda count: groups.setdefault(count, Ranks(count))
+    yield lambda count: groups.setdefault(count, Ranks(count, cache=_CACHE.name))
     for group in groups.values():
         group.stop()
 

@@ -1,5 +1,6 @@
 """Real processes, joined over loopback, that stay up and run one test after another."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -29,8 +30,9 @@ def forking():
 class Ranks:
     """The processes get a launcher's environment and nothing more: joining them is the product's job."""
 
-    def __init__(self, count, gpus="", timeout=120):
-        self.count, self.gpus, self.timeout = count, gpus, timeout
+    def __init__(self, count, gpus="", timeout=120, cache=""):
+        """With a `cache`, each tiny model is profiled once."""
+        self.count, self.gpus, self.timeout, self.cache = count, gpus, timeout, cache
         self.processes, self.pipes = [], []
 
     def __enter__(self):
@@ -71,7 +73,9 @@ class Ranks:
         for rank in range(self.count):
             ours, theirs = context.Pipe()
             self.processes.append(
-                context.Process(target=_serve, args=(rank, self.count, port, self.gpus, theirs), daemon=True)
+                context.Process(
+                    target=_serve, args=(rank, self.count, port, self.gpus, self.cache, theirs), daemon=True
+                )
             )
             self.processes[-1].start()
             self.pipes.append(ours)
@@ -86,12 +90,14 @@ def join_launch(rank, count, port, gpus=""):
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(1)
+    gc.freeze()  # each Trainer collects, which would go through all that was imported
 
 
-def _serve(rank, count, port, gpus, pipe):
+def _serve(rank, count, port, gpus, cache, pipe):
     from accelerate.state import AcceleratorState, GradientState
 
     join_launch(rank, count, port, gpus)
+    os.environ["FLASHPIPE_CACHE"] = cache
     while True:
         function, args, kwargs = pipe.recv()
         AcceleratorState._reset_state(reset_partial_state=True)

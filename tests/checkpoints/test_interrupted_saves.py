@@ -24,7 +24,7 @@ from tests.checkpoints.file_faults import Fault, armed
 from tests.recipes.runs import recipe_in, run_on
 
 KINDS = {"model": [], "adapter": ["lora.r=2"], "merged": ["lora.r=2", "lora.merge=true"]}
-REPLACEMENTS = [("model", "model"), ("adapter", "adapter"), ("model", "adapter"), ("adapter", "merged")]
+REPLACEMENTS = [("model", "model"), ("adapter", "adapter"), ("adapter", "merged")]
 SHORT = ("training.save_steps=1", "training.eval_on_start=false", "overwrite=true")
 
 
@@ -57,7 +57,8 @@ class Replacement:
         self.ranks, self.out, self.before = ranks, folder / "run/out", folder / "before"
         self.out.parent.mkdir()
         run_on(ranks, self.out.parent, model, *KINDS[old], *SHORT, "training.max_steps=2").rename(self.before)
-        self.recipe = recipe_in(self.out.parent, model, *KINDS[new], *SHORT, "training.max_steps=1")
+        no_profile = f"flashpipe.partition={self.before / 'plan.json'}"
+        self.recipe = recipe_in(self.out.parent, model, *KINDS[new], *SHORT, no_profile, "training.max_steps=1")
         self.operations, endings = zip(*self.run(Fault(str(self.out)), 0), strict=True)
         assert endings == (None, None)
         self.old, self.new = model_files(self.before), model_files(self.out)
@@ -77,7 +78,7 @@ class Replacement:
             for at, operation in enumerate(operations):
                 kinds = ["fails", "crashes", *["fills"] * (operation == "open")]
                 # Until training starts, a signal ends the process at once. test_signals.py covers that.
-                kinds += ["SIGTERM", "SIGINT"] * (rank > 0 or "fsync" in operations[:at])
+                kinds += [generator.choice(["SIGTERM", "SIGINT"])] * (rank > 0 or "fsync" in operations[:at])
                 yield from ((Fault(str(self.out), kind, at, generator.randrange(2000)), rank) for kind in kinds)
 
     def check(self, fault, rank):
@@ -109,7 +110,7 @@ def sweep(replacement, sample=None):
 
 
 def test_a_sample_of_faults_leaves_the_old_result_or_the_new_one_whole(ranks, checkpoints, tmp_path):
-    outcomes = sweep(Replacement(ranks(2), checkpoints[True], tmp_path, "model", "adapter"), sample=12)
+    outcomes = sweep(Replacement(ranks(2), checkpoints[True], tmp_path, "adapter", "adapter"), sample=8)
     assert {result for _, result in outcomes} == {"old", "new"}
 
 

@@ -34,9 +34,9 @@ class SigtermAt(TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-def train(folder, resume=None, *, plugin=None, lora=None, dropout=0.2, sigterm_at=None, **options):
+def train(folder, resume=None, *, plugin=None, lora=None, dropout=0.2, sigterm_at=None, callbacks=(), **options):
     defaults = {"per_device_train_batch_size": 4, "save_steps": 4, "max_steps": 9, "learning_rate": 0.01}
-    args = TrainingArguments(folder, logging_steps=1, disable_tqdm=True, adam_epsilon=1e-4, **defaults | options)
+    args = TrainingArguments(folder, logging_steps=1, disable_tqdm=True, **defaults | {"adam_epsilon": 1e-4} | options)
     model = (
         with_lora(lora_dropout=dropout, **lora)
         if lora
@@ -44,7 +44,8 @@ def train(folder, resume=None, *, plugin=None, lora=None, dropout=0.2, sigterm_a
     )
     plugin = FlashPipePlugin(**{"partition": "even", "num_microbatches": 2} | (plugin or {}))
     trainer = FlashPipeTrainer(model, args, train_dataset=rows(), eval_dataset=rows(3), flashpipe=plugin)
-    trainer.add_callback(SigtermAt(sigterm_at))
+    for callback in (SigtermAt(sigterm_at), *callbacks):
+        trainer.add_callback(callback)
     try:
         trainer.train(resume)
     except SystemExit as stop:
@@ -107,6 +108,24 @@ def test_with_another_batch_size_it_goes_on_from_the_same_row(finished, ranks, t
     assert json.loads((tmp_path / "checkpoint-8/trainer_state.json").read_text())["epoch"] == (16 + 4 * 2) / 12
 
 
+class RetunesAfterStep4(TrainerCallback):
+    def on_step_begin(self, args, state, control, optimizer, **_):
+        for group, decay in zip(optimizer.param_groups, (0.3, 0), strict=True) if state.global_step >= 4 else ():
+            group.update(lr=0.05 * ((9 - state.global_step) / 9), weight_decay=decay, betas=(0.5, 0.999), eps=1e-3)
+
+
+def test_new_optimizer_settings_take_effect(finished, ranks, tmp_path):
+    new = {"learning_rate": 0.05, "weight_decay": 0.3, "adam_beta1": 0.5, "adam_epsilon": 1e-3}
+    ranks(2).run(train, tmp_path / "by hand", dropout=0, callbacks=[RetunesAfterStep4])
+    ranks(2).run(train, tmp_path / "resumed", str(finished / "checkpoint-4"), dropout=0, **new)
+    assert weight_bytes(tmp_path / "resumed") == weight_bytes(tmp_path / "by hand") != weight_bytes(finished)
+
+
+def test_a_finished_run_makes_no_further_step(finished, ranks, tmp_path):
+    ranks(2).run(train, tmp_path, str(finished / "checkpoint-9"), dropout=0)
+    assert weight_bytes(tmp_path) == weight_bytes(finished)
+
+
 @pytest.mark.parametrize(("schedule", "step"), [("1f1b", 2), ("pipedream", 4)])
 def test_sigterm_on_one_rank_saves_and_ends_all(schedule, step, ranks, tmp_path):
     settings = {"plugin": {"schedule": schedule}, "save_only_model": True}
@@ -154,6 +173,7 @@ def refused(folder, message, **settings):
         (shutil.rmtree, {}, "no checkpoint"),
         (forge_the_index, {}, "would run builtins.print"),
         (lambda _: None, {"optim": "sgd"}, "holds the state of AdamW.*this run has SGD"),
+        (lambda _: None, {"lr_scheduler_type": "greedy", "eval_strategy": "steps"}, "scheduler changed from"),
         (lambda _: None, {"lora": {"lora_alpha": 8}}, "absent.*Resume with the model and adapters"),
     ],
 )
@@ -232,3 +252,18 @@ def test_a_version_1_checkpoint_opens_whole(ranks, tmp_path):
     shutil.unpack_archive(VERSION_1, tmp_path)
     expected = pytest.approx(json.loads((tmp_path / "losses.json").read_text()), rel=1e-5)
     assert ranks(2).run(version_1_run, load=tmp_path) == [expected] * 2
+
+
+def version_1_trainer(folder, resume=None):
+    model = tiny_model(seed=bool(resume), num_hidden_layers=2, hidden_size=4, intermediate_size=4, head_dim=2)
+    options = {"per_device_train_batch_size": 4, "learning_rate": 0.01, "adam_epsilon": 1e-4, "disable_tqdm": True}
+    args = TrainingArguments(folder, max_steps=4, save_steps=2, logging_steps=1, **options)
+    trainer = FlashPipeTrainer(model, args, train_dataset=rows(), flashpipe=FlashPipePlugin(partition="even"))
+    trainer.train(resume)
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def test_so_does_a_trainer_s_which_has_no_record_of_its_run(ranks, tmp_path):
+    shutil.unpack_archive(VERSION_1.with_name("trainer_version_1.zip"), tmp_path)
+    expected = pytest.approx(json.loads((tmp_path / "losses.json").read_text()), rel=1e-5)
+    assert ranks(2).run(version_1_trainer, tmp_path, True) == [expected] * 2

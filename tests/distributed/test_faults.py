@@ -14,6 +14,7 @@ import torch
 from hf_flashpipe.checkpoints import atomic_folder
 from hf_flashpipe.distributed import transport
 from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.pipeline import saving
 from tests.checkpoints.test_resume import train
 from tests.pipelines import accelerator_for
 from tests.ranks import forking, free_port, join_launch
@@ -48,6 +49,7 @@ def run_rank(rank, port, folder, fault):
         owner, name, action = {
             "raise and stay alive": (ModelChunk, "forward", mock.Mock(side_effect=MemoryError("out of memory"))),
             "kill mid-save": (atomic_folder, "_summary", signal_itself(signal.SIGKILL)),
+            "stop in the final save": (saving, "replacing", signal_itself(signal.SIGSTOP)),
             "fill the disk": (
                 ModelChunk,
                 "empty_output",
@@ -58,7 +60,8 @@ def run_rank(rank, port, folder, fault):
     elif fault == "kill, and hang as NCCL does":
         after_the_first_checkpoint(folder, transport.Delivery, "__call__", lambda _: time.sleep(600))
     with contextlib.suppress(MemoryError):
-        train(folder, save_steps=2, plugin={"timeout_seconds": 4 if "stop" in fault else 600})
+        plugin = {"timeout_seconds": 4 if "stop" in fault else 600}
+        train(folder, save_steps=2, plugin=plugin, max_steps=2 if "final" in fault else 9)
     time.sleep(600)
 
 
@@ -67,6 +70,7 @@ FAULTS = {
     "kill mid-save": "rank 1 was killed",
     "kill, and hang as NCCL does": "rank 1 was killed",
     "stop": "rank 1 has not answered for 4 s",
+    "stop in the final save": "rank 1 has not answered for 4 s",
     "stop the store's rank": "rank 0 or its launcher has not answered for 4 s",
     "raise and stay alive": "rank 1 raised MemoryError: out of memory",
     "fill the disk": "on rank 1, [Errno 27] File too large",

@@ -32,8 +32,8 @@ PHASES = {
     "the first evaluation": (Runner, "evaluate", 1, "the earlier run"),
     "the first step": (Runner, "train", 1, "checkpoint-1"),
     "saving a checkpoint": (atomic_folder, "_seal", 1, "checkpoint-3"),
-    "an evaluation": (Runner, "evaluate", 2, "checkpoint-3"),
-    "the last step": (Runner, "train", 5, "the result"),
+    "an evaluation": (Runner, "evaluate", 3, "checkpoint-3"),
+    "the last step": (Runner, "train", 5, "checkpoint-5"),  # as an evaluation follows it
     "writing the weights": (saving, "_write_shards", 3, "the result"),
     "replacing the result": (result_folder, "_files_in", 1, "the result"),
     "the last evaluation": (Result, "_evaluate_once", 1, "the result"),
@@ -48,7 +48,7 @@ CASES = [
 ]
 SAMPLE = [("loading the weights", "SIGINT", (0, 1)), ("writing the weights", "SIGTERM", (1,))]
 NEW_RUN = ("training.max_steps=5", "training.save_steps=2", "training.eval_strategy=steps", "training.eval_steps=3")
-NEW_RUN += ("training.per_device_eval_batch_size=8", "training.learning_rate=0.01", "overwrite=true")
+NEW_RUN += ("training.per_device_eval_batch_size=4", "training.learning_rate=0.01", "overwrite=true")
 
 
 def run_rank(rank, port, folder, phase, numbers):

@@ -27,6 +27,12 @@ def test_values_are_read_as_people_mean_them(recipe):
     assert read.flashpipe == FlashPipePlugin(num_stages=2, partition=[2, 3]) and read.data.separator == " = "
 
 
+def test_an_empty_lora_section_means_its_defaults_and_only_null_means_none(recipe):
+    assert Recipe.from_file(recipe, ["lora="]).kind == "adapter"
+    recipe.write_text(RECIPE + "lora:\n")
+    assert (Recipe.from_file(recipe).kind, Recipe.from_file(recipe, ["lora=null"]).kind) == ("adapter", "full")
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [

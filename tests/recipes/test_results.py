@@ -1,10 +1,12 @@
 import re
+import shutil
 from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 import yaml
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 from transformers import TrainerState
 
 from hf_flashpipe import FlashPipeError
@@ -15,6 +17,8 @@ from hf_flashpipe.recipes.metrics import MetricsWriter
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.recipes.results import refuse_to_overwrite
 from hf_flashpipe.reports.loss_curve import draw_losses
+from tests.checkpoints.test_resume import weight_bytes
+from tests.data.marked import pair, write_jsonl
 from tests.recipes.runs import read_lines, recipe_in, run_on
 
 
@@ -120,6 +124,26 @@ def test_the_card_tells_of_the_run_and_its_recipe_repeats_it(ranks, checkpoints,
     content["training"]["output_dir"] = str(tmp_path / "again")
     ranks(2).run(finetune, Recipe.from_mapping(content))
     assert [line["loss"] for line in read_lines(tmp_path / "again/metrics.jsonl")] == losses
+
+
+def test_the_card_s_command_and_the_plan_file_give_the_same_bits(ranks, checkpoints, tmp_path):
+    (tmp_path / "data").mkdir()
+    data = write_jsonl(tmp_path / "data", *(pair("say " * 4 ** (row % 4), "good") for row in range(9)))
+    out = run_on(ranks(2), tmp_path, checkpoints[True], "flashpipe={}", f"data={{train: {data}}}")
+    assert "--num_processes 2 flashpipe.partition=plan.json" in ModelCard.load(out / "README.md").text
+    again = f"flashpipe={{partition: {out / 'plan.json'}}}", f"training.output_dir={tmp_path / 'again'}"
+    run_on(ranks(2), tmp_path, checkpoints[True], f"data={{train: {data}}}", *again)
+    assert weight_bytes(tmp_path / "again") == weight_bytes(out)
+    assert (tmp_path / "again/plan.json").read_text() == (out / "plan.json").read_text()
+
+
+def test_a_user_s_text_stays_text_in_the_card(ranks, checkpoints, tmp_path):
+    model = shutil.copytree(checkpoints[True], tmp_path / "<b>[a](b)")
+    data = write_jsonl(tmp_path, pair("say", "good")).rename(tmp_path / "a`<img src=x>`.jsonl")
+    out = run_on(ranks(2), tmp_path, model, f"data.train={data}", 'data.separator="\\n```\\n<i>"')
+    html = MarkdownIt().render(ModelCard.load(out / "README.md").text)
+    assert re.findall("<(?:img|b|i|a)[ >]", html) == ["<img "] and '<img src="loss.svg"' in html
+    assert "<code>a`&lt;img src=x&gt;`.jsonl</code>" in html and "<h1>&lt;b&gt;[a](b)" in html
 
 
 def test_the_curve_falls_with_the_loss_and_skips_what_is_not_finite():

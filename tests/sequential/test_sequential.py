@@ -109,3 +109,32 @@ def misuses():
 
 def test_what_cannot_be_cut_is_refused_by_name(ranks):
     ranks(2).run(misuses)
+
+
+def sum_of_two_losses(output, labels):
+    weights = torch.arange(1.0, 6.0, dtype=output.dtype)
+    return nn.functional.nll_loss(output.log_softmax(-1), labels, weights, ignore_index=3) + output.square().mean()
+
+
+def losses_that_weigh_their_labels(**plugin):
+    accelerator = accelerator_for(num_microbatches=2, **plugin)
+    for loss_fn, labels in [
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 9, 2, 3, 4])), [0, 0, 0, 2, 1, 1, 1, 1]),
+        (nn.CrossEntropyLoss(reduction="sum"), [0, 0, 0, 2, 1, 1, 1, 1]),
+        (nn.functional.cross_entropy, [0, -100, 1, 1, 2, 3, 4, 0]),
+        (nn.functional.cross_entropy, [-100] * 4 + [1, 1, 2, 3]),  # a micro-batch has no label
+        (sum_of_two_losses, [3, 3, 3, 0, 1, 2, 4, 4]),
+    ]:
+        torch.manual_seed(0)
+        whole, inputs = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 5)), torch.randn(8, 3)
+        model, labels = accelerator.prepare_sequential(copy.deepcopy(whole), loss_fn, inputs[:2]), torch.tensor(labels)
+        own = [values.chunk(accelerator.num_pipelines)[accelerator.pipeline_index] for values in (inputs, labels)]
+        loss, expected = model(*own).loss, loss_fn(whole(inputs), labels)
+        torch.autograd.backward([loss, expected])
+        torch.testing.assert_close(loss, expected)
+        assert_same_gradients(model, whole)
+
+
+@pytest.mark.parametrize(("processes", "plugin"), [(2, {}), (4, {"num_stages": 2})], ids=str)
+def test_class_weights_and_ignored_labels_give_the_whole_model_s_loss(processes, plugin, ranks):
+    ranks(processes).run(losses_that_weigh_their_labels, **plugin)

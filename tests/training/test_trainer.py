@@ -1,9 +1,15 @@
+import dataclasses
+import importlib
 import os
+from unittest import mock
 
 import pytest
 import torch
+import yaml
+from accelerate import Accelerator
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
+import hf_flashpipe
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.ranks import Ranks
@@ -91,3 +97,40 @@ def test_cpu_processes_find_each_other_though_the_arguments_came_first(checkpoin
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(arguments, keywords, name, tmp_path):
     with pytest.raises(FlashPipeError, match=f"^{name} is set"):
         FlashPipeTrainer("never read", TrainingArguments(tmp_path, use_cpu=True, **arguments), **keywords)
+
+
+def arguments_before_and_after(source, target):
+    args = TrainingArguments(target, max_steps=1, disable_tqdm=True, use_liger_kernel=True, logging_steps=1)
+    before = args.to_dict()
+    with mock.patch("hf_flashpipe.pipeline.cutter.use_liger"):
+        FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=FlashPipePlugin(schedule="pipedream")).train()
+    return (before, TrainingArguments), (args.to_dict(), type(args))
+
+
+def test_the_user_s_arguments_stay_as_they_were(ranks, checkpoints, tmp_path):
+    assert all(
+        before == after for before, after in ranks(2).run(arguments_before_and_after, checkpoints[True], tmp_path)
+    )
+
+
+def prepare_with_a_stock_accelerator():
+    with mock.patch.dict(os.environ, FLASHPIPE_CONFIG="plugin.yaml"):
+        importlib.reload(hf_flashpipe)
+    with pytest.warns(UserWarning, match="FLASHPIPE_CONFIG is set, but a stock Trainer or Accelerator doesn't read it"):
+        Accelerator(cpu=True).prepare(torch.nn.Linear(2, 2))
+
+
+def test_a_stock_accelerator_says_that_it_ignores_the_plugin_s_file():
+    with Ranks(1) as fresh:
+        fresh.run(prepare_with_a_stock_accelerator)
+
+
+@pytest.mark.parametrize(
+    "plugin",
+    [FlashPipePlugin(), FlashPipePlugin(partition=(2, 3), schedule="1f1b", resume_despite=["data"], timeout_seconds=9)],
+)
+def test_a_plugin_is_written_back_to_yaml(plugin, tmp_path):
+    plugin.to_yaml(tmp_path / "plugin.yaml")
+    assert FlashPipePlugin.from_yaml(tmp_path / "plugin.yaml").to_section() == plugin.to_section()
+    assert yaml.safe_load(yaml.safe_dump(dataclasses.asdict(plugin)))["schedule"] == "1f1b"
+    assert plugin.to_section().keys() in (set(), {"partition", "schedule", "resume_despite", "timeout_seconds"})
