@@ -7,6 +7,7 @@ import collections
 import random
 import re
 import shutil
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -30,6 +31,7 @@ SHORT = ("training.save_steps=1", "training.eval_on_start=false", "overwrite=tru
 
 def run_with(fault, rank, recipe):
     """Returns the operations that this rank made, and how the run ended."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
     fault = fault if own_rank() == rank else Fault(fault.folder)
     with armed(fault), mock.patch("tempfile.tempdir", str(Path(fault.folder).parent)):
         try:
@@ -77,8 +79,9 @@ class Replacement:
         for rank, operations in enumerate(self.operations):
             for at, operation in enumerate(operations):
                 kinds = ["fails", "crashes", *["fills"] * (operation == "open")]
-                # Until training starts, a signal ends the process at once. test_signals.py covers that.
-                kinds += [generator.choice(["SIGTERM", "SIGINT"])] * (rank > 0 or "fsync" in operations[:at])
+                # Before training, and when only the lock is left to remove, a signal ends the process at once.
+                is_deferred = rank > 0 or ("fsync" in operations[:at] and at < len(operations) - 1)
+                kinds += [generator.choice(["SIGTERM", "SIGINT"])] * is_deferred
                 yield from ((Fault(str(self.out), kind, at, generator.randrange(2000)), rank) for kind in kinds)
 
     def check(self, fault, rank):
@@ -93,7 +96,7 @@ class Replacement:
         assert series.sequences() and all(map(verified, series.sequences())), case
         if fault.kind.startswith("SIG"):
             assert found == self.new or model_files(series.latest()) == self.trained, case
-            assert ending in (None, {"SIGTERM": 143, "SIGINT": 130}[fault.kind]), case
+            assert ending == other_ending == {"SIGTERM": 143, "SIGINT": 130}[fault.kind], case
         else:
             assert type(ending) is type(other_ending) and (ending or found == self.new), case
         if kept := re.search(r"weights are kept in (.*),", str(ending)):
