@@ -20,7 +20,7 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_AT_A_TIME) $(ARGS)
 
 test-exhaustive: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m exhaustive $(addprefix --ignore=,$(FAULTS)) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(TWO_AT_A_TIME) -m exhaustive $(addprefix --ignore=,$(FAULTS)) $(ARGS)
 
 test-faults: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m '' -rP --show-capture=stdout $(FAULTS) $(ARGS)

@@ -122,7 +122,7 @@ def test_new_optimizer_settings_take_effect(finished, ranks, tmp_path):
 
 
 def test_a_finished_run_makes_no_further_step(finished, ranks, tmp_path):
-    ranks(2).run(train, tmp_path, str(finished / "checkpoint-9"), dropout=0)
+    assert len(ranks(2).run(train, tmp_path, str(finished / "checkpoint-9"), dropout=0)[0]) == 9
     assert weight_bytes(tmp_path) == weight_bytes(finished)
 
 

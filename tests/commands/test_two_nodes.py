@@ -41,6 +41,7 @@ def recipe(checkpoints, tmp_path, monkeypatch):
     return tmp_path / "recipe.yaml"
 
 
+@pytest.mark.exhaustive
 def test_the_signal_before_the_time_limit_saves_a_checkpoint(recipe, tmp_path):
     script, metrics = ROOT / "configs/slurm.sh", tmp_path / "out/metrics.jsonl"
     [name] = re.findall(r"^#SBATCH --signal=B:(\w+)@\d+$", script.read_text(), re.MULTILINE)

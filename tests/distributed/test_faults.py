@@ -18,6 +18,7 @@ from hf_flashpipe.pipeline import saving
 from tests.checkpoints.test_resume import train
 from tests.pipelines import accelerator_for
 from tests.ranks import forking, free_port, join_launch
+from tests.sweeps import sampled
 from tests.tiny import ragged_batch, tiny_model
 
 _RANKS, _SECONDS_TO_EXIT = 3, 30
@@ -75,14 +76,19 @@ FAULTS = {
     "raise and stay alive": "rank 1 raised MemoryError: out of memory",
     "fill the disk": "on rank 1, [Errno 27] File too large",
 }
+SAMPLE = [("kill, and hang as NCCL does",), ("stop in the final save",), ("raise and stay alive",), ("fill the disk",)]
+
+
+def _uses_them(item):
+    return "faulty_runs" in item.fixturenames
 
 
 @pytest.fixture(scope="module")
-def faulty_runs(tmp_path_factory):
+def faulty_runs(request, tmp_path_factory):
     """They mostly wait, so all run at once."""
     context, runs = forking(), {}
     try:
-        for fault in FAULTS:
+        for fault in (item.callspec.params["fault"] for item in request.session.items if _uses_them(item)):
             folder, port = tmp_path_factory.mktemp("fault"), free_port()
             runs[fault] = (
                 folder,
@@ -100,7 +106,7 @@ def faulty_runs(tmp_path_factory):
             process.join()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("fault",), sampled([(fault,) for fault in FAULTS], SAMPLE))
 def test_every_process_ends_and_names_the_rank_and_the_last_checkpoint_resumes(fault, faulty_runs, ranks):
     folder, processes = faulty_runs[fault]
     left_to_the_launcher = [0] if fault == "stop the store's rank" else []

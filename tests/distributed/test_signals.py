@@ -46,7 +46,7 @@ CASES = [
     for hearers in ([(0, 1)] if phase in START_UP else [(0, 1), (0,), (1,)])
     if (phase, hearers) != ("replacing the result", (1,))  # which the first rank does alone
 ]
-SAMPLE = [("loading the weights", "SIGINT", (0, 1)), ("writing the weights", "SIGTERM", (1,))]
+SAMPLE = [("loading the weights", "SIGINT", (0, 1)), ("the first step", "SIGTERM", (1,))]
 NEW_RUN = ("training.max_steps=5", "training.save_steps=2", "training.eval_strategy=steps", "training.eval_steps=3")
 NEW_RUN += ("training.per_device_eval_batch_size=4", "training.learning_rate=0.01", "overwrite=true")
 
@@ -112,6 +112,8 @@ def test_a_signal_leaves_a_checkpoint_or_the_result(phase, name, hearers, runs, 
     statuses = runs.signalled(tmp_path, phase, [[number] * (rank in hearers) for rank in range(2)])
     said = (tmp_path / "log").read_text()
     assert statuses == [128 + number] * 2 and "Traceback" not in said, said
+    if phase in START_UP:
+        assert (out / "metrics.jsonl").read_text() == (runs.earlier / "metrics.jsonl").read_text()
     if left != "the result":
         assert model_files(out) == model_files(runs.earlier)
     if left.startswith("checkpoint"):
@@ -124,4 +126,4 @@ def test_a_signal_leaves_a_checkpoint_or_the_result(phase, name, hearers, runs, 
 
 def test_a_second_ctrl_c_exits_at_once(runs, tmp_path):
     assert runs.signalled(tmp_path, "the first step", [[signal.SIGINT] * 2] * 2) == [130, 130]
-    assert model_files(tmp_path / "out") == model_files(runs.earlier) and not list(tmp_path.glob("out/checkpoint-1"))
+    assert model_files(tmp_path / "out") == model_files(runs.earlier) and not list(tmp_path.glob("out/checkpoint-*"))

@@ -32,9 +32,9 @@ def backend(request, monkeypatch):
 
 
 def every_family(**axes):
-    """The interpreter is slow, so `make test` gives it one family, which has a window and a cap."""
+    """The interpreter is slow, so `make test` gives it one case, of a family with a window and a cap."""
     cases = list(itertools.product(FAMILIES, ["torch", "triton"], *axes.values()))
-    sample = [case for case in cases if case[0] == "gemma2" or case[1] != "triton"]
+    sample = [case for case in cases if case[1] != "triton" or case == ("gemma2", "triton", *cases[0][2:])]
     return pytest.mark.parametrize(("family", "backend", *axes), sampled(cases, sample), indirect=["backend"])
 
 

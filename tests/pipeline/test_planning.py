@@ -113,16 +113,19 @@ def test_auto_recomputes_what_each_batch_needs_and_warns_if_that_is_not_enough(r
     assert 4 > long[0] > long_last[0] and sum(long) == 4
 
 
-def micro_batches_by_size():
-    accelerator = accelerator_for()
+def micro_batches_by_size(folder, partition):
+    accelerator = accelerator_for(partition=partition)
     accelerator.cutter.workload = Workload(8, 16)
     with slowed(100):
-        batch_planner = Pipeline.of(accelerator.prepare(tiny_model())).batch_planner
-    return [batch_planner.count_microbatches(documents, 16 * documents) for documents in (8, 9, 32, 3)]
+        model = accelerator.prepare(tiny_model())
+    counts = [Pipeline.of(model).batch_planner.count_microbatches(rows, 16 * rows) for rows in (8, 9, 32, 3)]
+    accelerator.save_model(model, folder)
+    return counts
 
 
-def test_the_micro_batches_are_planned_again_for_a_batch_of_another_size(ranks):
-    assert ranks(2).run(micro_batches_by_size) == [[8, 8, 32, 3]] * 2
+def test_a_batch_of_another_size_is_planned_for_and_the_saved_plan_repeats_that(ranks, tmp_path):
+    for partition in ("even", tmp_path / "plan.json"):
+        assert ranks(2).run(micro_batches_by_size, tmp_path, partition) == [[8, 8, 32, 3]] * 2
 
 
 def write_plan(model, path, flags):

@@ -99,18 +99,17 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(arguments, keyword
         FlashPipeTrainer("never read", TrainingArguments(tmp_path, use_cpu=True, **arguments), **keywords)
 
 
-def arguments_before_and_after(source, target):
-    args = TrainingArguments(target, max_steps=1, disable_tqdm=True, use_liger_kernel=True, logging_steps=1)
-    before = args.to_dict()
+def arguments_before_and_after(source, target, liger):
+    args = TrainingArguments(target, max_steps=1, disable_tqdm=True, use_liger_kernel=liger, logging_steps=1)
+    before, plugin = args.to_dict(), FlashPipePlugin(schedule="pipedream")
     with mock.patch("hf_flashpipe.pipeline.cutter.use_liger"):
-        FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=FlashPipePlugin(schedule="pipedream")).train()
-    return (before, TrainingArguments), (args.to_dict(), type(args))
+        FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=plugin).train()
+    assert (args.to_dict(), type(args)) == (before, TrainingArguments)
 
 
-def test_the_user_s_arguments_stay_as_they_were(ranks, checkpoints, tmp_path):
-    assert all(
-        before == after for before, after in ranks(2).run(arguments_before_and_after, checkpoints[True], tmp_path)
-    )
+@pytest.mark.parametrize("liger", [False, True])
+def test_the_user_s_arguments_stay_as_they_were(liger, ranks, checkpoints, tmp_path):
+    ranks(2).run(arguments_before_and_after, checkpoints[True], tmp_path, liger)
 
 
 def prepare_with_a_stock_accelerator():
