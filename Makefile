@@ -1,7 +1,7 @@
 BIN := .venv/bin
 PYTHON ?= $(or $(wildcard $(BIN)/python),python3)
 INSTALLED := .venv/.installed
-TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
+TWO_AT_A_TIME := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 FAULTS := tests/checkpoints/test_interrupted_saves.py tests/distributed/test_signals.py tests/commands/test_launcher.py
 
 .PHONY: install demo test test-exhaustive test-faults test-oldest install-check lint compile-check gpu-check

@@ -61,12 +61,12 @@ def weight_bytes(folder):
 @pytest.mark.parametrize(
     ("processes", "settings"),
     [
-        (1, {}),
+        pytest.param(1, {}, marks=pytest.mark.exhaustive),
         (3, {"gradient_accumulation_steps": 2}),
         (2, {"plugin": {"schedule": "zero_bubble_v"}, "lora": {"lora_alpha": 8}, "save_steps": 3}),  # at an epoch's end
         (2, {"lora": {"layers_to_transform": [4]}}),  # the first stage has nothing to train
         (2, {"plugin": {"schedule": "pipedream"}, "lora": {"layers_to_transform": [4]}}),
-        (3, {"plugin": {"schedule": "pipedream"}}),
+        pytest.param(3, {"plugin": {"schedule": "pipedream"}}, marks=pytest.mark.exhaustive),
         (4, {"plugin": {"num_stages": 2, "schedule": "pipedream_2bw"}, "per_device_train_batch_size": 2}),
     ],
     ids=str,

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import pytest
@@ -18,6 +19,7 @@ from tests.kernels.reference import (
     needs_triton,
     random_inputs,
 )
+from tests.sweeps import sampled
 
 PADDED = documents([(-1, 70), (0, 90)], [(0, 45), (-1, 115)])
 PACKED = documents([(0, 1), (1, 100), (4, 33), (5, 26)], [(0, 160)])
@@ -51,12 +53,13 @@ CASES = {
     "dim 96": ({"queries": 270, "heads": 1, "dim": 96}, {"causal": True}),
     "dim 256": ({"queries": 40, "dim": 256}, {"causal": True}),
 }
+GRID = list(itertools.product(CASES, [torch.float32, torch.float16, torch.bfloat16], ["torch", "triton"]))
+QUICK = [case for case in GRID if case[1] == torch.float32 or case[2] == "torch" or case[0] in ("packed", "long cache")]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "dtype", "backend"), sampled(GRID, QUICK), ids=str)
 def test_output_and_gradients_match_float64(case, dtype, backend, true_bfloat16):
+    pytest.importorskip(backend)
     shape, options = CASES[case]
     inputs = random_inputs(**shape, dtype=dtype)
     assert_exact(output_and_gradients(flash_attention, inputs, backend=backend, **options), inputs, **options)

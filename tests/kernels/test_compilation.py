@@ -41,7 +41,7 @@ def compile_launches(*case):
 
 @pytest.mark.parametrize(
     ("arch", "dim"),
-    sampled([(arch, dim) for arch in CARDS for dim in (64, 128, 256)], [(80, 128), (90, 128), ("gfx942", 64)]),
+    sampled([(arch, dim) for arch in CARDS for dim in (64, 128, 256)], [(90, 128), ("gfx942", 64)]),
 )
 def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
     shared_bytes, *instructions = CARDS[arch]
@@ -62,7 +62,7 @@ def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
     sampled(
         [(arch, "float16", dim) for arch in CARDS for dim in (16, 64, 80, 256)]
         + [(arch, "float32", dim) for arch in CARDS for dim in (64, 128, 256)],
-        [(90, "float16", 16)],
+        [(80, "float16", 16)],
     ),
 )
 def test_it_still_fits_with_padding_soft_capping_and_dropout(arch, dtype, dim):
@@ -76,9 +76,7 @@ def test_new_lengths_compile_nothing_new():
 
 @pytest.mark.parametrize(
     ("arch", "dtype"),
-    sampled(
-        [(arch, dtype) for arch in CARDS for dtype in ("bfloat16", "float32")], [(80, "float32"), (90, "bfloat16")]
-    ),
+    sampled([(arch, dtype) for arch in CARDS for dtype in ("bfloat16", "float32")], [(90, "bfloat16")]),
 )
 def test_the_loss_compiles_once_for_all_lengths_and_does_not_spill(arch, dtype):
     assert [kernel["spilled_bytes"] for kernel in compile_launches("loss", arch, dtype)] == [0, 0]

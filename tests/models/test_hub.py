@@ -62,7 +62,8 @@ def faults(monkeypatch, checkpoints, tmp_path):
         monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", TIMEOUT_SECONDS, raising=False)
         monkeypatch.setattr("huggingface_hub.utils._http.time", type("NoWait", (), {"sleep": lambda _: None}))
         # transformers keeps its first client, and that one's endpoint, for the life of the process.
-        monkeypatch.setattr("transformers.utils.hub.hf_api", lambda: HfApi(endpoint), raising=False)
+        for module in ("utils.hub", "tokenization_utils_base"):
+            monkeypatch.setattr(f"transformers.{module}.hf_api", lambda: HfApi(endpoint), raising=False)
         yield hub.faults
         hub.shutdown()
 

@@ -14,6 +14,7 @@ from hf_flashpipe.schedules.catalogue import SCHEDULES
 from tests.data.marked import chat, write_jsonl
 from tests.pipelines import accelerator_for, assert_same_step
 from tests.recipes.runs import read_lines, recipe_in, run_on
+from tests.sweeps import sampled
 from tests.tiny import LAYERS, VOCABULARY, assert_same_weights, ragged_batch, tiny_model, tiny_tokenizer
 
 
@@ -52,7 +53,7 @@ def held_out_loss(model, folder):
     return model(ids.input_ids, labels=ids.input_ids.index_fill(1, torch.arange(7), -100)).loss.item()
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(("schedule",), sampled([(name,) for name in SCHEDULES], [("zero_bubble_v",), ("pipedream",)]))
 def test_every_schedule_saves_an_adapter_of_all_layers_that_plain_peft_loads(schedule, ranks, checkpoints, tmp_path):
     out = run_on(ranks(2), tmp_path, checkpoints[True], "lora.r=4", f"flashpipe.schedule={schedule}")
     adapter = load_file(out / "adapter_model.safetensors")

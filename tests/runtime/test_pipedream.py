@@ -12,6 +12,7 @@ from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.distributed.wire import recording_calls, replay
 from tests.pipelines import accelerator_for, with_lora
+from tests.sweeps import crossed
 from tests.tiny import assert_same_weights, ragged_batch, rows, tiny_model
 
 VARIANTS = {
@@ -81,22 +82,24 @@ def train(variant, optimizer_name, tied=False, lora=False, **plugin):
 
 
 @pytest.mark.parametrize(
-    ("processes", "optimizer", "settings"),
-    [
-        (1, "sgd", {}),
-        (2, "sgd", {"recompute": "none"}),
-        (2, "adamw", {"recompute": "stage", "tied": True, "num_microbatches": 3}),
-        (3, "adamw", {"lora": True}),
-        (4, "sgd", {"recompute": "stage"}),
-        (4, "adamw", {"recompute": "layer", "tied": True}),
-        (4, "sgd", {"num_stages": 2, "tied": True}),
-        (4, "adamw", {"replicas": [3, 1], "recompute": "none"}),
-        (4, "sgd", {"replicas": [2, 1, 1], "num_microbatches": 3, "tied": True}),
-        (4, "sgd", {"replicas": [1, 1, 2], "tied": True}),
-    ],
+    ("variant", "processes", "optimizer", "settings"),
+    crossed(
+        VARIANTS,
+        [
+            (1, "sgd", {}),
+            (2, "sgd", {"recompute": "none"}),
+            (2, "adamw", {"recompute": "stage", "tied": True, "num_microbatches": 3}),
+            (3, "adamw", {"lora": True}),
+            (4, "sgd", {"recompute": "stage"}),
+            (4, "adamw", {"recompute": "layer", "tied": True}),
+            (4, "sgd", {"num_stages": 2, "tied": True}),
+            (4, "adamw", {"replicas": [3, 1], "recompute": "none"}),
+            (4, "sgd", {"replicas": [2, 1, 1], "num_microbatches": 3, "tied": True}),
+            (4, "sgd", {"replicas": [1, 1, 2], "tied": True}),
+        ],
+    ),
     ids=str,
 )
-@pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_matches_a_replay_of_its_delays(variant, processes, optimizer, settings, ranks):
     calls, weights = zip(*ranks(processes).run(train, variant, optimizer, **settings), strict=True)
     replay(calls)

@@ -14,6 +14,7 @@ from hf_flashpipe.runtime import gradient_sync
 from tests.distributed.wire import recording_calls, replay
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
 from tests.schedules.test_schedules import FLUSHING
+from tests.sweeps import crossed
 from tests.tiny import assert_same_gradients, ragged_batch, rows, tiny_model
 
 LENGTHS = (23, 5, 17, 2, 11, 30, 8, 14, 3)
@@ -50,20 +51,23 @@ def check(results):
 
 
 @pytest.mark.parametrize(
-    ("processes", "settings"),
-    [
-        (1, {"num_microbatches": 3}),
-        (2, {"num_microbatches": 9, "recompute": "layer"}),
-        (2, {"num_microbatches": 1, "recompute": "stage", "tied": False}),
-        (4, {"num_microbatches": 9, "recompute": "none"}),
-        (4, {"num_microbatches": 3, "recompute": "stage", "tied": False}),
-        (4, {"num_stages": 2, "num_microbatches": 3}),
-        (4, {"num_stages": 2, "num_microbatches": 50, "recompute": "none", "tied": False}),
-        (2, {"num_stages": 1}),
-    ],
+    ("schedule", "processes", "settings"),
+    crossed(
+        FLUSHING,
+        [
+            (1, {"num_microbatches": 3}),
+            (2, {"num_microbatches": 9, "recompute": "layer"}),
+            (2, {"num_microbatches": 1, "recompute": "stage", "tied": False}),
+            (4, {"num_microbatches": 9, "recompute": "none"}),
+            (4, {"num_microbatches": 3, "recompute": "stage", "tied": False}),
+            (4, {"num_stages": 2, "num_microbatches": 3}),
+            (4, {"num_stages": 2, "num_microbatches": 50, "recompute": "none", "tied": False}),
+            (2, {"num_stages": 1}),
+        ],
+        each=2,
+    ),
     ids=str,
 )
-@pytest.mark.parametrize("schedule", FLUSHING)
 def test_every_gradient_matches_the_unsplit_model(schedule, processes, settings, ranks):
     check(ranks(processes).run(step, schedule=schedule, **settings))
 

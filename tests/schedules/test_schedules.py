@@ -62,11 +62,13 @@ def test_unequal_replicas_take_turns_and_admit_what_pipedream_says():
     assert spelled(step("1f1b", [2, 1, 1], 6), 0) == "F0 F2 B0 F4 B2 B4"
 
 
+@pytest.mark.parametrize("large", [2, pytest.param(20, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", FLUSHING)
-def test_random_layouts_pass_the_verifier(name):
+def test_random_layouts_pass_the_verifier(name, large):
     draw, schedule = random.Random(name), SCHEDULES[name]
     small = [(depth, count) for depth in range(1, 6) for count in range(1, 13)]
-    for depth, count in [*small, *((draw.randint(1, 16), draw.randint(1, 64)) for _ in range(20)), (16, 64)]:
+    drawn = [(draw.randint(1, 16), draw.randint(1, 64)) for _ in range(large)]
+    for depth, count in [*small, *drawn, (16, min(64, 8 * large))]:
         unequal = name in ("1f1b", "naive", "gpipe") and draw.random() < 0.6
         replicas = [draw.randint(1, 4) for _ in range(depth)] if unequal else [draw.randint(1, 3)] * depth
         placement = schedule.placement(replicas, chunks=draw.randint(2, 4))
