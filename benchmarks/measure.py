@@ -1,5 +1,6 @@
 """Memory on a GPU or a CPU, and rows of results."""
 
+import gc
 import os
 from collections.abc import Callable, Sequence
 from unittest import mock
@@ -14,6 +15,7 @@ os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each
 
 def peak_bytes(work: Callable[[], object]) -> int:
     """The most tensor memory that `work` holds beyond what was there before."""
+    gc.collect()  # garbage that was freed during `work` would be taken off its peak
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

@@ -122,8 +122,8 @@ def test_new_optimizer_settings_take_effect(finished, ranks, tmp_path):
 
 
 def test_a_finished_run_makes_no_further_step(finished, ranks, tmp_path):
-    assert len(ranks(2).run(train, tmp_path, str(finished / "checkpoint-9"), dropout=0)[0]) == 9
-    assert weight_bytes(tmp_path) == weight_bytes(finished)
+    assert len(ranks(2).run(train, tmp_path, str(finished / "checkpoint-4"), dropout=0, max_steps=4)[0]) == 4
+    assert weight_bytes(tmp_path) == weight_bytes(finished / "checkpoint-4")
 
 
 @pytest.mark.parametrize(("schedule", "step"), [("1f1b", 2), ("pipedream", 4)])

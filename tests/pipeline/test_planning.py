@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 from dataclasses import replace
 from unittest import mock
@@ -38,7 +39,8 @@ def slowed(factor):
         layers = (replace(layer, **costs, weight_backward_ms=factor * profile.tokens) for layer in profile.layers)
         return replace(profile, layers=tuple(layers), longer=tuple(map(timed, profile.longer)))
 
-    with mock.patch.object(ModelProfiler, "measure", lambda profiler: timed(stock(profiler))):
+    no_cache = mock.patch.dict(os.environ, FLASHPIPE_CACHE="")
+    with no_cache, mock.patch.object(ModelProfiler, "measure", lambda profiler: timed(stock(profiler))):
         yield
 
 
