@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -175,6 +176,9 @@ def find_file(name: str, file: str, **options: Any) -> str | None:
             return None
         if not isinstance(error.__cause__, LocalEntryNotFoundError):
             raise
+        answer = getattr(error.__cause__.__cause__, "response", None)
+        if answer is not None and answer.status_code == HTTPStatus.NOT_FOUND:  # a mirror's, without the hub's headers
+            return None
         path = "/".join(filter(None, (options.get("subfolder"), file)))
         is_known_absent = try_to_load_from_cache(name, path, options.get("cache_dir"), options.get("revision"))
         if is_known_absent or is_offline_mode() or options.get("local_files_only"):

@@ -96,3 +96,8 @@ def test_a_hub_that_fails_is_not_taken_to_lack_the_file(file, fault, faults):
         load()
     faults.clear()
     assert load().eos_token == "</s>"
+
+
+def test_a_mirror_s_plain_404_means_that_the_file_is_absent(faults):
+    faults.update({"chat_template.jinja": 404, "generation_config.json": 404})
+    assert load().eos_token == "</s>"
