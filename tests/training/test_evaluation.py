@@ -19,7 +19,8 @@ def losses(folder, batch_size, plugin=None):
     ours = {"flashpipe": FlashPipePlugin(partition="even", **plugin)} if plugin is not None else {}
     trainer = (FlashPipeTrainer if ours else Trainer)(tiny_model(), args, **ours)
     unlabelled = [row | {"labels": torch.full_like(row["labels"], -100)} for row in rows(4)]
-    datasets = rows(5), Stream(), rows(4) + unlabelled, unlabelled
+    mixed = rows(4) + (unlabelled if ours else [])  # older stock Trainers let one such batch make the mean NaN
+    datasets = rows(5), Stream(), mixed, unlabelled
     return [trainer.evaluate(dataset)["eval_loss"] for dataset in datasets]
 
 
