@@ -49,6 +49,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--bf16", action=argparse.BooleanOptionalAction, default=DEVICE.type == "cuda")
     parser.add_argument("--rate", default="1gbit", help="of the slow link, each way")
     parser.add_argument("--heats", nargs="+", choices=_HEATS, default=_HEATS)
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="of the other contenders, as the table names them")
     parser.add_argument("--ablate", action="store_true", help="run flashpipe without each saving, in place of peers")
     parser.add_argument("--json", type=Path, help="also write every run here, after each")
     arguments = parser.parse_args(argv)
@@ -87,6 +88,9 @@ def _launch(entry: Entry, job: Job, arguments: argparse.Namespace) -> Result:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parse(argv)
     chosen = entries.ABLATIONS if arguments.ablate else [e for e in entries.PEERS if e.heat in arguments.heats]
+    if unknown := set(arguments.only or ()) - {entry.name for entry in chosen}:
+        raise SystemExit(f"--only names {', '.join(sorted(unknown))}, which these heats don't have.")
+    chosen = [entry for entry in chosen if not arguments.only or entry.name in ("flashpipe", *arguments.only)]
     results: dict[Entry, list[Result]] = {entry: [] for entry in chosen}
     print(", ".join(f"{name} {value}" for name, value in describe_environment().items()), flush=True)
     transformers.logging.disable_progress_bar()

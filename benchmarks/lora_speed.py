@@ -19,7 +19,7 @@ from peft import get_peft_model
 from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import profile
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.integrations.liger import apply_liger_kernel
 
 from benchmarks.measure import print_row
@@ -29,9 +29,11 @@ from hf_flashpipe import FlashPipeAccelerator
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
 from hf_flashpipe.models.liger import liger_can_run
 from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.planner.estimate import count_weights
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.training.setup import load_stage
+from hf_flashpipe.weights.loading import Pretrained
 
 Step = Callable[[], Tensor]
 
@@ -144,9 +146,9 @@ def _measure(contender: str, model: Path, rows: Tensor, rounds: int) -> dict[str
 
 def flops_per_token(model: Path, tokens: int) -> float:
     """The forward and the input's gradient; attention's backward counts as 2.5 forwards. Adapters are left out."""
-    shape = shape_of(AutoConfig.from_pretrained(model))
-    layer = 4 * sum(inputs * outputs for inputs, outputs in shape.linears) + 3.5 * 2 * tokens * shape.query_width
-    return len(shape.windows) * layer + 4 * shape.hidden * shape.vocabulary
+    shape = shape_of(Pretrained(model).empty_model())
+    layers = (4 * count_weights(layer.active_linears) + 3.5 * 2 * tokens * layer.query_width for layer in shape.layers)
+    return sum(layers) + 4 * shape.hidden * shape.vocabulary
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -7,7 +7,7 @@ import torch
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from benchmarks.measure import DEVICE, peak_bytes
-from hf_flashpipe.kernels.loss import chunked_cross_entropy
+from hf_flashpipe.kernels.loss import chunked_loss
 from hf_flashpipe.layers.linear import WeightGradientRouter
 
 
@@ -27,7 +27,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     stock = peak_bytes(lambda: ForCausalLMLoss(head(hidden), targets, vocabulary, shift_labels=targets).backward())
     WeightGradientRouter().take_over(head)
-    ours = peak_bytes(lambda: chunked_cross_entropy(head, hidden, targets, vocabulary=vocabulary, weight=1 / tokens))
+    ours = peak_bytes(
+        lambda: chunked_loss(
+            head, hidden, targets, torch.full_like(targets, 1 / tokens, dtype=torch.float32), vocabulary=vocabulary
+        )
+    )
     print(f"Beyond the head and its gradient: stock {stock / 1e9:.2f} GB, ours {ours / 1e9:.2f} GB, {ours / stock:.3f}")
 
 

@@ -72,7 +72,8 @@ class _Run:
         pipeline = Pipeline.of(self.model)
         assert pipeline is not None
         self.plan, self.placement = pipeline.plan, pipeline.settings.placement
-        self.counts = layer_counts(self.plan, model.config.num_hidden_layers, Family.of(model.config).modules)
+        family = Family.of(model)
+        self.counts = layer_counts(self.plan, len(family.layers), family.modules, bool(family.halves))
 
     def report(self, label: str) -> tuple[float, float]:
         """Print a row, and return the errors of the time and of the worse rank's memory."""
@@ -84,7 +85,7 @@ class _Run:
         times = f"{plan.step_seconds:.2f}", f"{seconds:.2f}", f"{spread:.1%}", f"{time_error:+.1%}"
         sizes = (", ".join(f"{size / 2**20:.0f}" for size in row) for row in (predicted, self.peaks))
         if own_rank() == 0:
-            cut = "-".join(map(str, self.counts))
+            cut = "-".join(f"{count:g}" for count in self.counts)
             print_row([label, cut, plan.num_microbatches, *times, *sizes, f"{memory_error:+.1%}"], _WIDTHS)
         return abs(time_error), abs(memory_error)
 

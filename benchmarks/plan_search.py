@@ -16,6 +16,7 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.partition import Partitioner
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Profile
+from hf_flashpipe.reports.plan_table import count_layers
 
 _LLAMA = Path(__file__).parents[1] / "configs" / "llama-3-8b.json"
 _LLAMA_405B = {"num_hidden_layers": 126, "hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128}
@@ -81,7 +82,7 @@ def _describe(plan: Plan | str) -> list[str]:
     if isinstance(plan, str):
         return [f"no: {plan.split(' is ')[1].split(' on stage')[0]}", "", "", "", "", ""]
     assert plan.even_split and plan.step_seconds
-    layers = "-".join(str(sum("layers" in name for name in stage.modules)) for stage in plan.stages)
+    layers = "-".join(f"{count_layers(stage):g}" for stage in plan.stages)
     replicas = "-".join(dict.fromkeys(str(stage.replicas) for stage in plan.stages))
     if "-" in replicas:
         replicas = "-".join(str(stage.replicas) for stage in plan.stages)

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
-from hf_flashpipe.models.empty import build_empty_model
 from hf_flashpipe.models.families import Family
+from hf_flashpipe.weights.loading import Pretrained
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 LLAMA_3_8B, LORA_RECIPE = CONFIGS / "llama-3-8b.json", CONFIGS / "llama-3-8b-lora-2x24gb.yaml"
@@ -21,11 +21,11 @@ _TOY = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 512, "h
 
 def write_checkpoint(config: PreTrainedConfig, folder: Path) -> dict[str, int]:
     """A shard for each module, and all layers alike. Returns their sizes in bytes."""
-    model, bits = build_empty_model(config, torch.bfloat16), np.random.default_rng(0)
+    model, bits = Pretrained(folder, config=config).empty_model(), np.random.default_rng(0)
     files: dict[str, str] = {}
     drawn: dict[tuple[str, torch.Size], torch.Tensor] = {}
     sizes = {}
-    for module in Family.of(config).modules():
+    for module in Family.of(model).modules():
         wanted = [(name, parameter.shape) for name, parameter in model.get_submodule(module).named_parameters()]
         drawn = {key: drawn[key] if key in drawn else _random_weights(key[1], bits) for key in wanted}
         tensors = {f"{module}.{name}": tensor for (name, _), tensor in drawn.items()}

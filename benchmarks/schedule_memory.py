@@ -26,6 +26,7 @@ _CASES: dict[str, dict[str, Any]] = {
     "zero_bubble": {"schedule": "zero_bubble"},
     "zero_bubble, recompute layer": {"schedule": "zero_bubble", "recompute": "layer"},
     "zero_bubble_v": {"schedule": "zero_bubble_v"},
+    "zero_bubble_v_half": {"schedule": "zero_bubble_v_half"},
     "pipedream": {"schedule": "pipedream", "num_microbatches": 1},
     "pipedream, vertical sync": {"schedule": "pipedream", "num_microbatches": 1, "vertical_sync": True},
     "pipedream_2bw": {"schedule": "pipedream_2bw"},

@@ -22,6 +22,9 @@ def idle_in_theory(name: str, stages: int, microbatches: int) -> float:
         return (stages - 1) / stages
     if not SCHEDULES[name].flushes:
         return 0
+    if name == "zero_bubble_v_half":
+        idle = 7 * stages - (9 if stages % 2 else 4)
+        return idle / (12 * microbatches + idle)
     shrink = {"interleaved": DEFAULT_CHUNKS, "zero_bubble": 3, "zero_bubble_v": 6}.get(name, 1)
     return (stages - 1) / (shrink * microbatches + stages - 1)
 

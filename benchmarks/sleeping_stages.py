@@ -1,6 +1,7 @@
 """The real executor and transport on stages that sleep, so that many fit on few cores."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
+from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
 from hf_flashpipe.layers.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.planner.simulator import ChunkTimes
 from hf_flashpipe.runtime.batch import Batch, Score, StepOptions
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
+from hf_flashpipe.schedules.build import Deferrals
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 
 _ACTIVATION = (16, 256)
@@ -36,22 +39,20 @@ class _Sleep(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunk: "SleepingChunk") -> Tensor:
         ctx.chunk = chunk
-        _sleep(chunk.seconds)
+        _sleep(chunk.times.forward)
         return hidden.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        chunk = ctx.chunk
-        _sleep(chunk.seconds)
-        chunk.router.route(_SleepingGradient(chunk.weight, gradient, gradient, chunk.seconds))
+        chunk, times = ctx.chunk, ctx.chunk.times
+        _sleep(times.backward - times.weight_backward)
+        chunk.router.route(_SleepingGradient(chunk.weight, gradient, gradient, times.weight_backward))
         return gradient, None, None
 
 
 class SleepingChunk:
-    """The forward and each half of the backward take `seconds`."""
-
-    def __init__(self, seconds: float, is_last: bool) -> None:
-        self.seconds, self.head = seconds, nn.Identity() if is_last else None
+    def __init__(self, is_last: bool) -> None:
+        self.times, self.head = ChunkTimes(0, 0), nn.Identity() if is_last else None
         self.weight, self.router = nn.Parameter(torch.zeros(1)), WeightGradientRouter()
 
     def parameters(self) -> list[Tensor]:
@@ -68,7 +69,7 @@ class SleepingChunk:
     def forward(self, microbatch: None, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
         return _Sleep.apply(torch.zeros(_ACTIVATION) if activation is None else activation, self.weight, self)
 
-    def compile_layers(self, **options: Any) -> None:
+    def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
         """It has none."""
 
 
@@ -80,17 +81,36 @@ class _NoLoss:
 def step_seconds(
     name: str, microbatches: int, seconds: float, *, steps: int, vertical_sync: bool = False, recompute: bool = False
 ) -> float:
-    """Collective: the slowest rank's mean. A rank's forward takes `seconds`, however many chunks it has."""
+    """A rank's forward and each half of its backward take `seconds`, however many chunks it has."""
+    chunks = SCHEDULES[name].placement([1] * count_ranks()).chunks
+    each = seconds * count_ranks() / chunks
+    times = [ChunkTimes(each, 2 * each, each)] * chunks
+    return emulate(name, microbatches, times, steps=steps, vertical_sync=vertical_sync, recompute=recompute)
+
+
+def emulate(
+    name: str,
+    microbatches: int,
+    times: Sequence[ChunkTimes],
+    *,
+    steps: int,
+    deferrals: Deferrals = (),
+    vertical_sync: bool = False,
+    recompute: bool = False,
+) -> float:
+    """Collective: the slowest rank's mean step. `times` are by chunk. Transfers are real, and tiny."""
     schedule, stages = SCHEDULES[name], count_ranks()
     network = Network(schedule.placement([1] * stages), torch.device("cpu"))
     last = network.placement.chunks - 1
-    chunks = {number: SleepingChunk(0, number == last) for number in network.own_chunks}
+    chunks = {number: SleepingChunk(number == last) for number in network.own_chunks}
     runner = (
         Runner(schedule, chunks, network)
         if schedule.flushes
         else PipeDreamRunner(schedule, chunks, network, vertical_sync)
     )
-    batch = Batch([None] * microbatches, _NoLoss(), options=StepOptions([Recomputation()] * (last + 1), recompute))
+    most_deferred = deferrals[own_rank()] if deferrals else None
+    options = StepOptions([Recomputation()] * (last + 1), recompute, most_deferred=most_deferred)
+    batch = Batch([None] * microbatches, _NoLoss(), options=options)
     optimizer = torch.optim.SGD(runner.parameters())
     runner.use(optimizer)
     for chunk in chunks.values():
@@ -100,10 +120,11 @@ def step_seconds(
         for _ in range(count):
             runner.train(batch).backward()
             optimizer.step()
+            _sleep(sum(chunk.times.update for chunk in chunks.values()))
 
     train(1)  # builds and verifies the program
-    for chunk in chunks.values():
-        chunk.seconds = seconds / len(chunks)
+    for number, chunk in chunks.items():
+        chunk.times = times[number]
     train(0 if schedule.flushes else 2 * max(schedule.lags(stages, vertical_sync)) + 1)  # to the steady state
     start = time.perf_counter()
     train(steps)

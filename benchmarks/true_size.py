@@ -1,6 +1,6 @@
 """Trains two short LoRA steps of a Llama-3-8B of random weights on two CPU processes, and checks their peak memory.
 
-It needs Linux, 23 GB of memory, and 16 GB in the scratch folder, which is emptied afterwards.
+It needs Linux, 23 GB of memory, or 12 GB in 4 bits, and 16 GB in the scratch folder, which is emptied afterwards.
 """
 
 import argparse
@@ -18,28 +18,33 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from benchmarks.measure import print_row
-from benchmarks.random_llama import LLAMA_3_8B, LORA_RECIPE, write_checkpoint
+from benchmarks.random_llama import CONFIGS, LLAMA_3_8B, LORA_RECIPE, write_checkpoint
 from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.weights.quantization import bytes_per_weight, four_bit_config
 
 _ROOT = Path(__file__).parents[1]
+_QLORA_RECIPE = CONFIGS / "llama-3-8b-qlora-2x12gb.yaml"
+_SCRIPT = Path(__file__).with_name("plain_script.py")
 _ALLOWANCE = 2.5e9  # bytes per rank, beyond its own weights
 _STEPS, _ROWS, _TOKENS = 2, 2, 8
 _COLUMNS = ("rank", "weights GB", "peak GB", "beyond the weights GB", "within 2.5 GB")
 
 
-def train(folder: Path, vocabulary: int) -> dict[int, int]:
-    """Run the real script on the real recipe, and return each rank's peak resident memory, mapped files included."""
+def train(folder: Path, recipe: Path | None, vocabulary: int) -> dict[int, int]:
+    """Run the recipe, or else the script, and return each rank's peak resident memory, mapped files included."""
     rows = np.random.default_rng(0).integers(vocabulary, size=(_STEPS * _ROWS, _TOKENS)).tolist()
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
     launcher = ["-m", "accelerate.commands.launch", "--config_file", _ROOT / "configs/accelerate.yaml"]
     launcher += ["--num_processes", "2", "--main_process_port", "0"]
     training = f"output_dir: out, use_cpu: true, max_steps: {_STEPS}, per_device_train_batch_size: {_ROWS}"
     overrides = ["model=model", "data={train: rows.jsonl}", f"training={{{training}}}"]
-    command: list[Any] = [sys.executable, *launcher, _ROOT / "scripts/finetune.py", LORA_RECIPE, *overrides]
+    program = [_ROOT / "scripts/finetune.py", recipe, *overrides] if recipe else ["-m", "hf_flashpipe.run", _SCRIPT]
+    command: list[Any] = [sys.executable, *launcher, *program]
 
     peaks: dict[int, int] = {}
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": str(folder / "cache")}
@@ -60,6 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default=LLAMA_3_8B, help="the model's config.json, or its folder")
     parser.add_argument("--scratch", help="where to write the checkpoint; by default the system's temporary folder")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--script", action="store_true", help="launch an unchanged script in place of the recipe")
+    kind.add_argument("--quantized", action="store_true", help="run the recipe with 4-bit weights")
     arguments = parser.parse_args(argv)
 
     config = AutoConfig.from_pretrained(arguments.config)
@@ -68,13 +76,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         (folder / "model").mkdir()
         sizes = write_checkpoint(config, folder / "model")
         print(f"Wrote {sum(sizes.values()) // 2:,} random parameters.", flush=True)
-        peaks = train(folder, config.vocab_size)
+        recipe = None if arguments.script else _QLORA_RECIPE if arguments.quantized else LORA_RECIPE
+        peaks = train(folder, recipe, config.vocab_size)
         plan, adapter = Plan.load(folder / "out/plan.json"), load_file(folder / "out/adapter_model.safetensors")
-        print((folder / "out/metrics.jsonl").read_text(), end="")
 
     # lora_B starts at zero.
     trained = {name.split(".")[4] for name, tensor in adapter.items() if "lora_B" in name and tensor.any()}
     print(f"The adapter holds trained weights for {len(trained)} of {config.num_hidden_layers} layers.")
+    if arguments.quantized:  # the embedding and the head stay in bf16
+        share = (bytes_per_weight(four_bit_config("nf4", torch.bfloat16).to_dict()) or 0) / torch.bfloat16.itemsize
+        sizes |= {module: round(size * share) for module, size in sizes.items() if ".layers." in module}
     weights = [sum(sizes[module] for module in stage.modules) for stage in plan.stages]
     fits = [peaks[rank] <= own + _ALLOWANCE for rank, own in enumerate(weights)]
     widths = list(map(len, _COLUMNS))

@@ -9,6 +9,7 @@ data:
   max_length: 4096
 flashpipe:
   num_stages: 4
+  schedule: auto
 training:
   output_dir: outputs/llama-3-8b-full-4x80gb
   bf16: true

@@ -14,8 +14,9 @@ from hf_flashpipe.models.attention import register_attention
 if TYPE_CHECKING:
     from hf_flashpipe.pipeline.plugin import FlashPipePlugin
     from hf_flashpipe.training.accelerator import FlashPipeAccelerator
-    from hf_flashpipe.training.sft_trainer import FlashPipeSFTTrainer as FlashPipeSFTTrainer
     from hf_flashpipe.training.trainer import FlashPipeTrainer
+    from hf_flashpipe.trl_trainers.dpo import FlashPipeDPOTrainer as FlashPipeDPOTrainer
+    from hf_flashpipe.trl_trainers.sft import FlashPipeSFTTrainer as FlashPipeSFTTrainer
 
 __all__ = ["FlashPipeAccelerator", "FlashPipeError", "FlashPipePlugin", "FlashPipeTrainer", "flash_attention"]
 
@@ -24,7 +25,9 @@ _TRAINING_MODULES = {
     "FlashPipeAccelerator": "training.accelerator",
     "FlashPipePlugin": "pipeline.plugin",
     "FlashPipeTrainer": "training.trainer",
-    "FlashPipeSFTTrainer": "training.sft_trainer",  # not in __all__, as TRL is optional
+    # Not in __all__, as TRL is optional.
+    "FlashPipeDPOTrainer": "trl_trainers.dpo",
+    "FlashPipeSFTTrainer": "trl_trainers.sft",
 }
 
 

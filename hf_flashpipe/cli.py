@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hf_flashpipe.distributed.signals import exiting_at_once
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.limits import MAX_WORKERS
 
 
 def _train(argv: Sequence[str]) -> int:
@@ -16,8 +17,7 @@ def _train(argv: Sequence[str]) -> int:
     parser.add_argument("--num_processes", type=int, help="by default the recipe's stages, else one per GPU, else 2")
     arguments = parser.parse_intermixed_args(argv)
     recipe, overrides, processes = arguments.recipe, arguments.overrides, arguments.num_processes
-    if processes is not None and processes < 1:
-        parser.error(f"--num_processes is {processes}, but must be at least 1")
+    _check_processes(parser, processes)
 
     with exiting_at_once():
         from hf_flashpipe.commands.demo import run_demo
@@ -30,6 +30,27 @@ def _train(argv: Sequence[str]) -> int:
         return launch(Path(recipe), overrides, processes or default_processes(plugin))
 
 
+def _launch(argv: Sequence[str]) -> int:
+    with exiting_at_once():
+        from hf_flashpipe import run
+        from hf_flashpipe.commands.launch import default_processes, launch_module
+
+        parser = run.argument_parser("flashpipe launch")
+        parser.add_argument(
+            "--num_processes", type=int, help="by default the config's stages, else one per GPU, else 2"
+        )
+        arguments = parser.parse_args(argv)
+        _check_processes(parser, arguments.num_processes)
+        processes = default_processes(run.checked_plugin(arguments))
+    config = [f"--config={arguments.config}"] if arguments.config else []
+    return launch_module(run, [*config, arguments.script, *arguments.arguments], arguments.num_processes or processes)
+
+
+def _check_processes(parser: argparse.ArgumentParser, processes: int | None) -> None:
+    if processes is not None and not 1 <= processes <= MAX_WORKERS:
+        parser.error(f"--num_processes is {processes}, but must be at least 1, and at most {MAX_WORKERS:,}")
+
+
 def _preview(argv: Sequence[str]) -> int:
     description = "Tokenise a recipe's data, and show its first rows with the trained tokens marked, and its lengths."
     parser = argparse.ArgumentParser(prog="flashpipe preview", description=description)
@@ -40,15 +61,12 @@ def _preview(argv: Sequence[str]) -> int:
     if arguments.rows < 0:
         parser.error(f"--rows is {arguments.rows}, but can't be negative")
 
-    from hf_flashpipe.data.corpus import load_corpus
     from hf_flashpipe.data.preview import preview
-    from hf_flashpipe.data.tokenizer import load_tokenizer
-    from hf_flashpipe.models.loading import Pretrained
     from hf_flashpipe.recipes.recipe import Recipe
+    from hf_flashpipe.weights.loading import Pretrained
 
     recipe = Recipe.from_file(arguments.recipe, arguments.overrides)
-    vocabulary, tokenizer = Pretrained(recipe.model).config.vocab_size, load_tokenizer(recipe.model)
-    print(preview(load_corpus(recipe.data, tokenizer, vocabulary), tokenizer, arguments.rows))
+    print(preview(*recipe.load_data(Pretrained(recipe.model, **recipe.loading_options())), arguments.rows))
     return 0
 
 
@@ -56,6 +74,12 @@ def _plan(argv: Sequence[str]) -> int:
     from hf_flashpipe.commands.plan import run_plan
 
     return run_plan(argv)
+
+
+def _merge(argv: Sequence[str]) -> int:
+    from hf_flashpipe.commands.merge import run_merge
+
+    return run_merge(argv)
 
 
 def _doctor(argv: Sequence[str]) -> int:
@@ -82,12 +106,20 @@ def _tune(argv: Sequence[str]) -> int:
     return run_tune(arguments.head_dim, arguments.tokens, arguments.rounds)
 
 
-_COMMANDS = {"train": _train, "preview": _preview, "plan": _plan, "tune": _tune, "doctor": _doctor}
+_COMMANDS = {
+    "train": _train,
+    "launch": _launch,
+    "preview": _preview,
+    "plan": _plan,
+    "merge": _merge,
+    "tune": _tune,
+    "doctor": _doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flashpipe", description="Pipeline-parallel fine-tuning.")
-    summary = "train from a recipe or run the demo; preview its data; plan a run; tune or check this machine"
+    summary = "train from a recipe, or launch a script; preview or plan a run; merge an adapter; tune or check a card"
     parser.add_argument("command", choices=_COMMANDS, help=summary)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see flashpipe COMMAND --help")
     arguments = parser.parse_args(argv)

@@ -1,5 +1,6 @@
 """The private parts of torch that we use."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -86,3 +87,13 @@ def place_in_file(name: str, offset: int, length: int) -> object:
     from torch.distributed.checkpoint.filesystem import _StorageInfo  # slow, and the attention alone has no use for it
 
     return _StorageInfo(name, offset, length)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    """For a hook that steps the optimizer itself."""
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    try:
+        type(optimizer).step(optimizer)
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks

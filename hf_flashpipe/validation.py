@@ -46,6 +46,8 @@ def one_of(*choices: object) -> BeforeValidator:
 
 Count = Annotated[int, Field(strict=True, gt=0), must_be("a positive whole number")]
 Counts = Annotated[Sequence[Count], Field(min_length=1), must_be("a list of positive whole numbers")]
+_Halves = Annotated[float, Field(strict=True, gt=0, multiple_of=0.5, allow_inf_nan=False)]
+LayerCounts = Annotated[Sequence[_Halves], Field(min_length=1), must_be("a list of positive whole numbers, or halves")]
 Size = Annotated[int, Field(strict=True, ge=0), must_be("a whole number, 0 or more")]
 Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False), must_be("a number above 0")]
 Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False), must_be("a number, 0 or more")]
@@ -83,10 +85,11 @@ def checked(kind: Any, value: object, name: str, strict: bool | None = None, sho
     raise FlashPipeError(f"{name or 'its content'} is {show(first['input']):.80}. It must be {expected}.")
 
 
-def check_fields(instance: object, prefix: str = "") -> None:
+def check_fields(instance: Any, prefix: str = "") -> None:
     """Against the annotations of its class. Nothing is converted."""
-    for name, kind in get_type_hints(type(instance), include_extras=True).items():
-        checked(kind, getattr(instance, name), prefix + name)
+    kinds = get_type_hints(type(instance), include_extras=True)
+    for field in dataclasses.fields(instance):
+        checked(kinds[field.name], getattr(instance, field.name), prefix + field.name)
 
 
 def refuse_unknown_keys(keys: Iterable[object], known: Collection[str], section: str = "") -> None:

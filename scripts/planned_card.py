@@ -1,4 +1,4 @@
-"""Writes the model card of a Llama-3-8B recipe that has not been run, with the planner's figures.
+"""Writes the model card of a Llama-3 recipe that has not been run, with the planner's figures.
 
 python scripts/planned_card.py configs/llama-3-8b-lora-2x24gb.yaml model_cards/llama-3-8b-lora --device rtx-4090
 """
@@ -13,11 +13,11 @@ from pathlib import Path
 from hf_flashpipe.commands.launch import default_processes
 from hf_flashpipe.commands.plan import run_plan
 from hf_flashpipe.planner.plan import Plan
-from hf_flashpipe.recipes.cards import publishable, trained_weights
+from hf_flashpipe.recipes.cards import publishable, quantization_fields, trained_weights
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.model_card import Run, write_model_card
 
-_CONFIG = Path(__file__).parents[1] / "configs/llama-3-8b.json"  # the hub's is gated
+_CONFIGS = Path(__file__).parents[1] / "configs"  # the hub's are gated
 
 
 def plan_recipe(recipe: Recipe, hardware: Sequence[str]) -> Plan:
@@ -30,10 +30,14 @@ def plan_recipe(recipe: Recipe, hardware: Sequence[str]) -> Plan:
         "max_length": recipe.data.max_length,
         "batch_size": recipe.training["per_device_train_batch_size"],
         "lora": recipe.lora.config().r if recipe.lora else None,
+        "quantization": quantization_fields(recipe, bf16=True).get("bnb_4bit_quant_type"),
+        "dtype": recipe.flashpipe.dtype,
+        "optim": recipe.training["optim"],
         "precision": "bf16" if recipe.training["bf16"] else "float32",
     }
+    config = _CONFIGS / f"{Path(recipe.model).name.lower().removeprefix('meta-')}.json"
     with contextlib.redirect_stdout(io.StringIO()) as printed, tempfile.TemporaryDirectory() as folder:
-        run_plan([str(_CONFIG), "--json", *hardware, *(f"--{flag}={value}" for flag, value in flags.items() if value)])
+        run_plan([str(config), "--json", *hardware, *(f"--{flag}={value}" for flag, value in flags.items() if value)])
         Path(folder, "plan.json").write_text(printed.getvalue(), "utf-8")
         return Plan.load(Path(folder, "plan.json"))
 
@@ -67,7 +71,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         plan=plan,
         recipe=publishable(recipe.content),
         command=f"flashpipe train recipe.yaml --num_processes {processes}",
-        hub_datasets=[recipe.data.train],
+        hub_datasets=[source.path for source in recipe.data.sources["train"]],
+        quantization=quantization_fields(recipe, bf16=True),
         notice="**This run has not taken place, so there are no weights and no loss.** All figures are planned: "
         "`flashpipe plan` estimated them from the model's dimensions and the device's peak rates, for full rows.",
     )

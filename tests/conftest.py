@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["FLASHPIPE_CACHE"] = ""
 _CACHE = tempfile.TemporaryDirectory()
-os.environ["HF_DATASETS_CACHE"] = _CACHE.name
+os.environ["HF_DATASETS_CACHE"] = os.environ["HF_MODULES_CACHE"] = _CACHE.name
 
 
 @pytest.fixture(scope="session")

@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
-from benchmarks import attention, finetune, schedules, training_step
+from benchmarks import attention, finetune, planned_step, preference, schedules, training_step
 from benchmarks.attention_contenders import Case
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.tiles import active_table, read_table
 from hf_flashpipe.kernels.tuning.cases import KINDS
-from hf_flashpipe.models.loading import Pretrained
 from hf_flashpipe.schedules.catalogue import SCHEDULES
+from hf_flashpipe.weights.loading import Pretrained
 from tests.kernels.reference import interpreted, needs_triton
 
 TOY = ["--tokens", "40", "--document", "16", "--window", "9", "--heads", "2", "--key_heads", "1", "--rounds", "1"]
@@ -27,6 +27,7 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert peak_bytes(lambda: [torch.empty(2**18, device=DEVICE).numel() for _ in range(3)]) == 2**20
 
 
+@pytest.mark.exhaustive
 def test_the_attention_benchmark_gives_each_contender_s_time_over_ours(tmp_path, monkeypatch):
     seconds = {"flashpipe": 2.0, "eager": 6.0, "sdpa": 1.0}
     monkeypatch.setattr(attention, "median_seconds", lambda works, _: {name: seconds[name] for name in works})
@@ -72,7 +73,21 @@ def test_the_schedule_benchmark_reports_every_schedule_and_says_that_it_emulates
     assert output.count("Emulated") == 2 and all(f"| {name} " in output for name in SCHEDULES)
 
 
+def test_a_plan_is_emulated_and_takes_no_less_than_its_work(checkpoints, capsys):
+    sizes = ["--stages", "2", "--rows", "4", "--tokens", "16", "--schedules", "zero_bubble_v", "--slowdowns", "1"]
+    planned_step.main(["--model", str(checkpoints[False]), *sizes])
+    assert 0 < float(capsys.readouterr().out.split("|")[-2].strip(" %")) < 100
+
+
 def test_peak_memory_counts_the_weights_that_are_loaded(checkpoints):
     pretrained = Pretrained(checkpoints[False])
     model = pretrained.empty_model()
     assert peak_bytes(lambda: pretrained.load_into(model, DEVICE)) >= sum(p.nbytes for p in model.parameters())
+
+
+@pytest.mark.exhaustive
+def test_every_contender_in_dpo_finds_the_same_gradient(checkpoints, tmp_path):
+    rows = [{"question": "say " + "a" * (3 * number), "answer": "b" * (9 - number)} for number in range(4)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    options = ["--model", str(checkpoints[True]), "--pairs", "4", "--rounds", "1"]
+    assert preference.main([str(tmp_path / "rows.json"), *options]) == 0

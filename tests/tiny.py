@@ -4,7 +4,10 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from hf_flashpipe.exactness.check import find_family
+from hf_flashpipe.models.empty import build_empty_model, use_attention
 
 VOCABULARY, LAYERS = 104, 5
 
@@ -75,3 +78,15 @@ def assert_same_weights(ours, exact, tolerance=1e-5):
 def rows(count=12):
     batch = ragged_batch([5 + 7 * index % 13 for index in range(count)], unlabelled=())
     return [{name: values[index] for name, values in batch.items()} for index in range(count)]
+
+
+def accepted(model):
+    """A whole model that knows its family, as one does once it is loaded or prepared."""
+    find_family(type(model), model.config).attach_to(model)
+    return model
+
+
+def empty_model(config, dtype=torch.float32):
+    model = accepted(build_empty_model(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, dtype))
+    use_attention(model)
+    return model

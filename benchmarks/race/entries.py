@@ -25,7 +25,7 @@ SLOW_LINK, EQUAL_ROWS, UNTIED = "slow link", "equal rows", "untied"
 PEERS = (
     Entry("flashpipe", flashpipe),
     Entry("TRL, defaults", peers.trl_default, target=2.5, processes="one on a CPU"),
-    Entry("TRL, at its best", peers.trl_best, target=1.5, processes="one on a CPU"),
+    Entry("TRL, at its best", peers.trl_best, target=1.9, processes="one on a CPU"),
     Entry("DDP", peers.ddp, target=1.3),
     Entry("FSDP2", peers.fsdp2, target=1.3),
     Entry("torch 1F1B, padded", torch_pipelining, target=2),

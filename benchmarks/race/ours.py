@@ -15,8 +15,11 @@ from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin, trace
 from hf_flashpipe.data.formats import NO_LABEL
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.layers.linear import WeightGradient
-from hf_flashpipe.models import chunk, cutting
+from hf_flashpipe.models import chunk
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.pipeline import language_model
 from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.planning import layer_counts
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.reports.breakdown import format_breakdown
@@ -26,7 +29,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "no needless recomputation": {"recompute": "layer"},
     "zero-bubble scheduling": {"schedule": "1f1b"},
     # Under the V schedule, one rank holds both ends and nothing of the embedding is sent.
-    "that, and the embedding's used rows only": {"schedule": "1f1b"},
+    "that, and the head's gradient kept at home": {"schedule": "1f1b", "tied_weight": "both"},
 }
 SAVINGS = (
     *_SETTINGS,
@@ -40,7 +43,7 @@ SAVINGS = (
 
 def flashpipe(job: Job, clock: Clock, without: str | None = None) -> None:
     os.environ["FLASHPIPE_CACHE"] = job.profiles
-    plugin = replace(FlashPipePlugin(schedule="auto"), **_SETTINGS.get(without or "", {}))
+    plugin = replace(FlashPipePlugin(schedule="auto", tied_weight="last"), **_SETTINGS.get(without or "", {}))
     accelerator = FlashPipeAccelerator(plugin, mixed_precision="bf16" if job.bf16 else "no")
     batches = [_as_tensors(rows, without) for rows in job.batches]
     accelerator.cutter.workload = _workload(batches[1:])  # as the Trainer does
@@ -63,9 +66,11 @@ def flashpipe(job: Job, clock: Clock, without: str | None = None) -> None:
 
     pipeline = Pipeline.of(model)
     assert pipeline is not None
-    layers = [sum("layers" in name for name in own.modules) for own in pipeline.plan.stages]
+    family = Family.of(model)
+    layers = list(layer_counts(pipeline.plan, len(family.layers), family.modules, bool(family.halves)))
     breakdown = f"\n{format_breakdown(gather_objects(spans))}" if spans else ""
-    clock.result.note = f"{pipeline.settings.schedule.name}, layers {layers}{breakdown}"
+    cut = f"layers {layers}, {pipeline.plan.num_microbatches} micro-batches"
+    clock.result.note = f"{pipeline.settings.schedule.name}, {cut}{breakdown}"
 
 
 def _as_tensors(rows: Any, without: str | None) -> dict[str, torch.Tensor]:
@@ -86,11 +91,9 @@ def _workload(batches: Sequence[dict[str, torch.Tensor]]) -> Workload:
 
 def _patch(without: str | None) -> contextlib.AbstractContextManager[object]:
     if without == "micro-batches of equal cost":
-        return mock.patch.object(cutting, "balance", _in_order)
+        return mock.patch.object(language_model, "balance", _in_order)
     if without == "weight gradients in place":
         return _with_temporaries()
-    if without == "that, and the embedding's used rows only":
-        return mock.patch.object(cutting.CutLanguageModel, "_looked_up", lambda *_: {})
     return contextlib.nullcontext()
 
 

@@ -12,9 +12,9 @@ from benchmarks.measure import print_row
 from benchmarks.race.entries import Entry
 from benchmarks.race.job import Job, Result, count_labels, count_tokens
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
-from hf_flashpipe.models.empty import build_empty_model
+from hf_flashpipe.weights.loading import Pretrained
 
-_WIDTHS = (10, 48, 8, 11, 9, 6, 8, 10, 7)
+_WIDTHS = (10, 48, 8, 11, 11, 6, 8, 10, 7)
 
 
 def _product_flops(job: Job) -> float:
@@ -28,7 +28,7 @@ def _product_flops(job: Job) -> float:
 
 def print_share_of_limit(job: Job, runs: list[Result], processes: int) -> None:
     """The limit counts the linear layers alone, with the head on every token."""
-    model = build_empty_model(AutoConfig.from_pretrained(job.model), torch.float32)
+    model = Pretrained(job.model).empty_model()
     weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
     flops, rows = _product_flops(job), [row for batch in job.batches[1:] for row in batch]
     limit = processes * flops / (6 * weights)
@@ -41,6 +41,13 @@ def print_share_of_limit(job: Job, runs: list[Result], processes: int) -> None:
 
 def _speeds(job: Job, runs: Sequence[Result]) -> list[float]:
     return [sum(map(count_tokens, job.batches[1:])) / sum(run.seconds) for run in runs if run.seconds]
+
+
+def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The mean of each round's, in which the two ran close together, and its standard error."""
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    error = f" ± {statistics.stdev(ratios) / math.sqrt(len(ratios)):.2f}" if len(ratios) > 1 else ""
+    return f"{statistics.fmean(ratios):.2f}{error}"
 
 
 def print_table(results: dict[Entry, list[Result]], jobs: dict[str, Job]) -> bool:
@@ -64,7 +71,7 @@ def print_table(results: dict[Entry, list[Result]], jobs: dict[str, Job]) -> boo
         cells = [
             f"{statistics.median(speeds):,.0f}",
             f"{min(speeds):,.0f}-{max(speeds):,.0f}",
-            f"{statistics.median(our_speeds) / statistics.median(speeds):.2f}",
+            _ratio(our_speeds, speeds),
             entry.target or "",
             f"{max(run.peak_bytes for run in runs) / 1e9:.2f}",
             f"{statistics.median(sent for run in runs for sent in run.bytes_sent) / 1e6:,.0f}",

@@ -10,8 +10,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from benchmarks.race.job import ADAMW, NO_LABEL, Clock, Job, count_labels
 from hf_flashpipe.distributed.ranks import count_ranks, own_rank
-from hf_flashpipe.models.cutting import keep_only
-from hf_flashpipe.models.families import Family
+from hf_flashpipe.exactness.check import find_family
+from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.planner.partition import even_partition
 from hf_flashpipe.recipes.padding import pad_rows
 
@@ -36,7 +36,8 @@ def _loss(labelled: int, logits: Tensor, targets: Tensor) -> Tensor:
 def torch_pipelining(job: Job, clock: Clock) -> None:
     model, rank, last = job.load_whole(), own_rank(), count_ranks() - 1
     layers, ends = model.config.num_hidden_layers, dist.new_group([0, last])
-    keep_only(model, Family.of(model.config).modules(even_partition(layers, last + 1)[rank]))
+    (family := find_family(type(model), model.config)).attach_to(model)
+    keep_only(model, family.modules(even_partition(layers, last + 1)[rank]))
     module = _Stage(model, job).to(job.device)
     optimizer = torch.optim.AdamW(module.parameters(), **ADAMW, fused=True)
 

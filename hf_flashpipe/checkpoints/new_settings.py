@@ -18,7 +18,11 @@ _IMPLEMENTATION = ("fused", "foreach")
 
 def describe_optimizer(optimizer: Optimizer, scheduler: object) -> dict[str, str]:
     plain = {key: value for key, value in optimizer.defaults.items() if isinstance(value, int | float | str | tuple)}
-    return {"scheduler": type(scheduler).__name__} | {key: str(value) for key, value in plain.items()}
+    # Classes of one name keep states of different forms, as torch's and bitsandbytes' AdamW do.
+    form = {"library": type(optimizer).__module__.partition(".")[0]}
+    if bits := getattr(getattr(optimizer, "args", None), "optim_bits", None):
+        form["bits"] = str(bits)
+    return {"scheduler": type(scheduler).__name__, **form} | {key: str(value) for key, value in plain.items()}
 
 
 def apply_new_settings(

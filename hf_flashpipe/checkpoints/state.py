@@ -22,7 +22,9 @@ class TrainingState:
     """Its methods are collective. `shared` and `per_rank` name things that have a `state_dict`."""
 
     weights: Mapping[str, Tensor]  # this rank's
-    written_here: Collection[Tensor]  # of those, the ones that no earlier rank holds too
+    written_here: Collection[Tensor]  # those of them that no other rank writes
+    states_here: Collection[Tensor]  # likewise for their optimizer state
+    updated_elsewhere: Collection[Tensor]  # this rank holds no optimizer state for these
     optimizers: Sequence[Optimizer] = ()
     shared: Mapping[str, Any] = field(default_factory=dict)  # the same on all ranks, such as schedulers
     per_rank: Mapping[str, Any] = field(default_factory=dict)  # such as a loader's position
@@ -32,10 +34,9 @@ class TrainingState:
         """`notes` are plain values, which `load` returns."""
         tensors, scalars = dict[str, Tensor](), dict[str, Any]()
         for name, weight in self.weights.items():
-            if weight not in self.written_here:
-                continue
-            tensors[f"weights/{name}"] = weight.detach()
-            for number, optimizer in enumerate(self.optimizers):
+            if weight in self.written_here:
+                tensors[f"weights/{name}"] = weight.detach()
+            for number, optimizer in enumerate(self.optimizers if weight in self.states_here else ()):
                 for key, value in optimizer.state.get(weight, {}).items():
                     (tensors if isinstance(value, Tensor) else scalars)[f"optimizer{number}/{name}/{key}"] = value
 
@@ -139,13 +140,15 @@ class TrainingState:
     ) -> None:
         optimizer, names = self.optimizers[number], self._names
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        places = {f"optimizer{number}/{names[p]}": index for index, p in enumerate(parameters) if p in names}
+        own = {index: p for index, p in enumerate(parameters) if p in names and p not in self.updated_elsewhere}
+        places = {f"optimizer{number}/{names[parameter]}": index for index, parameter in own.items()}
         values = stored.read([name for name in stored.index if name.rpartition("/")[0] in places]) | scalars
         state: dict[int, dict[str, Any]] = {}
         for name, value in values.items():
             owner, _, key = name.rpartition("/")
             if owner in places:
                 state.setdefault(places[owner], {})[key] = value
+        optimizer.state.clear()  # first, to make room
         present = optimizer.state_dict()["param_groups"]
         merged = [ours | theirs for ours, theirs in zip(present, groups, strict=True)]
         optimizer.load_state_dict({"state": state, "param_groups": merged})

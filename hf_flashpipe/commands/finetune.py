@@ -25,14 +25,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(arguments.recipe, arguments.overrides)
 
 
+def report_once(error: str) -> None:
+    if int(os.environ.get("LOCAL_RANK", "0")) > 0:
+        # The first rank most likely has the same error. When it exits, the launcher ends us, so it is said once.
+        time.sleep(_SECONDS_FOR_FIRST_RANK)
+    print(f"flashpipe: error: {error}", file=sys.stderr, flush=True)
+
+
 def _run(recipe: str, overrides: Sequence[str]) -> int:
     try:
         finetune(Recipe.from_file(recipe, overrides))
     except FlashPipeError as error:
-        if int(os.environ.get("LOCAL_RANK", "0")) > 0:
-            # The first rank most likely has the same error. When it exits, the launcher ends us, so it is said once.
-            time.sleep(_SECONDS_FOR_FIRST_RANK)
-        print(f"flashpipe: error: {error}", file=sys.stderr, flush=True)
+        report_once(str(error))
         return 1
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -1,4 +1,4 @@
-"""Starts a recipe's processes on this machine."""
+"""Starts a recipe's or a script's processes on this machine."""
 
 import contextlib
 import logging
@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 import torch
@@ -39,13 +40,18 @@ def default_processes(plugin: FlashPipePlugin) -> int:
 
 def launch(recipe: Path, overrides: Sequence[str], processes: int) -> int:
     """Run the recipe and return the exit status."""
+    return launch_module(finetune, [str(recipe), *overrides], processes)
+
+
+def launch_module(module: ModuleType, argv: Sequence[str], processes: int) -> int:
+    """Run its `main` in each process."""
     if processes == 1:
-        return finetune.main([str(recipe), *overrides])
+        return module.main(argv)
     options = [*_OPTIONS.split(), "--num_processes", str(processes)]
     if not torch.cuda.is_available() and "OMP_NUM_THREADS" not in os.environ:
         options += ["--num_cpu_threads_per_process", str(max(1, torch.get_num_threads() // processes))]
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    arguments = launch_command_parser().parse_args([*options, "-m", finetune.__name__, str(recipe), *overrides])
+    arguments = launch_command_parser().parse_args([*options, "-m", module.__name__, *argv])
     arguments.signals_to_handle = "SIGQUIT"  # on those it handles, torch's launcher kills the ranks after 30 s
     with signals.deferring(), _passing_signals_on(), patch_environment(**{LAUNCHER_VARIABLE: os.getpid()}):
         try:

@@ -1,31 +1,39 @@
 """The values of a row, found and read as their author meant them."""
 
+import ast
+import contextlib
 import datetime
 import decimal
+import functools
 import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from hf_flashpipe.data.json_files import WrittenNumber
+from hf_flashpipe.data.files.json_files import WrittenNumber
 from hf_flashpipe.data.rows import BadRow
 
 
+@functools.lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """`Input IDs ` and `input_ids` are the same column."""
     return "_".join(name.casefold().replace("-", " ").split())
 
 
+def find_key(row: Mapping[str, Any], name: str) -> str | None:
+    """`name` as the row spells it."""
+    if name in row:
+        return name
+    wanted = plain_name(name)
+    keys = [key for key in row if plain_name(key) == wanted]
+    if len(keys) > 1:
+        raise BadRow(f"has both {keys[0]!r} and {keys[1]!r}. Name the one that is meant exactly, or remove one.")
+    return keys[0] if keys else None
+
+
 def look_up(row: Mapping[str, Any], name: str) -> Any:
     """The value under `name`, however that is spelled, or None."""
-    if name in row:
-        value = row[name]
-    else:
-        wanted = plain_name(name)
-        keys = [key for key in row if plain_name(key) == wanted]
-        if len(keys) > 1:
-            raise BadRow(f"has both {keys[0]!r} and {keys[1]!r}. Name the one that is meant exactly, or remove one.")
-        value = row[keys[0]] if keys else None
+    value = None if (key := find_key(row, name)) is None else row[key]
     return None if isinstance(value, float) and math.isnan(value) else value  # pandas writes NaN for nothing
 
 
@@ -48,6 +56,8 @@ def as_structure(value: Any, name: str) -> Any:
     try:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(ast.literal_eval(value)))  # pandas writes a cell as Python would
         raise BadRow(f"has text in {name!r} that is not valid JSON ({error}). Mend it, or remove the row.") from error
 
 

@@ -4,15 +4,25 @@ import itertools
 from typing import Any
 
 import numpy as np
+from datasets import Dataset
 
-from hf_flashpipe.data.corpus import Corpus, Part
+from hf_flashpipe.data import notes
+from hf_flashpipe.data.corpus import Corpus, Share
 from hf_flashpipe.data.formats import NO_LABEL
+from hf_flashpipe.data.mixing import column
+from hf_flashpipe.data.settings import DataSettings
 
 _OPEN, _CLOSE = "⟦", "⟧"
 
 
 def summarise(corpus: Corpus) -> str:
-    lines = [f"{label}: {part.name}, as {part.format}: {describe_sizes(part)}" for label, part in corpus.parts.items()]
+    lines = []
+    for label, part in corpus.parts.items():
+        for share in part.shares:
+            lines.append(f"{label}: {share.source.name}, {describe_share(share, label, corpus.settings)}")
+            lines += [f"  {title}: {', '.join(map(repr, names))}" for title, names in _listings(share).items() if names]
+        if len(part.shares) > 1 and not (label == "train" and corpus.settings.streaming):
+            lines.append(f"{label}, in all: {len(part.tokens):,} rows, {part.column('length').sum():,} tokens.")
     if corpus.template is not None:
         lines.append(f"Chats are rendered with {corpus.template}.")
     return "\n".join(lines + [f"Warning: {warning}" for warning in corpus.warnings])
@@ -23,7 +33,10 @@ def preview(corpus: Corpus, tokenizer: Any, rows: int) -> str:
     for row in corpus.parts["train"].tokens.take(min(rows, len(corpus.parts["train"].tokens))):
         cut = f", cut from {row['uncut_length']:,}" if row["uncut_length"] > row["length"] else ""
         heading = f"--- {row['place']}: {row['length']:,} tokens{cut}, {row['trained']:,} trained"
-        sections.append(f"{heading}\n{mark_trained(row, tokenizer)}")
+        heading += "" if corpus.settings.label is None else ", desirable" if row["desirable"] else ", undesirable"
+        sides = [slice(row["second"]), slice(row["second"], None)] if row["second"] else [slice(None)]
+        texts = (mark_trained({name: row[name][side] for name in ("input_ids", "labels")}, tokenizer) for side in sides)
+        sections.append(f"{heading}\n" + "\n--- and rejected:\n".join(texts))
     return "\n\n".join([*sections, summarise(corpus)])
 
 
@@ -37,11 +50,36 @@ def mark_trained(row: dict[str, Any], tokenizer: Any) -> str:
     return "".join(marked)
 
 
-def describe_sizes(part: Part) -> str:
-    lengths, uncut = part.column("length"), part.column("uncut_length")
+def describe_share(share: Share, label: str, settings: DataSettings) -> str:
+    source, how = share.source.settings, ["as " + ", and as ".join(share.formats)]
+    if label == "train":
+        how += [f"with the weight {source.weight:g}"] if source.weight else []
+        how += ["streamed, and here only its start"] * settings.streaming
+    elif settings.eval_fraction:
+        how.append(f"of which {settings.eval_fraction:g} is held out")
+    return f"{', '.join(how)}: {_describe_sizes(share.tokens)}"
+
+
+def _listings(share: Share) -> dict[str, list[str]]:
+    if share.notes is None:
+        return {}
+    files = share.notes.names(notes.FILE)
+    unread = [file for file in share.source.readers if file and file not in files]
+    return {
+        "Files read": files,
+        "Files with no row among these": unread,
+        "Files not read": list(share.source.passed_over),
+        "Columns not used": share.notes.names(notes.COLUMN),
+        "Keys of messages that the chat template doesn't use": share.notes.names(notes.MESSAGE_KEY),
+    }
+
+
+def _describe_sizes(tokens: Dataset) -> str:
+    lengths, uncut = column(tokens, "length"), column(tokens, "uncut_length")
     median, most = np.percentile(uncut, [50, 95], method="nearest")
     return (
-        f"{len(lengths):,} rows, {lengths.sum():,} tokens, {part.column('trained').sum():,} trained. "
+        f"{len(lengths):,} rows, {lengths.sum():,} tokens, {column(tokens, 'trained').sum():,} trained. "
         f"Lengths: shortest {uncut.min():,}, median {median:,}, 95th percentile {most:,}, longest {uncut.max():,}; "
-        f"{(uncut > lengths).sum():,} cut at data.max_length."
+        f"{(uncut > lengths).sum():,} cut at data.max_length"
+        + (", whose ends data.windows would keep." if (uncut > lengths).any() else ".")
     )

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.limits import MAX_ROW_CHARACTERS
 
 Rows = Iterator[tuple[str, Any]]  # where each row stands, such as "line 3", and the row
 
-# About a million tokens of English. A tokenizer takes seconds and hundreds of megabytes for that much.
-MAX_ROW_CHARACTERS = 4_000_000
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for one row. Split it, or remove it."
 
 

@@ -3,19 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AddedToken, AutoTokenizer
 
-from hf_flashpipe.data.chat_templates import DEFAULT_TEMPLATE
+from hf_flashpipe.data.chats.templates import DEFAULT_TEMPLATE
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.loading import find_file
+from hf_flashpipe.weights.hub import find_file
 
+TOKENIZER_CONFIG = "tokenizer_config.json"
 # A tokenizer loads without any one of these, and is then another tokenizer.
-_FILES = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+_FILES = (TOKENIZER_CONFIG, "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     try:
-        tokenizer = _read_tokenizer(name)
+        tokenizer = _read_tokenizer(name, trust_remote_code)
     except (OSError, ValueError) as error:
         raise FlashPipeError(
             f"Can't load the tokenizer of {name}. Save one beside the model. The cause: {' '.join(str(error).split())}"
@@ -28,6 +29,14 @@ def load_tokenizer(name: str) -> Any:
     if tokenizer.eos_token_id is None:
         raise FlashPipeError(f"The tokenizer of {name} has no eos_token to end answers with. Set one and save it.")
     return tokenizer
+
+
+def add_tokens(tokenizer: Any, tokens: list[str], vocabulary: int) -> int:
+    """Returns the rows that the embedding then needs. Many models have some to spare."""
+    tokenizer.add_tokens(
+        [AddedToken(token, normalized=False) for token in tokens if token not in tokenizer.get_added_vocab()]
+    )
+    return max([vocabulary, *(number + 1 for number in tokenizer.convert_tokens_to_ids(tokens))])
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
@@ -61,7 +70,7 @@ def choose_chat_template(tokenizer: Any, choice: str | None) -> str:
     return f"the chat template of {path.resolve().name if path.exists() else choice}"
 
 
-def _read_tokenizer(name: str) -> Any:
+def _read_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     for file in _FILES:
         find_file(name, file)
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)

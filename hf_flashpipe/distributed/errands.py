@@ -1,4 +1,4 @@
-"""Collective work that the first rank may ask for alone, as in `if is_main_process: save_model()`.
+"""Collective work that the first rank may ask for alone, as in `if is_main_process: save_model()` or `generate()`.
 
 The others do it at the next place where they wait for the first. All goes through the store, so a rank that never
 comes leaves nobody stuck in a collective.
@@ -19,6 +19,7 @@ from hf_flashpipe.distributed.watchdog import Watchdog, watchdog
 from hf_flashpipe.errors import FlashPipeError
 
 Errand = dict[str, Any]  # JSON, with the name that the user called under "method"
+HANDLERS: dict[str, Callable[[Errand], None]] = {}  # by an errand's "kind": the part of a rank that didn't ask
 
 
 class Errands:
@@ -31,6 +32,9 @@ class Errands:
     def agree(self, errand: Errand) -> Errand:
         """Returns the first rank's errand once every rank has come for it, here or in `meet`."""
         agreed = self._ask(errand) if own_rank() == 0 else self._await_first_rank()
+        while agreed is not None and agreed["kind"] != errand["kind"]:
+            HANDLERS[agreed["kind"]](agreed)
+            agreed = self._await_first_rank()
         if agreed is None:
             raise FlashPipeError(
                 f"{errand['method']} needs every stage, but was called on only some processes, and the others have "
@@ -39,7 +43,7 @@ class Errands:
             )
         return agreed
 
-    def meet(self, run: Callable[[Errand], None], seconds: float = float("inf")) -> None:
+    def meet(self, seconds: float = float("inf")) -> None:
         """Run the first rank's errands until it has come here too. It doesn't wait itself."""
         self._meetings += 1
         with contextlib.suppress(dist.DistStoreError, dist.DistNetworkError):  # the store has gone with its process
@@ -51,7 +55,7 @@ class Errands:
                     return
                 if (errand := self._posted()) and errand["after"] < self._meetings:
                     if self._come():
-                        run(errand)
+                        HANDLERS[errand["kind"]](errand)
                 elif self._watchdog.has_gone_on(0):
                     return
 
@@ -91,6 +95,12 @@ class Errands:
 def errands() -> Errands:
     """The first call is collective."""
     return _errands(watchdog())
+
+
+def serve_errands() -> None:
+    """Collective. The ranks wait for the first, and take part in what it asks for until it comes."""
+    if count_ranks() > 1:
+        errands().meet()
 
 
 _errands = functools.cache(Errands)

@@ -41,9 +41,10 @@ def received() -> int:
 
 
 def agreed() -> int:
-    """Collective. A signal to any rank becomes that of all."""
-    _heard.number = max(gather_objects(_heard.number)) or _heard.number
-    return _heard.number
+    """Collective. A signal to any rank becomes that of all. One that comes meanwhile waits for the next call."""
+    if number := max(gather_objects(_heard.number)):
+        _heard.number = number
+    return number
 
 
 def is_deferring() -> bool:

@@ -26,6 +26,7 @@ def flash_attention(
     dropout_p: float = 0.0,
     window: int | None = None,
     document_ids: Tensor | None = None,
+    sinks: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Exact softmax attention in memory that is linear in the length.
@@ -39,17 +40,18 @@ def flash_attention(
     Args:
         query: (batch, heads, queries, dim).
         key: (batch, key heads, keys, dim). The key heads divide the heads.
-        value: shaped like `key`.
+        value: shaped like `key`, but for a `dim` that may be its own.
         causal: hide the keys after a query's own.
         scale: multiplies the scores; `dim ** -0.5` by default.
         softcap: bounds the scaled scores by `softcap * tanh(score / softcap)`.
         dropout_p: the probability of dropping a weight, drawn from torch's generator for the device.
         window: the number of keys that a causal query sees, its own included.
         document_ids: (batch, keys), ascending, with -1 for padding. A query sees its own document only.
+        sinks: (heads,), a score that joins each softmax and has no value.
         backend: "triton", "torch", or "auto" for `FLASHPIPE_BACKEND` if set, else Triton on a GPU.
 
     Returns:
-        A tensor shaped like `query`. A query that sees no key, such as padding, gets zeros.
+        (batch, heads, queries, the value's dim). A query that sees no key, such as padding, gets zeros.
     """
     _check_shapes(query, key, value)
     if window is not None and (not causal or window < 1):
@@ -74,7 +76,9 @@ def flash_attention(
         real_queries=real_queries,
         causal_length=keys if causal and window is None and documents is None and queries == keys else None,
     )
-    return masked_attention(query, key, value, mask, scale=scale, softcap=softcap, dropout_p=dropout_p, backend=backend)
+    return masked_attention(
+        query, key, value, mask, scale=scale, softcap=softcap, dropout_p=dropout_p, sinks=sinks, backend=backend
+    )
 
 
 def masked_attention(
@@ -86,6 +90,7 @@ def masked_attention(
     scale: float | None = None,
     softcap: float | None = None,
     dropout_p: float = 0.0,
+    sinks: Tensor | None = None,
     backend: str = "auto",
     keep: ops.Keep | None = None,
 ) -> Tensor:
@@ -102,8 +107,14 @@ def masked_attention(
         raise FlashPipeError(f"dropout_p is {dropout_p}. It must be at least 0 and less than 1.")
     if softcap is not None and softcap <= 0:
         raise FlashPipeError(f"softcap is {softcap}. It must be positive, or None for no cap.")
+    if sinks is not None and sinks.shape != query.shape[1:2]:
+        raise FlashPipeError(f"sinks has the shape {tuple(sinks.shape)}. It must be (heads,) = ({query.shape[1]},).")
 
-    dtype = _result_dtype(query, key, value)
+    dtype, value_dim = _result_dtype(query, key, value), value.shape[3]
+    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+    if value_dim != query.shape[3]:  # the backends take one size, and zeros add nothing to a product
+        dim = max(value_dim, query.shape[3])
+        query, key, value = (_padded(tensor, dim) for tensor in (query, key, value))
     problem = backend, query.device, dtype, operator.index(query.shape[3])  # which the compiler makes a constant
     backend = choose_backend(*problem)
     if backend == "triton" and softcap is None and not dropout_p and (verdicts := where_cudnn_wins(*problem)):
@@ -111,7 +122,6 @@ def masked_attention(
     # Triton's interpreter gets bfloat16 arithmetic silently wrong.
     widen = backend == "triton" and dtype == torch.bfloat16 and triton_is_interpreted()
     inputs = [tensor.to(dtype).float() if widen else tensor.to(dtype) for tensor in (query, key, value)]
-    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
     if scale <= 0:  # the kernels apply it after they have masked the scores and taken their maximum
         inputs[0], scale = (-inputs[0], -scale) if scale else (inputs[0] * 0, 1.0)
     scoring = Scoring(
@@ -120,17 +130,29 @@ def masked_attention(
         dropout_p=float(dropout_p),
         seed=torch.randint(2**62, (), device=query.device) if dropout_p else None,
     )
-    return attend(*inputs, mask=mask, scoring=scoring, backend=backend, keep=keep).to(dtype)
+    output = attend(*inputs, mask=mask, scoring=scoring, backend=backend, keep=keep, sinks=sinks).to(dtype)
+    return output if value_dim == output.shape[3] else output[..., :value_dim]
 
 
-def attend(*inputs: Tensor, mask: Mask, scoring: Scoring, backend: str, keep: ops.Keep | None = None) -> Tensor:
+def attend(
+    *inputs: Tensor,
+    mask: Mask,
+    scoring: Scoring,
+    backend: str,
+    keep: ops.Keep | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """On a query, key and value that are known to suit `backend`."""
     batch = len(inputs[0])
     if backend == "cudnn":  # which takes a document for each row
         inputs = tuple(_in_rows(tensor, -1, mask.causal_length) for tensor in inputs)
-    arguments = (*inputs, *mask.tensors, *scoring, backend)
+    arguments = (*inputs, *mask.tensors, *scoring, backend, sinks)
     output, _ = ops.attention(*arguments) if keep is None else ops.KeptAttention.apply(keep, *arguments)
     return _in_rows(output, batch, -1) if backend == "cudnn" else output
+
+
+def _padded(heads: Tensor, dim: int) -> Tensor:
+    return heads if heads.shape[3] == dim else torch.nn.functional.pad(heads, (0, dim - heads.shape[3]))
 
 
 def _in_rows(heads: Tensor, rows: int, tokens: int | None) -> Tensor:
@@ -139,11 +161,11 @@ def _in_rows(heads: Tensor, rows: int, tokens: int | None) -> Tensor:
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
-    if query.ndim != 4 or key.ndim != 4 or key.shape != value.shape:
-        problem = "Each must be (batch, heads, tokens, dim), with key and value alike"
+    if query.ndim != 4 or key.ndim != 4 or key.shape[:3] != value.shape[:-1]:
+        problem = "Each must be (batch, heads, tokens, dim), with key and value alike but for dim"
     elif query.shape[0] != key.shape[0] or query.shape[3] != key.shape[3]:
         problem = "They must agree in batch and dim"
-    elif query.numel() == 0 or key.numel() == 0:
+    elif 0 in (query.numel(), key.numel(), value.numel()):
         problem = "None may be empty"
     elif query.shape[1] % key.shape[1]:
         problem = "The key's heads must divide the query's"

@@ -1,6 +1,7 @@
 """Attention as a `torch.library` operator, so that autograd and `torch.compile` treat either backend as one step."""
 
 import importlib
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from hf_flashpipe.kernels.interface import Scoring, empty_heads, empty_per_query
 from hf_flashpipe.kernels.mask import Mask
+from hf_flashpipe.kernels.sinks import add_sinks_, sinks_gradient
 
 Keep = Callable[[Callable[[], tuple[Tensor, ...]]], tuple[Tensor, ...]]  # gives a function's results, perhaps old ones
+_LOG_BASES = {"triton": 2.0, "torch": math.e, "cudnn": math.e}  # of the log-sum-exp
 
 
 def _backend(name: str) -> ModuleType:
@@ -35,11 +38,17 @@ def attention(
     dropout_p: float,
     seed: Tensor | None,
     backend: str,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """An operator takes flat arguments: these are the inputs, a `Mask`, a `Scoring` and the backend's name."""
+    """An operator takes flat arguments: the inputs, a `Mask`, a `Scoring`, the backend's name and the sinks."""
     mask = Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before)
     with torch.autocast(query.device.type, enabled=False):
-        return _backend(backend).forward(query, key, value, mask, Scoring(scale, softcap, dropout_p, seed))
+        output, log_sum_exp = _backend(backend).forward(
+            query, key, value, mask, Scoring(scale, softcap, dropout_p, seed)
+        )
+        if sinks is not None:
+            add_sinks_(output, log_sum_exp, sinks, _LOG_BASES[backend])
+    return output, log_sum_exp
 
 
 @torch.library.custom_op("flashpipe::attention_backward", mutates_args=())
@@ -71,16 +80,18 @@ def _attention_backward_shapes(saved: list[Tensor], *_: Any) -> tuple[Tensor, ..
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, *mask, ctx.scale, ctx.softcap, ctx.dropout_p, seed, ctx.backend = inputs
-    ctx.save_for_backward(query, key, value, *output, *mask, seed)
+    query, key, value, *mask, ctx.scale, ctx.softcap, ctx.dropout_p, seed, ctx.backend, sinks = inputs
+    ctx.save_for_backward(query, key, value, *output, *mask, seed, sinks)
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, output_grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, output, log_sum_exp, *mask, seed = ctx.saved_tensors
+    query, key, value, output, log_sum_exp, *mask, seed, sinks = ctx.saved_tensors
     scoring = Scoring(ctx.scale, ctx.softcap, ctx.dropout_p, seed)
     grads = attention_backward([output_grad, query, key, value, output, log_sum_exp], *mask, *scoring, ctx.backend)
-    return *grads, *[None] * (len(mask) + len(scoring) + 1)
+    base = _LOG_BASES[ctx.backend]
+    sinks_grad = None if sinks is None else sinks_gradient(output_grad, output, log_sum_exp, sinks, base)
+    return *grads, *[None] * (len(mask) + len(scoring) + 1), sinks_grad
 
 
 attention.register_autograd(_backward, setup_context=_save_for_backward)

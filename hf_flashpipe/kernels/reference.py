@@ -39,6 +39,7 @@ def plain_attention(
     scale: float | None = None,
     softcap: float | None = None,
     kept: Tensor | float = 1.0,
+    sinks: Tensor | None = None,
     **mask: Any,
 ) -> Tensor:
     """Takes `flash_attention`'s arguments, with the factors `kept` in place of dropout."""
@@ -47,7 +48,10 @@ def plain_attention(
     scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
-    weights = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
+    scores = scores.masked_fill(~visible, torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., : key.shape[2]] * visible
     return (weights * kept).to(value.dtype) @ value
 
 

@@ -14,29 +14,29 @@ from torch import Tensor, nn
 
 from hf_flashpipe.layers.patching import wrap_forward
 from hf_flashpipe.layers.products import Product, WeightCasts, arithmetic_dtype, as_operand, product_with
+from hf_flashpipe.layers.quantized import is_4bit_linear
 from hf_flashpipe.layers.recompute import keep_product
 from hf_flashpipe.torch_private import has_module_hooks
+
+# By name, as importing PEFT takes seconds.
+_PEFT_LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
 
 
 def fuse_lora(model: nn.Module, casts: WeightCasts) -> None:
     """What is covered is decided at each call, so adapters may still be switched, merged or hooked."""
-    if not any(hasattr(module, "lora_A") for module in model.modules()):
-        return  # importing PEFT takes seconds
-    from peft.tuners.lora import Linear
-
     for module in model.modules():
-        if type(module) is Linear:
+        if (type(module).__module__, type(module).__name__) in _PEFT_LAYERS:
             wrap_forward(module, functools.partial(_forward, casts))
 
 
 def _forward(
     casts: WeightCasts, layer: Any, stock: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    name = None if args or kwargs else _plain_adapter(layer)
+    name = None if args or kwargs else _plain_adapter(layer, x)
     if name is None:
         return stock(x, *args, **kwargs)
     base, down, up = layer.base_layer, layer.lora_A[name].weight, layer.lora_B[name].weight
-    rows, dropout = as_operand(x, base.weight).reshape(-1, x.shape[-1]), layer.lora_dropout[name]
+    rows, dropout = as_operand(x, base).reshape(-1, x.shape[-1]), layer.lora_dropout[name]
     undropped, scaling = None, layer.scaling[name]
     if dropout.training and (p := getattr(dropout, "p", 0)):
         undropped, scaling = torch.empty_like(rows, dtype=torch.bool).bernoulli_(1 - p), scaling / (1 - p)
@@ -49,17 +49,20 @@ def _forward(
     return _AdaptedProduct.apply(rows, down, up, base.bias, low_rank, product, adapter, [saved], x.shape[:-1])
 
 
-def _plain_adapter(layer: Any) -> str | None:
+def _plain_adapter(layer: Any, x: Tensor) -> str | None:
     """The name of the one active adapter, if this function gives all that PEFT's forward would."""
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     if len(names) != 1 or layer.disable_adapters or layer.merged or names[0] in layer.lora_variant:
         return None
     [name] = names
     linears, dropout = (layer.base_layer, layer.lora_A[name], layer.lora_B[name]), layer.lora_dropout[name]
+    # A 4-bit layer may compute in a dtype of its own, and PEFT then adds in the input's.
+    is_4bit = is_4bit_linear(base := layer.base_layer)
     is_plain = (
-        all(type(linear) is nn.Linear and type(linear.weight) is nn.Parameter for linear in linears)
+        all(type(linear) is nn.Linear and type(linear.weight) is nn.Parameter for linear in linears[is_4bit:])
+        and (not is_4bit or base.compute_dtype in (None, x.dtype) or torch.is_autocast_enabled(x.device.type))
         and (type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and dropout.p < 1))
-        and not layer.base_layer.weight.requires_grad
+        and not base.weight.requires_grad
         and layer.lora_B[name].bias is None
         and not any(map(has_module_hooks, (*linears, dropout)))
     )

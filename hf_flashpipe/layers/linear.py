@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from hf_flashpipe.layers.patching import wrap_forward
 from hf_flashpipe.layers.products import Product, WeightCasts, add_product_, arithmetic_dtype, as_operand, product_with
+from hf_flashpipe.layers.quantized import is_4bit_linear, keep_trainable
 from hf_flashpipe.layers.recompute import is_selective, keep_product
-from hf_flashpipe.layers.slow_bfloat16 import needs_widening
+from hf_flashpipe.layers.slow_bfloat16 import add_widened_product_, needs_widening
 from hf_flashpipe.torch_private import has_gradient_hooks
 
 
@@ -30,12 +31,13 @@ class WeightGradient:
 
     @torch.no_grad()
     def accumulate(self) -> None:
-        if self.weight.grad is None and self.weight.dtype == self.inputs.dtype:
+        is_slow = needs_widening(self.weight)
+        if self.weight.grad is None and self.weight.dtype == self.inputs.dtype and not is_slow:
             self.weight.grad = self.output_grad.T @ self.inputs
             return
         if self.weight.grad is None:
             self.weight.grad = torch.zeros_like(self.weight)
-        add_product_(self.weight.grad, self.output_grad.T, self.inputs)
+        (add_widened_product_ if is_slow else add_product_)(self.weight.grad, self.output_grad.T, self.inputs)
 
 
 Route = Callable[[WeightGradient], None]  # takes a weight gradient as the backward reaches it
@@ -50,10 +52,17 @@ class WeightGradientRouter:
         """A layer that PEFT copies still belongs to this executor."""
         return self
 
+    @property
+    def defers(self) -> bool:
+        return self.route is not _AT_ONCE
+
     def take_over(self, model: nn.Module) -> None:
         for module in model.modules():
             if type(module) is nn.Linear:
                 wrap_forward(module, self._forward)
+            elif is_4bit_linear(module):
+                keep_trainable(module)
+                wrap_forward(module, self._forward_4bit)
 
     @contextlib.contextmanager
     def routing(self, route: Route) -> Iterator[None]:
@@ -64,7 +73,7 @@ class WeightGradientRouter:
             self.route = _AT_ONCE
 
     def _forward(self, linear: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-        weight, input = linear.weight, as_operand(input, linear.weight)
+        weight, input = linear.weight, as_operand(input, linear)
         trains = weight.requires_grad and torch.is_grad_enabled()
         if trains and has_gradient_hooks(weight):  # only autograd would call them
             return stock(input)
@@ -72,6 +81,10 @@ class WeightGradientRouter:
             return stock(input)
         tap = _Tap.apply(input, weight, self) if trains else None
         return _Product.apply(input, tap, linear.bias, product_with(weight, self.casts))
+
+    def _forward_4bit(self, linear: nn.Linear, _: object, input: Tensor) -> Tensor:
+        output = _Product.apply(as_operand(input, linear), None, linear.bias, product_with(linear.weight, self.casts))
+        return output if torch.is_autocast_enabled(input.device.type) else output.to(input.dtype)
 
 
 class _Tap(torch.autograd.Function):

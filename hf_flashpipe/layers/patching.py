@@ -14,9 +14,13 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 
     The signature stays too, as the Trainer chooses the data's columns by it.
     """
+    earlier = module.forward
+    replace_forward(module, functools.update_wrapper(functools.partial(wrapper, module, earlier), earlier))
+
+
+def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     if _EARLIER not in vars(module):
-        vars(module)[_EARLIER], earlier = vars(module).get("forward"), module.forward
-        vars(module)["forward"] = functools.update_wrapper(functools.partial(wrapper, module, earlier), earlier)
+        vars(module).update({_EARLIER: vars(module).get("forward"), "forward": forward})
 
 
 def unwrap_forwards(model: nn.Module) -> None:

@@ -4,12 +4,15 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
+from hf_flashpipe.layers.quantized import dequantize, is_4bit
 from hf_flashpipe.layers.slow_bfloat16 import WidenedProduct, needs_widening
+from hf_flashpipe.torch_private import count_writes
 
 _BLOCKS = 8  # of a weight's rows, where its gradient can't be summed in place
 
@@ -70,8 +73,24 @@ class DenseProduct:
         return _multiply(output_grad, self.casts.cast(self.weight, output_grad.dtype), onto)
 
 
+@dataclass(frozen=True)
+class QuantizedProduct:
+    """It dequantizes for one product at a time, and rounds as bitsandbytes' own forward and backward do."""
+
+    weight: Tensor
+
+    def forward(self, rows: Tensor, onto: Tensor | None = None) -> Tensor:
+        return product_with(dequantize(self.weight, rows.dtype), WeightCasts()).forward(rows, onto)
+
+    def input_gradient(self, output_grad: Tensor, onto: Tensor | None = None) -> Tensor:
+        dense = dequantize(self.weight).to(output_grad.dtype)
+        return product_with(dense, WeightCasts()).input_gradient(output_grad, onto)
+
+
 def product_with(weight: Tensor, casts: WeightCasts) -> Product:
     """It stays with the weight's present memory, which PipeDream swaps between versions."""
+    if is_4bit(weight):
+        return QuantizedProduct(weight)
     return WidenedProduct(weight.detach()) if needs_widening(weight) else DenseProduct(weight.detach(), casts)
 
 
@@ -82,8 +101,35 @@ def arithmetic_dtype(weight: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_cast else weight.dtype
 
 
-def as_operand(input: Tensor, weight: Tensor) -> Tensor:
-    return input if needs_widening(weight) else input.to(arithmetic_dtype(weight))
+def as_operand(input: Tensor, linear: nn.Linear) -> Tensor:
+    if is_4bit(weight := linear.weight) and not torch.is_autocast_enabled(input.device.type):
+        return input.to(vars(linear)["compute_dtype"] or input.dtype)
+    if needs_widening(weight) or input.dtype == (dtype := arithmetic_dtype(weight)):
+        return input
+    return _SharedCast.apply(input, dtype)
+
+
+class _SharedCast(torch.autograd.Function):
+    """Layers that read one input, as the query's, key's and value's do, keep one cast of it between them.
+
+    Each still has a node of its own, so their gradients are summed in the input's dtype.
+    """
+
+    _latest: ClassVar = WeakTensorKeyDictionary()  # one entry, which goes when its input does
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, dtype: torch.dtype) -> Tensor:
+        if input.is_inference():  # which counts no writes
+            return input.to(dtype)
+        known, cast = _SharedCast._latest.get(input, (None, None))
+        if known != (state := (dtype, count_writes(input))):
+            _SharedCast._latest.clear()
+            _SharedCast._latest[input] = state, (cast := input.to(dtype))
+        return cast.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None  # autograd widens it
 
 
 def add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:

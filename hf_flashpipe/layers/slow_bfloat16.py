@@ -14,7 +14,8 @@ _WEIGHTS_PER_BLOCK = 2**21  # 8 MiB in float32
 
 
 def cpu_lacks_bfloat16() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+    """Without the instructions a bf16 product is emulated: 4 times slower than float32 with AVX-512, 70 with AVX2."""
+    return torch.cpu.get_capabilities().get("avx512_bf16") is False
 
 
 def needs_widening(weight: Tensor) -> bool:
@@ -40,6 +41,13 @@ class WidenedProduct:
         for features, block in _widened_blocks(self.weight):
             total.addmm_(wide[:, features], block)
         return total.to(output_grad.dtype)
+
+
+def add_widened_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, rounded once."""
+    wide = right.float()
+    for features, block in _widened_blocks(total):
+        total[features] = block.addmm_(left[features].float(), wide)
 
 
 def _widened_blocks(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:

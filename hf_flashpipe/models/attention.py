@@ -18,7 +18,6 @@ NAME = "flashpipe"
 # Layers pass on whatever the model was called with, so most unknown keywords mean nothing. These change the result.
 _REFUSED = {
     "output_attentions": "return attention weights",
-    "s_aux": "add attention sinks",
     "position_bias": "add a bias to the scores",
     "head_mask": "mask heads",
     "block_table": "read a paged cache (continuous batching)",
@@ -43,6 +42,7 @@ def attention_forward(
     sliding_window: int | None = None,
     softcap: float | None = None,
     is_causal: bool | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Our entry in `AttentionInterface`. The output is (batch, tokens, heads, dim)."""
@@ -50,30 +50,39 @@ def attention_forward(
         if kwargs.get(name) is not None and kwargs[name] is not False:
             raise FlashPipeError(f'flashpipe attention can\'t {feature} ({name}). Use attn_implementation="eager".')
     if isinstance(attention_mask, Tensor) and attention_mask.ndim != 2:
-        return _under_dense_mask(query, key, value, attention_mask, dropout, scaling, softcap), None
+        if softcap is not None or s_aux is not None:
+            raise FlashPipeError(
+                "flashpipe attention can't soft-cap scores or add sinks under a 4D mask. Use a 2D one, or "
+                'attn_implementation="eager".'
+            )
+        return _under_dense_mask(query, key, value, attention_mask, dropout, scaling), None
 
-    mask_spec = attention_mask
+    mask_spec, causal = attention_mask, getattr(module, "is_causal", True) if is_causal is None else is_causal
     if not isinstance(mask_spec, MaskSpec):  # the model built no mask through transformers' interface
         queries, keys = query.shape[2], key.shape[2]
         mask_spec = describe_tokens(
             len(query), queries, keys, device=query.device, q_offset=keys - queries, attention_mask=mask_spec
         )
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    mask = mask_spec.mask(causal, sliding_window, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
+        mask_spec.window = sliding_window and sliding_window - (not causal)  # a layer always counts the query's own key
+    mask = mask_spec.mask(causal, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
     keep = keep_attention if not torch.compiler.is_compiling() and is_selective() else None
     output = masked_attention(
-        query, key, value, mask.to(query.device), scale=scaling, softcap=softcap, dropout_p=dropout, keep=keep
+        query,
+        key,
+        value,
+        mask.to(query.device),
+        scale=scaling,
+        softcap=softcap,
+        dropout_p=dropout,
+        sinks=s_aux,
+        keep=keep,
     )
     return output.transpose(1, 2), None
 
 
 def _under_dense_mask(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float | None, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float | None
 ) -> Tensor:
-    if softcap is not None:
-        raise FlashPipeError(
-            'flashpipe attention can\'t soft-cap scores under a 4D mask. Use a 2D one, or attn_implementation="eager".'
-        )
     warnings.warn("A 4D attention mask was given, so flashpipe attention is using torch's sdpa.", stacklevel=1)
     output = torch.nn.functional.scaled_dot_product_attention(
         query.to(value.dtype), key.to(value.dtype), value, mask, dropout, scale=scale, enable_gqa=True

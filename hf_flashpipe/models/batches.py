@@ -1,14 +1,17 @@
 """From an ordinary padded batch to micro-batches of whole documents."""
 
+import functools
+import itertools
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.masks import MaskSpec, find_documents
 
 NO_LABEL = -100
@@ -26,15 +29,52 @@ class Microbatch:
     mask_spec: MaskSpec
     labelled: Tensor  # the tokens that have a target
     targets: Tensor
-    loss_weight: float  # one over the objective's denominator for the whole step
+    columns: Tensor  # (tokens,): where each stood in its row
+    # These four are by document.
+    lengths: Sequence[int]
+    rows: Tensor
+    label_counts: Tensor
+    weights: Tensor  # one over what its loss is divided by
+    # What depends on the whole batch.
+    rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)  # by the module that each stands for
+    balancing: BalancingLoss | None = None
+    noise: Tensor | None = None  # (tokens, 1): the most that is added to each value of the embeddings
+
+    def for_each_label(self, by_document: Tensor) -> Tensor:
+        assert self.mask_spec.documents is not None
+        return by_document.index_select(0, self.mask_spec.documents[0, self.labelled])
+
+    def sum_labels(self, by_label: Tensor) -> Tensor:
+        """By document, and in a fixed order, which `index_add` doesn't keep on a GPU."""
+        return torch.segment_reduce(by_label, "sum", lengths=self.label_counts, unsafe=True, initial=0)
 
 
 @dataclass(frozen=True)
 class Documents:
     """A batch on the host, flattened, with the padding around each document dropped."""
 
-    tokens: Tensor  # (4, tokens): id, position, target, and 0 for padding inside a document
+    tokens: Tensor  # (5, tokens): id, position, target, 0 for padding inside a document, and column
     lengths: list[int]
+    positions: int  # one more than the last, padding included
+    rows: list[int]  # of each document
+    shapes: list[tuple[int, int]]  # of the batches that it was joined from
+
+    @property
+    def batch_rows(self) -> list[int]:
+        return [rows for rows, _ in self.shapes]
+
+    @property
+    def row_count(self) -> int:
+        return sum(self.batch_rows)
+
+    @property
+    def batch_of_row(self) -> Tensor:
+        return torch.repeat_interleave(torch.tensor(self.batch_rows))
+
+    @functools.cached_property
+    def labels_by_row(self) -> Tensor:
+        rows = torch.tensor(self.rows).repeat_interleave(torch.tensor(self.lengths))
+        return rows[self.tokens[2] != NO_LABEL].bincount(minlength=self.row_count)
 
     @property
     def labelled_tokens(self) -> int:
@@ -46,25 +86,32 @@ class Documents:
 
     @classmethod
     def join(cls, batches: Sequence["Documents"]) -> "Documents":
-        lengths = [length for batch in batches for length in batch.lengths]
-        return cls(torch.cat([batch.tokens for batch in batches], dim=1), lengths)
+        starts = itertools.accumulate((batch.row_count for batch in batches), initial=0)
+        return cls(
+            torch.cat([batch.tokens for batch in batches], dim=1),
+            [length for batch in batches for length in batch.lengths],
+            max(batch.positions for batch in batches),
+            [start + row for batch, start in zip(batches, starts, strict=False) for row in batch.rows],
+            [shape for batch in batches for shape in batch.shapes],
+        )
 
     def fingerprint(self) -> int:
-        return zlib.crc32(self.tokens.numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
+        return zlib.crc32(self.tokens[:4].numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
 
-    def pack(self, members: list[list[int]], loss_weight: float, device: torch.device) -> list[Microbatch]:
-        """One micro-batch for each list of document indices."""
-        documents = self.tokens.split(self.lengths, dim=1)
-        return [_pack([documents[index] for index in indices], loss_weight, device) for indices in members]
+    def pack(self, members: list[list[int]], weights: Tensor | float, device: torch.device) -> list[Microbatch]:
+        """One micro-batch for each list of document indices. `weights` are by row, or one for all."""
+        documents, rows = self.tokens.split(self.lengths, dim=1), torch.tensor(self.rows)
+        weights = torch.as_tensor(weights).float()
+        return [_pack([documents[index] for index in own], rows[own], weights, device) for own in members]
 
 
-def _pack(documents: list[Tensor], loss_weight: float, device: torch.device) -> Microbatch:
+def _pack(documents: list[Tensor], rows: Tensor, weights: Tensor, device: torch.device) -> Microbatch:
     tokens = torch.cat(documents, dim=1)
     labelled = (tokens[2] != NO_LABEL).nonzero()[:, 0].to(device)
     lengths = [document.shape[1] for document in documents]
     numbers = torch.repeat_interleave(torch.tensor(lengths))
     has_holes = not tokens[3].all()
-    input_ids, position_ids, targets, real = tokens.to(device)[:, None]
+    input_ids, position_ids, targets, real, columns = tokens.to(device)[:, None]
     mask_spec = MaskSpec(
         query_positions=torch.arange(len(numbers), device=device)[None],
         keys=len(numbers),
@@ -72,7 +119,15 @@ def _pack(documents: list[Tensor], loss_weight: float, device: torch.device) -> 
         documents=numbers.to(device)[None],
         document_length=lengths[0] if len(set(lengths)) == 1 and not has_holes else None,
     )
-    return Microbatch(input_ids, position_ids, mask_spec, labelled, targets[0, labelled], loss_weight)
+    label_counts = numbers[tokens[2] != NO_LABEL].bincount(minlength=len(lengths))
+    return Microbatch(
+        *(input_ids, position_ids, mask_spec, labelled, targets[0, labelled], columns[0], lengths),
+        *(
+            rows.to(device),
+            label_counts.to(device),
+            (weights[rows] if weights.ndim else weights).to(device).expand(len(rows)),
+        ),
+    )
 
 
 def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
@@ -98,8 +153,12 @@ def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
     has_real_after = torch.where(flat_real, numbers, len(numbers) + 1).flip(0).cummin(0).values.flip(0) == numbers
     kept = has_real_before & has_real_after
 
-    tokens = torch.stack([input_ids, positions, targets.masked_fill(~real, NO_LABEL), real]).flatten(1)
-    return Documents(tokens[:, kept].contiguous(), numbers[kept].unique_consecutive(return_counts=True)[1].tolist())
+    height, width = input_ids.shape
+    columns = torch.arange(width).expand_as(input_ids)
+    tokens = torch.stack([input_ids, positions, targets.masked_fill(~real, NO_LABEL), real, columns]).flatten(1)
+    lengths = numbers[kept].unique_consecutive(return_counts=True)[1]
+    rows = (kept.nonzero()[:, 0][lengths.cumsum(0) - 1] // width).tolist()
+    return Documents(tokens[:, kept].contiguous(), lengths.tolist(), int(positions.max()) + 1, rows, [(height, width)])
 
 
 def count_labels(batch: dict[str, Any]) -> int:
@@ -125,7 +184,7 @@ def _tensors(batch: dict[str, Any]) -> dict[str, Tensor]:
     if "input_ids" not in given or not ("labels" in given or "shift_labels" in given):
         raise FlashPipeError(
             f"The batch holds {', '.join(given) or 'nothing'}, but a pipeline needs input_ids and labels: it returns "
-            "the loss alone. For logits or generation, save the model and load it with from_pretrained."
+            "the loss, and never whole logits. Use generate, or a trainer's predict."
         )
 
     tensors = {name: torch.as_tensor(value).cpu() for name, value in given.items() if name not in _IMPLIED}

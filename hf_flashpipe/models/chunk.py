@@ -1,8 +1,8 @@
 """Runs one chunk of a transformers model, through the model's own forward."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,17 +10,21 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
+from hf_flashpipe.layers.compiled_linear import route_when_compiled
 from hf_flashpipe.layers.embedding import AddingRowsInPlace
+from hf_flashpipe.layers.linear import WeightGradientRouter
 from hf_flashpipe.layers.patching import unwrap_forwards, wrap_forward
 from hf_flashpipe.layers.recompute import recomputed, selectively_recomputed
 from hf_flashpipe.layers.slow_bfloat16 import needs_widening
+from hf_flashpipe.models.balancing import recording_logits
 from hf_flashpipe.models.batches import Microbatch
-from hf_flashpipe.models.families import Family, embedding_weight
+from hf_flashpipe.models.families import Family, decoder_of, embedding_weight
+from hf_flashpipe.models.head import Head
+from hf_flashpipe.models.placeholders import ChunkEnded, Entrance, Exit, placeholder, placeholders_beside, substituting
+from hf_flashpipe.models.rows import Unpacking
 from hf_flashpipe.planner.costs import Recomputation
-from hf_flashpipe.runtime.cut_model import OnAnotherStage
 from hf_flashpipe.torch_private import allowing_side_effects
 
-_SKIPPED = OnAnotherStage()
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _MOST_WIDENING = 10  # by a base layer. An adapter's second product widens far more, and is cheap to repeat
 
@@ -31,12 +35,18 @@ class ModelChunk:
     def __init__(
         self, model: PreTrainedModel, modules: Sequence[str], device: torch.device, held: Collection[str] = ()
     ) -> None:
-        family = Family.of(model.config)
+        family = Family.of(model)
         self.model, self.modules, self.device, self._family = model, modules, device, family
+        self.head = Head(model) if family.head in modules else None
         self.activation_dtype = embedding_weight(model).dtype
+        self._decoder, self._config = decoder_of(model), model.config.get_text_config()
         self._beside_embedding = family.embedding in (*modules, *held)
-        self._other_chunks = [name for name in held if name not in (*modules, family.embedding, family.head)]
-        self._layers = [model.get_submodule(name) for name in modules if name in family.layers]
+        prefixes = tuple(f"{name}." for name in family.submodules(modules))
+        self._routers = [(name, place) for name, place in family.routers if f"{name}.".startswith(prefixes)]
+        self._pieces = list(filter(None, map(family.layer_of, modules)))
+        self._placeholders = self._placeholders_for(held)
+        self._entrance = self._open_ends()
+        self._layers = [model.get_submodule(family.layers[index]) for index, _ in self._pieces]
         self._forwards: list[Callable[..., Tensor]] = [layer.forward for layer in self._layers]
         self._selective = [functools.partial(selectively_recomputed, forward) for forward in self._forwards]
         self._compiled = False
@@ -45,14 +55,16 @@ class ModelChunk:
             wrap_forward(layer, functools.partial(self._run_layer, index))
 
     @property
-    def head(self) -> nn.Module | None:
-        return self.model.get_submodule(self._family.head) if self._family.head in self.modules else None
+    def attending_layers(self) -> list[int]:
+        return [index for index, half in self._pieces if not half]
 
-    def compile_layers(self, **options: Any) -> None:
+    def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
         """Layers of one kind share their graphs, for every length."""
         for layer in self._layers:
             if not any(map(needs_widening, layer.parameters())):
                 unwrap_forwards(layer)  # each wrapped module would need a graph of its own
+                if router is not None:
+                    route_when_compiled(layer, router)
         if not self._compiled:
             compiler = functools.partial(torch.compile, **{"dynamic": True, **options})
             selectively = allowing_side_effects(compiler(_selectively_traced))
@@ -61,52 +73,95 @@ class ModelChunk:
         self._compiled = True
 
     def parameters(self) -> list[nn.Parameter]:
-        modules = (self.model.get_submodule(name) for name in self.modules if name != self._family.head)
-        return [parameter for module in modules for parameter in module.parameters()]
+        names = (name for name in self.modules if name not in (*self._family.idle, self._family.head))
+        return [p for name in self._family.submodules(names) for p in self.model.get_submodule(name).parameters()]
 
     def head_parameters(self) -> list[nn.Parameter]:
         embedding = set(self.model.get_submodule(self._family.embedding).parameters() if self._beside_embedding else ())
-        return [] if self.head is None else [p for p in self.head.parameters() if p not in embedding]
+        own = () if self.head is None else self.model.get_submodule(self._family.head).parameters()
+        return [parameter for parameter in own if parameter not in embedding]
 
     def empty_input(self, microbatch: Microbatch) -> Tensor:
-        shape = (*microbatch.input_ids.shape, self.model.config.hidden_size)
+        shape = (*microbatch.input_ids.shape, self._config.hidden_size)
         return torch.empty(shape, dtype=self.activation_dtype, device=self.device)
 
     empty_output = empty_input
 
     def forward(self, microbatch: Microbatch, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
-        if self._compiled:  # else the first layer would build them, and so need a graph of its own
-            for window in {None, getattr(self.model.config, "sliding_window", None)}:
-                microbatch.mask_spec.mask(True, window, None, None)
+        spec, positions, self._running = microbatch.mask_spec, microbatch.position_ids, recomputation
+        if self._compiled and self._family.packs:  # else the first layer would build them, and need a graph of its own
+            for window in {None, vars(self._config).get("sliding_window")}:
+                replace(spec, window=window).mask(True, None, None)
         if activation is None:
             with AddingRowsInPlace():
                 activation = self.model.get_submodule(self._family.embedding)(microbatch.input_ids)
-        self._running = recomputation
-        with self._without_other_chunks():
-            output = self.model.base_model(
-                inputs_embeds=activation,
-                position_ids=microbatch.position_ids,
-                attention_mask=microbatch.mask_spec,
-                use_cache=False,
-                return_dict=True,
-            ).last_hidden_state
+            if microbatch.noise is not None:
+                activation = activation + torch.empty_like(activation).uniform_(-1, 1).mul_(microbatch.noise)
+        with substituting(self.model, {**self._placeholders, **microbatch.rotary_tables}):
+            if self._family.packs:
+                output = self._run_decoder(microbatch, activation, positions, spec, spec.real_keys)
+            else:
+                unpacking, outputs = Unpacking.of(microbatch.lengths, activation.device), []
+                for rows in unpacking.groups:
+                    real = rows.filled if spec.real_keys is None else rows.filled & rows.of(spec.real_keys)
+                    outputs.append(
+                        self._run_decoder(microbatch, rows.of(activation), rows.of(positions), real.long(), real)
+                    )
+                output = unpacking.pack(outputs)
         return output.to(self.activation_dtype) if self.head is None else output
 
-    @contextlib.contextmanager
-    def _without_other_chunks(self) -> Iterator[None]:
-        others = {name: self.model.get_submodule(name) for name in self._other_chunks}
-        for name in others:
-            self.model.set_submodule(name, _SKIPPED)
+    def infer(self, input_ids: Tensor, activation: Tensor | None, **options: Any) -> Tensor:
+        """Rows as they are, with the decoder's own keywords."""
+        hidden = self.model.get_submodule(self._family.embedding)(input_ids) if activation is None else activation
+        with substituting(self.model, self._placeholders):
+            output = self._call_decoder(hidden, **options)
+        return output.to(self.activation_dtype) if self.head is None else output
+
+    def _placeholders_for(self, held: Collection[str]) -> dict[str, nn.Module]:
+        """Of the rank's other chunks. The rest of the model is gone for good."""
+        family = self._family
+        others = [name for name in held if name not in (*self.modules, *family.idle, family.embedding, family.head)]
+        present = {
+            *family.submodules(others),
+            *(family.layers[n] for n, _ in filter(None, map(family.layer_of, others))),
+        }
+        return {name: one for name, one in placeholders_beside(self.model, self.modules).items() if name in present}
+
+    def _open_ends(self) -> Entrance | None:
+        """The layers on either side let the activation in and out, past whatever the model does around its loop."""
+        layers, entrance = self._family.layers, None
+        is_at_the_end = not {*self._family.after, self._family.head}.isdisjoint(self.modules)
+        own = [index for index, _ in self._pieces]
+        start, stop = (own[0], own[-1] + 1) if own else (len(layers) * is_at_the_end,) * 2
+        if start:
+            entrance = self._placeholders[layers[start - 1]] = placeholder(self.model, layers[start - 1], Entrance)
+        if stop < len(layers):
+            self._placeholders[layers[stop]] = placeholder(self.model, layers[stop], Exit)
+        return entrance
+
+    def _run_decoder(
+        self, microbatch: Microbatch, hidden: Tensor, positions: Tensor, mask: object, real: Tensor | None
+    ) -> Tensor:
+        with recording_logits(self.model, self._routers if microbatch.balancing else ()) as router_logits:
+            output = self._call_decoder(hidden, position_ids=positions, attention_mask=mask, use_cache=False)
+        if microbatch.balancing is None:
+            return output
+        return microbatch.balancing.attach(output, router_logits, torch.ones_like(positions) if real is None else real)
+
+    def _call_decoder(self, hidden: Tensor, **options: Any) -> Tensor:
+        if self._entrance is not None:
+            self._entrance.activation, hidden = hidden, hidden.detach()
+        if self._family.routers:  # transformers would record those of other stages too
+            options["output_router_logits"] = False
         try:
-            yield
-        finally:
-            for name, module in others.items():
-                self.model.set_submodule(name, module)
+            return self._decoder(inputs_embeds=hidden, return_dict=True, **options)[0]
+        except ChunkEnded as end:
+            return end.args[0]
 
     def _run_layer(self, index: int, layer: nn.Module, _: object, *args: Any, **kwargs: Any) -> Tensor:
         # transformers' own checkpointing, where the user turned it on, acts in training mode only.
-        checkpoints_itself = layer.gradient_checkpointing and layer.training
-        is_exempt = self.model.base_model.gradient_checkpointing and not layer.gradient_checkpointing  # every_n_layers
+        is_on, is_on_here = (getattr(module, "gradient_checkpointing", False) for module in (self._decoder, layer))
+        checkpoints_itself, is_exempt = is_on_here and layer.training, is_on and not is_on_here  # by every_n_layers
         if checkpoints_itself or is_exempt or not torch.is_grad_enabled() or index >= sum(self._running):
             return self._forwards[index](*args, **kwargs)
         if index < self._running.layers:

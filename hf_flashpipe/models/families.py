@@ -1,81 +1,101 @@
-"""Which models can be cut exactly, and what their parts are called."""
+"""What a model's parts are called, and how they must be run. `exactness` finds that out."""
 
+import functools
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.transformers_private import declared_parts
+from hf_flashpipe.planner.profile import Stretch
 
-# Each is an embedding, a chain of layers, a norm and a linear head, with nothing else between them. Gemma's scale is
-# inside its embedding module, and the objective applies its cap on the logits.
-CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "gemma2": "Gemma2ForCausalLM",
-    "gemma3_text": "Gemma3ForCausalLM",
-    "phi3": "Phi3ForCausalLM",
-}
+RANDOMNESS = re.compile("drop|jitter")  # in the name of a config's field
+
+
+class Half(NamedTuple):
+    """A layer's attention or its MLP, with their norms: what adds one branch to the residual stream."""
+
+    name: str  # of its largest module, which stands for it in a plan
+    modules: tuple[str, ...]
+    results: tuple[int, ...]  # of each, as `Family.layer_results`
 
 
 @dataclass(frozen=True)
 class Family:
-    """The names of a model's parts, in the order in which they run."""
+    """Modules are given by name."""
 
+    backbone: str  # what the model's forward calls before its head
+    decoder: str  # the text model: the backbone, or a part of it
     embedding: str
     layers: tuple[str, ...]
-    norm: str
     head: str
+    before: tuple[str, ...] = ()  # the others with weights that run before the layers, as learned positions do
+    after: tuple[str, ...] = ()  # and after them: the final norm
+    idle: tuple[str, ...] = ()  # those that text never reaches, as a vision tower. The first stage keeps them
+    layer_results: int = 0  # the length of the tuple that a layer returns, or 0 for a bare tensor
+    routers: tuple[tuple[str, int], ...] = ()  # each with the place of the logits among its results
+    caps_logits: bool = False  # by `final_logit_softcapping`, which the loss kernel then takes over
+    is_random: bool = False  # in training, even without dropout
+    packs: bool = True  # whether documents can share a row, which a recurrent layer rules out
+    keeps_attention: bool = False  # its own, where flashpipe attention would not give the same
+    balancing_fault: str | None = None  # why its routers' balancing loss can't be had
+    halves: tuple[tuple[Half, Half], ...] = ()  # by layer, if a cut between them is exact
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> Self:
-        embedding, layers, norm, head = declared_parts(config)
-        return cls(embedding, tuple(f"{layers}.{index}" for index in range(config.num_hidden_layers)), norm, head)
+    def of(cls, model: nn.Module) -> Self:
+        return vars(model)["flashpipe_family"]
 
-    def modules(self, span: range | None = None) -> tuple[str, ...]:
+    def attach_to(self, model: nn.Module) -> None:
+        vars(model)["flashpipe_family"] = self
+
+    def modules(self, span: range | Stretch | None = None) -> tuple[str, ...]:
         """Those of the chunk that holds these layers; by default, of the whole model."""
         span = span or range(len(self.layers))
-        before, after = (self.embedding,) * (span.start == 0), (self.norm, self.head) * (span.stop == len(self.layers))
-        return (*before, *self.layers[span.start : span.stop], *after)
+        first = (*self.idle, self.embedding, *self.before) * (span.start == 0)
+        last = (*self.after, self.head) * (span.stop == len(self.layers))
+        pieces = Stretch(span.start, span.stop).pieces()
+        return (*first, *(self.layers[n] if half is None else self.halves[n][half].name for n, half in pieces), *last)
+
+    def layer_of(self, name: str) -> tuple[int, int | None] | None:
+        """For one of `modules`: its layer's index and which half it is, as `Stretch.pieces` gives them."""
+        return self._places.get(name)
+
+    def submodules(self, names: Iterable[str]) -> list[str]:
+        """With each half's name replaced by all that it stands for."""
+        found: list[str] = []
+        for name in names:
+            index, half = self.layer_of(name) or (0, None)
+            found += [name] if half is None else self.halves[index][half].modules
+        return found
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[int, int | None]]:
+        places: dict[str, tuple[int, int | None]] = {name: (index, None) for index, name in enumerate(self.layers)}
+        return places | {half.name: (n, side) for n, both in enumerate(self.halves) for side, half in enumerate(both)}
+
+    def notes(self) -> list[str]:
+        """What the user should know of how the model is run."""
+        cases = {
+            f"Text never reaches {', '.join(self.idle)}: those weights are kept and saved, but not trained.": self.idle,
+            "This model's layers can't tell packed documents apart, so each gets a row of its own.": not self.packs,
+            "It keeps its own attention, as flashpipe's would not compute the same.": self.keeps_attention,
+        }
+        return [note for note, applies in cases.items() if applies]
 
     def is_tied(self, model: nn.Module) -> bool:
         embedding, head = (set(model.get_submodule(name).parameters()) for name in (self.embedding, self.head))
         return not embedding.isdisjoint(head)
 
 
-def check_architecture(name: str, model_type: str | None, classes: list[str] | None) -> None:
-    if model_type not in CLASSES or (classes and CLASSES[model_type] not in classes):
-        raise FlashPipeError(
-            f"{name} is a {classes[0] if classes else 'model'} (model_type {model_type}), an architecture that "
-            f"flashpipe can't cut into stages. Use one of the supported ones: {', '.join(CLASSES.values())}."
-        )
-
-
-def check_config(config: PreTrainedConfig) -> None:
-    """Refuse the settings under which micro-batches of documents would not give the whole batch's result."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    by_layer_type = [settings for settings in rope.values() if isinstance(settings, dict)]
-    for rope_type in {settings.get("rope_type") for settings in by_layer_type or [rope]} & {"dynamic", "longrope"}:
-        raise FlashPipeError(
-            f"The model's rope_type is {rope_type!r}, whose frequencies follow the longest row of a batch, so "
-            "micro-batches would change its result. Use a fixed type, such as 'yarn' or 'llama3'."
-        )
-    if getattr(config, "quantization_config", None) is not None:
-        raise FlashPipeError("The model is quantized, which a pipeline doesn't support. Use its unquantized weights.")
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
-        raise FlashPipeError("The model's config asks for attention both ways. A pipeline trains causal models only.")
-
-
 def refuse_own_loss(model: PreTrainedModel) -> None:
     if model.loss_function is not ForCausalLMLoss:
         raise FlashPipeError(
             "The model has a loss_function of its own, which needs whole logits. A pipeline never holds those, and "
-            "computes plain cross-entropy. Leave loss_function and loss_type as they were."
+            "computes plain cross-entropy. Leave loss_function and loss_type as they were, and give a token_loss."
         )
 
 
@@ -86,4 +106,8 @@ def without_adapters(model: nn.Module) -> PreTrainedModel:
 
 def embedding_weight(model: PreTrainedModel) -> Tensor:
     """With adapters on the embedding it may be computed, and so be no parameter."""
-    return cast(Tensor, model.get_input_embeddings().weight)
+    return cast(Tensor, model.get_submodule(Family.of(model).embedding).weight)
+
+
+def decoder_of(model: nn.Module) -> PreTrainedModel:
+    return cast(PreTrainedModel, model.get_submodule(Family.of(model).decoder))

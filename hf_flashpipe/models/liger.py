@@ -1,7 +1,6 @@
 """Switches on Liger's layer kernels for the layers that this rank holds."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,8 +10,11 @@ from transformers.utils import is_liger_kernel_available
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.backends import choose_backend, triton_is_interpreted
-from hf_flashpipe.runtime.cut_model import OnAnotherStage
+from hf_flashpipe.models.placeholders import whole_again
+from hf_flashpipe.models.shape import fused_experts
 
+# Recipes take Liger unasked for these. Its patches come after the check of the cut, and only these are tested.
+TESTED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3")
 _LOSSES = ("cross_entropy", "fused_linear_cross_entropy")
 _ACTIVATIONS = {"swiglu": ("silu", "swish"), "geglu": ("gelu_pytorch_tanh",)}  # that Liger's two MLPs compute
 
@@ -33,18 +35,12 @@ def check_liger(options: Mapping[str, bool], on_cpu: bool) -> None:
 
 
 def use_liger(model: PreTrainedModel, options: Mapping[str, bool]) -> None:
-    """Liger expects every layer and the final norm, so it is shown a model without the placeholders."""
-    activation = getattr(model.config, "hidden_activation", None) or model.config.hidden_act
-    # Liger would put its own activation in the place of any other.
-    unfit = {mlp: False for mlp, names in _ACTIVATIONS.items() if activation not in names}
-    body: Any = model.base_model
-    layers, norm = body.layers, body.norm
-    body.layers = nn.ModuleList(layer for layer in layers if not isinstance(layer, OnAnotherStage))
-    body.norm = body.layers[0].input_layernorm if isinstance(norm, OnAnotherStage) else norm
-    try:
+    config = model.config.get_text_config()
+    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
+    # Liger would put its own activation in the place of any other, and its experts know nothing of adapters.
+    unfit = {mlp: False for mlp, names in _ACTIVATIONS.items() if activation not in names or fused_experts(model)}
+    with whole_again(model):
         apply_liger_kernel(model, {**options, **unfit, **dict.fromkeys(_LOSSES, False)})
-    finally:
-        body.layers, body.norm = layers, norm
     vars(model)["flashpipe_liger"] = dict(options)
 
 

@@ -1,7 +1,7 @@
 """What a model hands its layers in place of an attention mask."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -23,7 +23,7 @@ class MaskSpec:
     keys: int
     real_keys: Tensor | None = None  # (batch, keys)
     documents: Tensor | None = None  # (batch, keys); None to have them found from the layer's arguments
-    window: int | None = None
+    window: int | None = None  # transformers' `local_size`
     document_length: int | None = None  # where the host knows that all have this one, with no padding
     _masks: dict[tuple[bool, int | None], Mask] = field(default_factory=dict)
 
@@ -34,9 +34,9 @@ class MaskSpec:
         batch, queries = self.query_positions.shape
         return batch, 1, queries, self.keys
 
-    def mask(self, causal: bool, window: int | None, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Mask:
-        if window is None and causal:
-            window = self.window
+    def mask(self, causal: bool, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Mask:
+        # transformers counts a query's own key in a causal window, but not in one that looks both ways.
+        window = None if self.window is None else self.window + (not causal)
         if (causal, window) not in self._masks:
             documents = self.documents
             if documents is None and (causal or self.query_positions.shape[1] == self.keys):
@@ -90,7 +90,7 @@ def describe_tokens(
             'can\'t follow. Load it with attn_implementation="sdpa".'
         )
     if isinstance(attention_mask, MaskSpec):
-        return attention_mask
+        return replace(attention_mask, window=local_size)  # which shares the masks already built
 
     real_keys = None
     if attention_mask is not None:

@@ -1,45 +1,123 @@
 """A model's dimensions, as the planner's estimates take them."""
 
-import copy
+import itertools
+import re
+from dataclasses import replace
 
-import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
-from hf_flashpipe.models.empty import build_empty_model
-from hf_flashpipe.models.families import Family
-from hf_flashpipe.planner.estimate import Shape
+from hf_flashpipe.models.balancing import experts_per_token
+from hf_flashpipe.models.families import Family, Half
+from hf_flashpipe.planner.estimate import LayerShape, Shape
+
+_ADAPTER = re.compile(r"lora_|modules_to_save")
+_MIXER = re.compile(r"attn|attention|mixer|mamba|conv")
+_RECURRENT = re.compile(r"linear|mamba|conv|recurrent")  # in a layer's type
 
 
-def shape_of(config: PreTrainedConfig) -> Shape:
-    """What sets families apart is read from a layer that has no weights."""
-    family, shallow = Family.of(config), copy.deepcopy(config)
-    shallow.num_hidden_layers = 1
-    with torch.device("meta"):
-        layer = build_empty_model(shallow, torch.float32).get_submodule(family.layers[0])
-    linears = [module for module in layer.modules() if isinstance(module, nn.Linear)]
-    norms = {name: len(p) for name, p in layer.named_parameters() if p.ndim == 1 and name.endswith(".weight")}
-    outer = sum(size for name, size in norms.items() if name.count(".") == 1)  # the others are attention's own
+def shape_of(model: PreTrainedModel) -> Shape:
+    """`model` is whole. It needs no weights, and its adapters are left out."""
+    family, config = Family.of(model), model.config.get_text_config()
 
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    query_width, key_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-    on_inputs, on_heads = 2 * config.hidden_size, (query_width + key_width) * (sum(norms.values()) > outer)
-    window, types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    def sizes(names: tuple[str, ...]) -> tuple[tuple[str, int], ...]:
+        return tuple((name, sum(p.numel() for p in model.get_submodule(name).parameters())) for name in names)
+
+    configs = layer_configs(config, len(family.layers))
+    attentions = [nn.ModuleDict(_children(model, first)) for first, _ in family.halves]
+    layers = itertools.zip_longest(map(model.get_submodule, family.layers), layer_types(model), configs, attentions)
     return Shape(
         config.hidden_size,
-        config.intermediate_size,
-        query_width,
-        key_width,
         config.vocab_size,
-        linears=tuple((linear.in_features, linear.out_features) for linear in linears),
-        windows=tuple(None if kind == "full_attention" else window for kind in types or family.layers),
-        names=family.modules(),
-        tied=bool(config.tie_word_embeddings),
-        biases=sum(linear.out_features for linear in linears if linear.bias is not None),
-        norm_weights=sum(norms.values()),
-        normalised=(on_inputs, outer - on_inputs + on_heads),
+        layers=tuple(itertools.starmap(_with_attention, layers)),
+        names=(family.embedding, *family.layers, family.head),
+        before=sizes(family.before),
+        after=sizes(family.after),
+        idle=sizes(family.idle),
+        tied=bool(getattr(model.config, "tie_word_embeddings", False)),
         logits_per_chunk=LOGITS_PER_CHUNK,
-        normalises_outputs=outer > on_inputs,
-        caps_logits=getattr(config, "final_logit_softcapping", None) is not None,
+        caps_logits=family.caps_logits,
+        halves=tuple((first.name, second.name) for first, second in family.halves),
     )
+
+
+def layer_types(model: PreTrainedModel) -> list[str]:
+    """Empty names, where the config gives none."""
+    layers, types = Family.of(model).layers, getattr(model.config.get_text_config(), "layer_types", None)
+    return list(types) if types and len(types) == len(layers) else [""] * len(layers)
+
+
+def layer_configs(config: PreTrainedConfig, layers: int) -> list[PreTrainedConfig]:
+    """Of the first so many. Gemma 4's differ, and it refuses to give one value for all."""
+    return list(itertools.islice(config.per_layer_config, layers)) if config.is_heterogeneous else [config] * layers
+
+
+def position_limit(model: PreTrainedModel) -> int | None:
+    """Learned positions end somewhere. `model` is whole."""
+    is_learned = any(isinstance(model.get_submodule(name), nn.Embedding) for name in Family.of(model).before)
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) if is_learned else None
+
+
+def fused_experts(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The weights that stack one matrix for each expert."""
+    return {name: p for name, p in module.named_parameters() if p.ndim == 3 and "experts." in name}
+
+
+def _children(model: nn.Module, half: Half) -> dict[str, nn.Module]:
+    return {name.rpartition(".")[2]: model.get_submodule(name) for name in half.modules}
+
+
+def _with_attention(layer: nn.Module, kind: str, config: PreTrainedConfig, attention: nn.Module | None) -> LayerShape:
+    half = None if attention is None else _layer_shape(attention, kind, config, is_attention=True)
+    return replace(_layer_shape(layer, kind, config), attention=half)
+
+
+def _layer_shape(layer: nn.Module, kind: str, config: PreTrainedConfig, is_attention: bool = False) -> LayerShape:
+    hidden, modules = config.hidden_size, {n: m for n, m in layer.named_modules() if not _ADAPTER.search(n)}
+    linears = {name: features for name, module in modules.items() if (features := _features(module))}
+    stacks = fused_experts(layer)
+    others = {
+        name: p
+        for name, p in layer.named_parameters()
+        if not (_ADAPTER.search(name) or name in stacks or name.removesuffix(".weight") in linears)
+    }
+    norms = {name: len(p) for name, p in others.items() if p.ndim == 1 and name.endswith(".weight")}
+    outer = sum(size for name, size in norms.items() if name.count(".") == 1)  # the others are attention's own
+
+    heads = 0 if _RECURRENT.search(kind) else _first(getattr(config, "num_attention_heads", 0))
+    head_dim = getattr(config, "head_dim", None) or hidden // max(1, heads)
+    key_heads = heads and _first(getattr(config, "num_key_value_heads", None) or heads)
+    on_inputs, on_heads = (2 - is_attention) * hidden, (heads + key_heads) * head_dim * (sum(norms.values()) > outer)
+
+    # Each family stacks them its own way round, but the last leads back to the residual stream.
+    widths = [stack.shape[1:].numel() // hidden for stack in stacks.values()]
+    expert_linears = [(hidden, width) for width in widths[:-1]] + [(width, hidden) for width in widths[-1:]]
+    per_token = experts_per_token(config) if stacks else 0
+    downs = [sizes[0] for name, sizes in linears.items() if sizes[1] == hidden and not _MIXER.search(name)]
+    return LayerShape(
+        hidden,
+        intermediate=sum(downs[-1:]) + per_token * sum(widths[-1:]),
+        query_width=heads * head_dim,
+        key_width=key_heads * head_dim,
+        linears=tuple(linears.values()),
+        window=None if kind == "full_attention" else getattr(config, "sliding_window", None) or None,
+        other_weights=sum(parameter.numel() for parameter in others.values()),
+        normalised=(on_inputs, max(0, outer - on_inputs + on_heads)),
+        normalises_outputs=outer > on_inputs,
+        expert_linears=tuple(expert_linears),
+        experts=max(map(len, stacks.values()), default=0),
+        experts_per_token=per_token,
+        is_attention=is_attention,
+    )
+
+
+def _features(module: nn.Module) -> tuple[int, int] | None:
+    if isinstance(module, Conv1D):  # GPT-2's linear layer
+        return module.nx, module.nf
+    return (module.in_features, module.out_features) if isinstance(module, nn.Linear) else None
+
+
+def _first(value: int | list[int]) -> int:
+    return value if isinstance(value, int) else value[0]

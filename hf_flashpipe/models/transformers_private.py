@@ -2,16 +2,20 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
-from transformers.modeling_utils import LoadStateDictConfig
+from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
+from transformers.modeling_utils import LoadStateDictConfig, local_torch_dtype
+from transformers.quantizers.auto import get_hf_quantizer
 from transformers.utils.logging import set_tqdm_hook
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.layers.quantized import is_4bit
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -28,36 +32,94 @@ def accept_attention_name(name: str) -> None:
     def check(model: PreTrainedModel, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         if attn_implementation != name:
             return original(model, attn_implementation, *args, **kwargs)
-        if not model._supports_flash_attn or not model._can_set_attn_implementation():
+        # Gemma 3's wrapper declines for the sake of its mask over pictures, which we refuse when it comes.
+        only_wraps = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
+        if not (model._supports_flash_attn or only_wraps) or not model._can_set_attn_implementation():
             raise FlashPipeError(
-                f"{type(model).__name__} has attention of its own kind, such as a bias on the scores, which {name} "
-                'attention can\'t replace. Use attn_implementation="eager".'
+                f"{type(model).__name__} has attention that {name} can't replace: "
+                + (
+                    "it declares that flash attention would not compute the same"
+                    if model._can_set_attn_implementation()
+                    else "it doesn't go through transformers' attention interface"
+                )
+                + '. Use attn_implementation="eager".'
             )
         return name
 
     PreTrainedModel._check_and_adjust_attn_implementation = check  # type: ignore[method-assign, assignment]
 
 
-def declared_parts(config: PreTrainedConfig) -> list[str]:
-    """The modules that transformers lists for a pipeline, in their order. All the layers count as one."""
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return [*(f"{kind.base_model_prefix}.{name}" for name in config.base_model_pp_plan or ()), *kind._pp_plan]
+def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    """As an auto class's method of that name, for a class that is already chosen."""
+    return kind._from_config(config, **options)
+
+
+def attention_of(model: PreTrainedModel) -> str | None:
+    return model.config._attn_implementation
+
+
+def declared_routers(decoder: PreTrainedModel) -> dict[nn.Module, int]:
+    """The modules whose results `output_router_logits` records, each with the place of the logits among them."""
+    declared: Any = decoder.can_record_outputs.get("router_logits", [])
+    return {
+        module: getattr(recorder, "index", 1)
+        for recorder in (declared if isinstance(declared, list) else [declared])
+        for name, module in decoder.named_modules()
+        if isinstance(module, getattr(recorder, "target_class", recorder) or ())
+        and f".{(getattr(recorder, 'layer_name', None) or name).strip('.')}." in f".{name}."
+    }
+
+
+def quantize_layers(model: PreTrainedModel, asked: object, device: torch.device) -> None:
+    """Gives a model without weights the layers that `from_pretrained` would, with `asked` as its quantization."""
+    quantizer, model.config, device_map = get_hf_quantizer(model.config, asked, {"": device}, True, {})
+    with torch.random.fork_rng(devices=[]), local_torch_dtype(model.dtype):
+        quantizer.preprocess_model(model=model, dtype=model.dtype, device_map=device_map, use_kernels=False)
+    quantizer.postprocess_model(model)
+    vars(model)["flashpipe_quantizer"] = quantizer
+    if getattr(model, "is_quantized", False):
+        vars(model)["hf_quantizer"] = quantizer
 
 
 def load_tensors(
-    model: PreTrainedModel, tensors: Mapping[str, object], device: torch.device
+    model: PreTrainedModel, tensors: Mapping[str, object], dtype: torch.dtype, device: torch.device
 ) -> set[tuple[str, Any, Any]]:
     """As `from_pretrained` does, which reads `tensor[...]` of those that the model has a place for, and no others.
 
     Returns each that didn't fit: its name, its shape and the model's.
     """
-    renames: Any = get_model_conversion_mapping(model)
-    config = LoadStateDictConfig(device_map={"": device}, dtype=model.dtype, weight_mapping=renames)
+    quantizer = vars(model).pop("flashpipe_quantizer", None)
+    config = LoadStateDictConfig(
+        device_map={"": device},
+        dtype=dtype,
+        dtype_plan=model._get_dtype_plan(dtype),
+        hf_quantizer=quantizer,
+        weight_mapping=get_model_conversion_mapping(model, hf_quantizer=quantizer),  # type: ignore[arg-type]
+    )
     earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs, disable=True))  # each rank would draw one
     try:
-        return convert_and_load_state_dict_in_model(model, dict(tensors), config)[0].mismatched_keys
+        outcome = convert_and_load_state_dict_in_model(model, dict(tensors), config)[0]
     finally:
         set_tqdm_hook(earlier)
+    for name, error in outcome.conversion_errors.items():
+        raise FlashPipeError(f"Can't make {name} from the stored tensors: {' '.join(error.split())[-400:]}")
+    if quantizer is not None and quantizer.pre_quantized:
+        forget_stored_form(model)
+        for name, weight in model.named_parameters():  # transformers leaves them as stored, whatever was asked
+            is_planned = any(fnmatchcase(name, f"*{pattern}*") for pattern in config.dtype_plan)
+            if weight.is_floating_point() and not is_4bit(weight) and not is_planned:
+                weight.data = weight.data.to(dtype)
+    return outcome.mismatched_keys
+
+
+def forget_stored_form(model: PreTrainedModel) -> None:
+    """It is then saved in its family's usual form, and not in that of the quantized checkpoint that it came from."""
+    vars(model)["_weight_conversions"] = None
+
+
+def as_stored(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Under the names and in the shapes that `save_pretrained` gives them."""
+    return revert_weight_conversion(model, tensors)
 
 
 def count_layers_across_stages(model: PreTrainedModel, layers: Sequence[str]) -> None:

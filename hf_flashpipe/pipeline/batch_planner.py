@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import own_rank
+from hf_flashpipe.layers.quantized import is_4bit, stored_bytes
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.liger import liger_options
 from hf_flashpipe.models.shape import shape_of
@@ -21,13 +22,14 @@ from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES, Cluster, Link
 from hf_flashpipe.planner.job import Job, Option
-from hf_flashpipe.planner.partition import spans
+from hf_flashpipe.planner.partition import stretches
 from hf_flashpipe.planner.plan import OtherBatch, Plan
 from hf_flashpipe.planner.prediction import Predictor
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
 from hf_flashpipe.planner.search import search
 from hf_flashpipe.planner.stored import to_json
 from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.weights.quantization import bytes_per_weight, stored_settings
 
 _Sizes = tuple[tuple[str, int, int], ...]  # of each module on this rank: its name, its bytes and its trainable bytes
 
@@ -39,6 +41,7 @@ class MemoryUse(NamedTuple):
     keeps_casts: bool
     peak_bytes: int | None  # predicted
     device_bytes: int | None
+    most_deferred: int | None
 
 
 class BatchPlanner:
@@ -58,7 +61,8 @@ class BatchPlanner:
             recomputed = [Recomputation(stage.recomputed_layers or 0, stage.selective_layers) for stage in stages]
         else:
             recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
-        return MemoryUse(recomputed, bool(own.memory and own.memory.casts), own.peak_bytes, own.device_bytes)
+        keeps_casts = bool(own.memory and own.memory.casts)
+        return MemoryUse(recomputed, keeps_casts, own.peak_bytes, own.device_bytes, own.most_deferred)
 
     def save(self, folder: Path) -> None:
         self.plan.save(folder / "plan.json")
@@ -80,8 +84,9 @@ class LanguageModelPlanner(BatchPlanner):
         measured: Cluster | None,
     ) -> None:
         super().__init__(plan, settings, device)
-        self._model, self._memory, self._measured, self._shape = model, memory, measured, shape_of(model.config)
-        self._counts = layer_counts(plan, model.config.num_hidden_layers, Family.of(model.config).modules)
+        self._model, self._memory, self._measured, self._shape = model, memory, measured, shape_of(model)
+        self._family = family = Family.of(model)
+        self._counts = layer_counts(plan, len(family.layers), family.modules, bool(family.halves))
         self._others = {(one.more_documents, one.longer_documents): one.num_microbatches for one in plan.other_batches}
         self._cached_recomputation = functools.lru_cache(maxsize=1024)(self._recomputation)
         self._has_warned = False
@@ -110,7 +115,12 @@ class LanguageModelPlanner(BatchPlanner):
         # A plan file's counts are the user's word. Those of our own plan were for the longest document.
         if self._measured:
             return needed
-        return needed._replace(recomputed=list(map(Recomputation.at_least, needed.recomputed, planned.recomputed)))
+        return needed._replace(
+            recomputed=list(map(Recomputation.at_least, needed.recomputed, planned.recomputed)),
+            most_deferred=min(
+                (use.most_deferred for use in (needed, planned) if use.most_deferred is not None), default=None
+            ),
+        )
 
     def save(self, folder: Path) -> None:
         """With the counts that came from the profile, so that the file repeats the run."""
@@ -136,13 +146,12 @@ class LanguageModelPlanner(BatchPlanner):
         self, microbatches: int, tokens: int, mode: str, autocast: torch.dtype | None, sizes: _Sizes, accumulates: bool
     ) -> MemoryUse:
         placement = self.settings.placement
-        states = max(self.plan.workload.optimizer_states if self.plan.workload else 2, 3 * accumulates)
-        workload = Workload(microbatches, tokens, optimizer_states=states)
+        workload = self._workload(microbatches, tokens, accumulates)
         profiles = (self._profile(sizes, autocast, tokens),) * placement.workers
         cluster = Cluster(profiles, self._memory, (Link(1.0),) * (placement.workers - 1))  # links have no say in memory
         option = Option(self.settings.schedule, placement.replicas, microbatches, mode)
         job = replace(self._job(cluster, workload), batches=1)  # the micro-batches are those of all pipelines
-        prediction = Predictor(job, option).predict(placement.replicas, spans(self._counts))
+        prediction = Predictor(job, option).predict(placement.replicas, job.in_units(stretches(self._counts)))
 
         stage = placement.chunks_of(own_rank())[0]
         fit = prediction.fits[stage]
@@ -155,7 +164,13 @@ class LanguageModelPlanner(BatchPlanner):
                 f"over its memory. If it runs out, use {fix}.",
                 stacklevel=1,
             )
-        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes)
+        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes, fit.most_deferred)
+
+    def _workload(self, microbatches: int, tokens: int, accumulates: bool) -> Workload:
+        planned = self.plan.workload or Workload(1, 1)
+        states = max(planned.optimizer_states, 3 * (accumulates and not planned.accumulates))
+        accumulates |= planned.accumulates
+        return Workload(microbatches, tokens, 1.0, 0, states, planned.optimizer, accumulates)
 
     def _job(self, cluster: Cluster, workload: Workload) -> Job:
         """With the choices that were made when the model was cut."""
@@ -166,10 +181,11 @@ class LanguageModelPlanner(BatchPlanner):
         """The measured one while it still describes this rank's modules. Else an estimate, good for memory only."""
         if self._measured:
             measured = self._measured.profiles[own_rank()]
-            if set(sizes) <= {(part.name, part.parameter_bytes, part.trained) for part in measured.parts()}:
+            parts = (piece for part in measured.parts() for piece in (part, *part.halves))
+            if set(sizes) <= {(part.name, part.parameter_bytes, part.trained) for part in parts}:
                 return measured
 
-        stored = max(self._model.parameters(), key=torch.numel).dtype
+        stored = max((p for p in self._model.parameters() if not is_4bit(p)), key=torch.numel).dtype
         ranks = [getattr(config, "r", 1) for config in getattr(self._model, "peft_config", {}).values()]
         method = Method(
             stored.itemsize,
@@ -177,6 +193,7 @@ class LanguageModelPlanner(BatchPlanner):
             max(ranks, default=None),
             triton_loss=self.device.type == "cuda",
             layer_kernels="stock" if liger_options(self._model) is None else "liger",
+            quantized_size=bytes_per_weight(stored_settings(self._model.config)),
         )
         estimate = estimate_profile(self._shape, method, DEVICES["a100-80gb"], Workload(1, tokens))
         actual = {name: (size, trainable) for name, size, trainable in sizes}
@@ -184,7 +201,7 @@ class LanguageModelPlanner(BatchPlanner):
         def corrected(parts: tuple[Layer, ...]) -> tuple[Layer, ...]:
             found = (actual.get(part.name, (part.parameter_bytes, part.trained)) for part in parts)
             return tuple(
-                replace(part, parameter_bytes=size, trainable_bytes=trained)
+                replace(part, parameter_bytes=size, trainable_bytes=trained, halves=corrected(part.halves))
                 for part, (size, trained) in zip(parts, found, strict=True)
             )
 
@@ -195,8 +212,9 @@ class LanguageModelPlanner(BatchPlanner):
     def _sizes(self) -> _Sizes:
         chunks = self.settings.placement.chunks_of(own_rank())
         names = [name for chunk in chunks for name in self.plan.stages[chunk].modules]
-        held = {name: list(self._model.get_submodule(name).parameters()) for name in names}
+        modules = {name: map(self._model.get_submodule, self._family.submodules([name])) for name in names}
+        held = {name: [p for module in own for p in module.parameters()] for name, own in modules.items()}
         return tuple(
-            (name, sum(p.nbytes for p in parameters), sum(p.nbytes for p in parameters if p.requires_grad))
+            (name, sum(map(stored_bytes, parameters)), sum(p.nbytes for p in parameters if p.requires_grad))
             for name, parameters in held.items()
         )

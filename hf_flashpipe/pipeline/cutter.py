@@ -1,6 +1,5 @@
 """Turns a pretrained model's name, or a whole model, into this rank's stage: check, plan, cut, load."""
 
-import copy
 import os
 import warnings
 from collections.abc import Mapping
@@ -18,15 +17,16 @@ from hf_flashpipe.distributed.groups import wait_at_least
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.exactness.check import find_family
 from hf_flashpipe.kernels.backends import choose_backend
+from hf_flashpipe.layers.fp8 import require_fp8, use_fp8
+from hf_flashpipe.layers.quantized import is_4bit
 from hf_flashpipe.layers.slow_bfloat16 import cpu_lacks_bfloat16
-from hf_flashpipe.models.adapters import add_adapters
-from hf_flashpipe.models.attention import NAME
-from hf_flashpipe.models.cutting import CutLanguageModel
-from hf_flashpipe.models.families import Family, check_architecture, check_config, refuse_own_loss, without_adapters
+from hf_flashpipe.models.empty import use_attention
+from hf_flashpipe.models.families import Family, refuse_own_loss, without_adapters
 from hf_flashpipe.models.liger import liger_options, use_liger
-from hf_flashpipe.models.loading import Pretrained
 from hf_flashpipe.pipeline.batch_planner import BatchPlanner, LanguageModelPlanner
+from hf_flashpipe.pipeline.language_model import CutLanguageModel
 from hf_flashpipe.pipeline.out_of_memory import explaining_out_of_memory
 from hf_flashpipe.pipeline.pipeline import Pipeline, checkpointing_enabled, recompute_mode
 from hf_flashpipe.pipeline.planning import fixed_plan, for_model, searched_plan
@@ -42,6 +42,9 @@ from hf_flashpipe.reports.console import report
 from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
 from hf_flashpipe.sequential.chunk import LossFunction, child_names
 from hf_flashpipe.sequential.cutting import CutSequential, check_sequential
+from hf_flashpipe.weights.adapters import adapted_for_planning, show_peft_whole_models
+from hf_flashpipe.weights.loading import Pretrained
+from hf_flashpipe.weights.quantization import require_trainable, warn_of_whole_experts
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -65,19 +68,26 @@ class Cutter:
         if self.mixed_precision not in ("no", "bf16"):
             raise FlashPipeError(
                 f"Mixed precision is {self.mixed_precision}, which a pipeline doesn't support. Use bf16 or none."
+                + " For float8 products, also set flashpipe.fp8." * (self.mixed_precision == "fp8")
             )
         if self.device.type == "cpu":  # accelerate says cpu:0, and moving a tensor there copies it
             self.device = torch.device("cpu")
         if self.device.type == "cuda":
             use_expandable_segments()
             refuse_unbuilt_gpu(self.device)
+        if self.settings.fp8:
+            require_fp8(self.device, emulate=self.settings.fp8 == "emulate")
         wait_at_least(self.settings.timeout_seconds)
         serve_saves_at_exit(self.settings.timeout_seconds)
 
     def load(self, name: str | os.PathLike[str], adapters: "PeftConfig | None" = None, /, **options: Any) -> Pipeline:
         """`options` are `from_pretrained`'s keywords. The plan allows for `adapters`, which the caller is to add."""
         with watched(self.settings.timeout_seconds):
-            return self._load(Pretrained(name, **options), adapters)
+            return self._load(Pretrained(name, is_placed=self.settings.as_ddp, **options), adapters)
+
+    def load_pretrained(self, pretrained: Pretrained, adapters: "PeftConfig | None") -> Pipeline:
+        with watched(self.settings.timeout_seconds):
+            return self._load(pretrained, adapters)
 
     def prepare(self, model: nn.Module) -> Pipeline:
         """Cut the model if it is still whole, and get it ready to run."""
@@ -85,9 +95,9 @@ class Cutter:
             return self._prepare(model)
 
     def _load(self, pretrained: Pretrained, adapters: "PeftConfig | None") -> Pipeline:
-        model = pretrained.empty_model()
-        adapted = adapters and add_adapters(pretrained.empty_model(), copy.deepcopy(adapters), seed=0)
-        pipeline = self._cut(model, without_adapters(adapted) if adapted else model)
+        pretrained.dtype = self._weight_dtype or pretrained.dtype
+        model = pretrained.empty_model(self.device)
+        pipeline = self._cut(model, adapted_for_planning(pretrained, adapters) if adapters else model)
         with ranks.failing_together(), explaining_out_of_memory("loading its weights", pipeline.expectation):
             pretrained.load_into(model, self.device)
         pipeline.sync_model_changes(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
@@ -99,27 +109,33 @@ class Cutter:
             pipeline = self.cut_sequential(model, nn.functional.cross_entropy, None)
         if pipeline is None:
             whole = without_adapters(model)
-            name = type(whole).__name__
-            check_architecture("The model", getattr(getattr(whole, "config", None), "model_type", None), [name])
-            check_config(whole.config)
+            if not isinstance(whole, PreTrainedModel):
+                raise FlashPipeError(
+                    f"The model is a {type(whole).__name__}. A pipeline takes a transformers model or an nn.Sequential."
+                )
             refuse_own_loss(whole)
+            require_trainable(whole)
             devices = {parameter.device for parameter in whole.parameters()} - {torch.device("cpu")}
             if len(devices) > 1 or torch.device("meta") in devices:
                 raise FlashPipeError("The model is spread over devices or has no weights. Load it without device_map.")
+            find_family(type(whole), whole.config).attach_to(whole)
+            use_attention(whole)
+            self._cast_weights(whole)
             pipeline = self._cut(whole, whole)
-            whole.set_attn_implementation(NAME)
         elif self.liger is not None and liger_options(pipeline.model) != self.liger:
             use_liger(without_adapters(model), self.liger)
         take_over_methods(model, pipeline)
         pipeline.wrapped = model
-        pipeline.sync_model_changes(self._autocast_dtype(), master_weights=self.mixed_precision == "bf16")
+        pipeline.sync_model_changes(self._autocast_dtype(), master_weights=self._has_master_weights)
         pipeline.make_replicas_equal()
         return pipeline
 
     def cut_sequential(self, model: nn.Sequential, loss_fn: LossFunction, example: Tensor | None) -> Pipeline:
         check_sequential(model)
+        self._cast_weights(model)
+        self._use_fp8(model)
         children, settings = child_names(model), self.settings
-        plan = fixed_plan(settings, len(children), lambda span: tuple(children[span.start : span.stop]))
+        plan = fixed_plan(settings, len(children), lambda span: tuple(children[int(span.start) : int(span.stop)]))
         if settings.needs_a_profile and example is not None:
             cluster = survey(lambda: profile_sequential(model, example, self.device), None, self._memory, self.device)
             plan, settings = searched_plan(settings, cluster, None, warn=ranks.own_rank() == 0)
@@ -138,27 +154,43 @@ class Cutter:
     def _cut(self, model: PreTrainedModel, as_trained: PreTrainedModel) -> Pipeline:
         """`as_trained` is the model with the adapters that it will get."""
         Pipeline.unsaved = None  # so that a model which the user has dropped makes room
+        show_peft_whole_models()
+        if ranks.own_rank() == 0:
+            warn_of_whole_experts(model)
         choose_backend("auto", self.device, torch.bfloat16)  # what stands in Triton's way is said before the wait
         if self.liger is not None:
             for whole in dict.fromkeys((model, as_trained)):
                 use_liger(whole, self.liger)  # before the profile, which copies these layers
-        asked, family = self.settings.recompute, Family.of(model.config)
+        asked, family = self.settings.recompute, Family.of(model)
+        for whole in dict.fromkeys((model, as_trained)):
+            self._use_fp8(whole.get_submodule(family.layers[0].rpartition(".")[0]))
         recompute = recompute_mode(asked, self.gradient_checkpointing or checkpointing_enabled(model))
         settings = replace(self.settings, recompute=recompute)
-        plan, cluster = fixed_plan(settings, len(family.layers), family.modules), None
+        plan, cluster = fixed_plan(settings, len(family.layers), family.modules, bool(family.halves)), None
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
         if settings.needs_a_profile or (self.workload and not settings.plan_file):
             workload = self.workload or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
-            precision = self._autocast_dtype(), self.mixed_precision == "bf16"
-            profiler = ModelProfiler(as_trained, workload, self.device, *precision, self.compiling)
+            if settings.as_ddp and self.workload:  # which is one process's batch
+                workload = replace(workload, documents=workload.documents * ranks.count_ranks() // settings.pipelines)
+            precision = self._autocast_dtype(), self._has_master_weights
+            profiler = ModelProfiler(
+                *(as_trained, workload, self.device, *precision, self.compiling),
+                with_halves=ranks.count_ranks() > 1,
+                splits_backward=settings.may_split_backward,
+            )
             cluster = survey(profiler.measure, profiler.describe(), self._memory, self.device)
             warn = self.workload is not None and ranks.own_rank() == 0
             plan, settings = searched_plan(settings, cluster, workload, warn=warn)
 
-        plan, settings = for_model(plan, model.config, settings.partition), replace(settings, recompute=asked)
+        plan, settings = (
+            for_model(plan, model.config.get_text_config(), settings.partition),
+            replace(settings, recompute=asked),
+        )
         batch_planner = LanguageModelPlanner(plan, settings, self.device, model, self._memory(settings), cluster)
         pipeline = Pipeline(CutLanguageModel(model, self._announce(plan, settings), self.device), batch_planner)
         take_over_methods(model, pipeline)
+        if ranks.own_rank() == 0 and (notes := family.notes()):
+            report("\n".join(notes))
         return pipeline
 
     def _memory(self, settings: Settings | None = None) -> tuple[int, ...]:
@@ -177,6 +209,25 @@ class Cutter:
                 title += f", for {batches} of {workload.documents} x {workload.document_length:,} tokens"
             report("\n\n".join(filter(None, (f"{title}\n{format_plan(plan)}", format_forecast(plan)))))
         return {chunk: plan.stages[chunk].modules for chunk in settings.placement.chunks_of(ranks.own_rank())}
+
+    def _use_fp8(self, layers: nn.Module) -> None:
+        if self.settings.fp8:
+            use_fp8(layers, emulate=self.settings.fp8 == "emulate")
+
+    def _cast_weights(self, model: nn.Module) -> None:
+        """Adapters keep their dtype, as do buffers, which hold the rotary frequencies."""
+        for name, weight in model.named_parameters() if self._weight_dtype else ():
+            if weight.is_floating_point() and not is_4bit(weight) and ".lora_" not in name:
+                weight.data = weight.data.to(self._weight_dtype)
+
+    @property
+    def _weight_dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.settings.dtype) if self.settings.dtype else None
+
+    @property
+    def _has_master_weights(self) -> bool:
+        """A script's weights keep the dtype that it gave them."""
+        return self.mixed_precision == "bf16" and not (self.settings.as_ddp or self.settings.dtype)
 
     def _autocast_dtype(self) -> torch.dtype | None:
         if self.mixed_precision == "no":

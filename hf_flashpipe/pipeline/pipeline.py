@@ -1,23 +1,28 @@
 """A model's chunks on this rank, and the forward that runs the whole pipeline in its place."""
 
+import contextlib
 import uuid
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.distributed.watchdog import count_step, watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.layers.fused_lora import fuse_lora
 from hf_flashpipe.layers.patching import wrap_forward
-from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.layers.quantized import count_values
+from hf_flashpipe.models.families import Family, decoder_of, without_adapters
 from hf_flashpipe.pipeline.batch_planner import BatchPlanner
 from hf_flashpipe.pipeline.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
 from hf_flashpipe.runtime.batch import Batch, StepOptions
@@ -26,6 +31,7 @@ from hf_flashpipe.runtime.cut_model import BatchSplitter, CutModel
 from hf_flashpipe.runtime.empty_optimizers import allow_empty_optimizers
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
+from hf_flashpipe.runtime.updates import Updates
 
 
 class _Size(NamedTuple):
@@ -34,13 +40,28 @@ class _Size(NamedTuple):
     is_embedding: bool
 
 
+class NoLogits(FlashPipeError, AttributeError):
+    """`hasattr` says no, and a script that needs them is told why."""
+
+
 @dataclass
 class PipelineOutput(ModelOutput):
     loss: Tensor | None = None
+    aux_loss: Tensor | None = None  # the routers' balancing loss, which `loss` includes times its coefficient
+    rows: Any = None  # `RowScores`, if the objective reports them
 
     @property
     def logits(self) -> NoReturn:
-        raise AttributeError("A pipeline never holds whole logits. Use .loss, or save the model and load it whole.")
+        raise NoLogits(
+            "A pipeline never holds whole logits. Use .loss. For a loss of your own, pass token_loss to the model, or "
+            "compute_loss_func to the trainer."
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.logits if key == "logits" else super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.logits if key == "logits" else super().get(key, default)
 
 
 class Pipeline:
@@ -49,6 +70,7 @@ class Pipeline:
     by_name: ClassVar[weakref.WeakValueDictionary[str, "Pipeline"]] = weakref.WeakValueDictionary()
     # The latest to be trained, kept until it is saved or another is cut: the first rank may ask after our script ends.
     unsaved: ClassVar["Pipeline | None"] = None
+    _of_the_script: ClassVar[list["Pipeline"]] = []  # its first rank may also generate after the others have returned
 
     def __init__(self, cut: CutModel, batch_planner: BatchPlanner) -> None:
         self.cut, self.model, self.batch_planner = cut, cut.model, batch_planner
@@ -63,14 +85,21 @@ class Pipeline:
             if schedule.flushes
             else PipeDreamRunner(schedule, cut.chunks, self.network, self.settings.vertical_sync)
         )
+        self.runner.updates = Updates(
+            self.network, shards=self.settings.shards_optimizer, rounds=self.settings.rounds_updates
+        )
         own = self.plan.stages[self.network.own_chunks[0]]
         self.expectation = Expectation(own.peak_bytes, own.device_bytes, self.plan.recompute)
-        self.splitter = BatchSplitter(self.network, self.settings.pipelines, batch_planner.count_microbatches)
+        self.splitter = BatchSplitter(
+            self.network, self.settings.pipelines, batch_planner.count_microbatches, self.settings.as_ddp
+        )
         wrap_forward(self.model, self._forward)
         vars(self.model)["flashpipe_pipeline"] = self
         self.wrapped: nn.Module = self.model  # in its PeftModel, if it has one
         self.name = gather_objects(uuid.uuid4().hex)[0]
         self.by_name[self.name], self._sizes = self, dict[str, _Size]()
+        if self.settings.as_ddp:
+            self._of_the_script.append(self)
         self.runner.skipped.limit = self.settings.max_skipped_updates
         if self.settings.placement.stages > 1:
             allow_empty_optimizers(self.model)
@@ -83,6 +112,9 @@ class Pipeline:
         """Collective: agree on what the user may have changed since the cut, such as adapters and frozen weights."""
         self.drain()
         self.autocast_dtype = autocast_dtype
+        if isinstance(self.model, PreTrainedModel):
+            for name in Family.of(self.model).idle:
+                self.model.get_submodule(name).requires_grad_(False)
         with explaining_out_of_memory("placing its weights", self.expectation):
             for parameter in self.model.parameters():
                 if master_weights and parameter.requires_grad:
@@ -92,11 +124,11 @@ class Pipeline:
         router = self.runner.executor.router
         router.take_over(self.model)
         fuse_lora(self.model, router.casts)
-        self.runner.tie(self.cut.tied_parameters)
+        self.runner.tie(self.cut.tied_parameters, self.settings.lends_tied_rows and self.cut.can_lend_rows)
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
-        self.runner.names = names
+        self.runner.updates.names = names
         embeddings = {module.weight for module in self.model.modules() if isinstance(module, nn.Embedding)}
-        own = {name: _Size(p.numel(), p.requires_grad, p in embeddings) for p, name in names.items()}
+        own = {name: _Size(count_values(p), p.requires_grad, p in embeddings) for p, name in names.items()}
         self._sizes = {name: size for held in gather_objects(own) for name, size in held.items()}
 
     def count_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
@@ -113,13 +145,9 @@ class Pipeline:
         explain_steps(optimizer, lambda: self.expectation)
 
     def compile_layers(self, **options: Any) -> None:
-        if self.settings.schedule.splits_backward:
-            warnings.warn(
-                f"A compiled layer's backward can't be split, so {self.settings.schedule.name} keeps 1F1B's bubble.",
-                stacklevel=1,
-            )
+        router = self.runner.executor.router if self.settings.schedule.splits_backward else None
         for chunk in self.cut.chunks.values():
-            chunk.compile_layers(**options)
+            chunk.compile_layers(router, **options)
 
     def make_replicas_equal(self) -> None:
         """Collective. Weights made from a config, and new adapters, differ from rank to rank."""
@@ -138,9 +166,11 @@ class Pipeline:
 
     def _forward(
         self, model: nn.Module, stock: object, /, *args: Any, return_dict: bool | None = None, **inputs: Any
-    ) -> PipelineOutput | tuple[Tensor]:
+    ) -> PipelineOutput | tuple[Tensor, ...]:
         if len(args) > len(names := self.cut.arguments):
             raise FlashPipeError(f"The model was given {len(args)} arguments, but takes {', '.join(names)}.")
+        if self.settings.as_ddp:
+            serve_errands()  # a script may have saved on the first rank alone since its last step
         count_step()
         batch = self.cut.split(dict(**dict(zip(names, args, strict=False)), **inputs), self.splitter)
         if not (training := torch.is_grad_enabled()):
@@ -151,12 +181,16 @@ class Pipeline:
             explaining_out_of_memory("in a step", self.expectation, in_a_pass=True),
         ):
             loss = self.runner.train(batch) if training else self.runner.evaluate(batch)
+            has_flushed = self.settings.schedule.flushes or not training
+            concluded = batch.conclude(loss) if batch.conclude and has_flushed else {}
         if training:
             if not self.settings.schedule.flushes:
                 self._modes_in_flight = {module: module.training for module in self.model.modules()}
             self.tokens_trained += batch.tokens
             Pipeline.unsaved = self
-        return (loss,) if return_dict is False else PipelineOutput(loss=loss)
+        fields = {"loss": loss, "aux_loss": batch.auxiliary_loss.value if batch.auxiliary_loss else None}
+        output = PipelineOutput(**fields | concluded)
+        return output.to_tuple() if return_dict is False else output
 
     def _with_options(self, batch: Batch) -> Batch:
         mode, kind = recompute_mode(self.settings.recompute, checkpointing_enabled(self.model)), self.device.type
@@ -165,7 +199,18 @@ class Pipeline:
         use = self.batch_planner.memory_use(batch, mode, dtype)
         recomputes_all = all(use.recomputed[n].layers and not use.recomputed[n].selective for n in self.cut.chunks)
         self.expectation = Expectation(use.peak_bytes, use.device_bytes, mode, recomputes_all)
-        return replace(batch, options=StepOptions(tuple(use.recomputed), mode == "stage", use.keeps_casts, dtype))
+        options = StepOptions(tuple(use.recomputed), mode == "stage", use.keeps_casts, dtype, use.most_deferred)
+        return replace(batch, options=options)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    _set_modes(dict.fromkeys(modes, False))
+    try:
+        yield
+    finally:
+        _set_modes(modes)
 
 
 def _set_modes(modes: dict[nn.Module, bool]) -> None:
@@ -174,7 +219,7 @@ def _set_modes(modes: dict[nn.Module, bool]) -> None:
 
 
 def checkpointing_enabled(model: nn.Module) -> bool:
-    return bool(getattr(getattr(model, "model", None), "gradient_checkpointing", False))
+    return bool(isinstance(model, PreTrainedModel) and getattr(decoder_of(model), "gradient_checkpointing", False))
 
 
 def recompute_mode(asked: str, gradient_checkpointing: bool) -> str:

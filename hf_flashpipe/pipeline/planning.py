@@ -1,7 +1,7 @@
 """From the settings to a plan: as they dictate, from their file, or by the planner's search."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from transformers import PreTrainedConfig
@@ -10,24 +10,34 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.pipeline.settings import Settings
 from hf_flashpipe.planner.advice import explain_misfit
 from hf_flashpipe.planner.hardware import Cluster
-from hf_flashpipe.planner.partition import cut_from_counts, even_partition, spans
+from hf_flashpipe.planner.partition import cut_from_counts, even_partition, shares_a_layer, stretches
 from hf_flashpipe.planner.plan import Plan, StagePlan
-from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.planner.profile import Stretch, Workload
 from hf_flashpipe.planner.search import search
 from hf_flashpipe.planner.summary import summarize
 
-Namer = Callable[[range], tuple[str, ...]]  # the modules of the chunk that holds these layers
+Namer = Callable[[range | Stretch], tuple[str, ...]]  # the modules of the chunk that holds these layers
 
 
-def fixed_plan(settings: Settings, layers: int, names: Namer) -> Plan:
+def fixed_plan(settings: Settings, layers: int, names: Namer, has_halves: bool = False) -> Plan:
     """The plan that needs no profile: the user's, else an even cut. Refuses one that doesn't fit the model."""
     partition, placement = settings.partition, settings.placement
     _require_enough_layers(settings, layers)
     if settings.plan_file:
-        return _checked_plan(settings.plan_file, settings, layers, names)
+        return _checked_plan(settings.plan_file, settings, layers, names, has_halves)
     if isinstance(partition, str):
         return _plan(even_partition(layers, placement.chunks), settings, names)
+    if any(count % 1 for count in partition) and not has_halves:
+        raise FlashPipeError(
+            f"flashpipe.partition is {list(partition)}, but this model's layers can't be cut in half exactly. "
+            "Give whole numbers."
+        )
     cut = cut_from_counts(partition, layers, placement)
+    if cut is None and sum(partition) == layers and shares_a_layer(stretches(partition), placement):
+        raise FlashPipeError(
+            f"flashpipe.partition is {list(partition)}, which cuts a layer between two chunks of one rank. "
+            "Move that cut to the end of a layer."
+        )
     if cut is None:
         raise FlashPipeError(
             f"flashpipe.partition is {list(partition)}, but there are {placement.chunks} stages and {layers} layers. "
@@ -57,9 +67,13 @@ def for_model(plan: Plan, config: PreTrainedConfig, source: object) -> Plan:
     return replace(plan, hidden_size=config.hidden_size, vocab_size=config.vocab_size)
 
 
-def layer_counts(plan: Plan, layers: int, names: Namer) -> tuple[int, ...]:
-    last_modules = {names(range(layer, layer + 1))[-1] for layer in range(layers)}
-    return tuple(sum(name in last_modules for name in stage.modules) for stage in plan.stages)
+def layer_counts(plan: Plan, layers: int, names: Namer, has_halves: bool) -> tuple[float, ...]:
+    sizes: dict[str, float] = {}
+    for size, count in [(0.5, 2 * layers)] * has_halves + [(1, layers)]:
+        sizes |= {names(span)[-1]: size for span in stretches([size] * count)}
+    # The last layer is known by what follows it, which is the same whether the layer is whole or not.
+    last = {names(Stretch(layers - 0.5, layers))} if has_halves else set()
+    return tuple(0.5 if stage.modules in last else sum(sizes.get(n, 0) for n in stage.modules) for stage in plan.stages)
 
 
 def _require_enough_layers(settings: Settings, layers: int) -> None:
@@ -78,7 +92,7 @@ def _require_enough_layers(settings: Settings, layers: int) -> None:
         )
 
 
-def _plan(cut: list[range], settings: Settings, names: Namer) -> Plan:
+def _plan(cut: Sequence[range | Stretch], settings: Settings, names: Namer) -> Plan:
     return Plan(
         tuple(StagePlan(names(span), len(settings.placement.ranks(chunk))) for chunk, span in enumerate(cut)),
         schedule=settings.schedule.name,
@@ -88,12 +102,12 @@ def _plan(cut: list[range], settings: Settings, names: Namer) -> Plan:
     )
 
 
-def _checked_plan(plan: Plan, settings: Settings, layers: int, names: Namer) -> Plan:
+def _checked_plan(plan: Plan, settings: Settings, layers: int, names: Namer, has_halves: bool) -> Plan:
     """The file's predictions are kept only if it is run as it was made."""
-    counts, placement, path = layer_counts(plan, layers, names), settings.placement, settings.partition
-    for number, (stage, span) in enumerate(zip(plan.stages, spans(counts), strict=True)):
+    counts, placement, path = layer_counts(plan, layers, names, has_halves), settings.placement, settings.partition
+    for number, (stage, span) in enumerate(zip(plan.stages, stretches(counts), strict=True)):
         is_last = number == len(counts) - 1
-        if not span or stage.modules != names(span) or (is_last and span.stop != layers):
+        if not span.start < span.stop <= layers or stage.modules != names(span) or (is_last and span.stop != layers):
             raise FlashPipeError(
                 f"{path} was made for another model: stages[{number}].modules doesn't continue this model's "
                 f'{layers} layers in order. Make a plan for this one, or use partition: "profile".'

@@ -4,19 +4,22 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeGuard
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeGuard
 
 import yaml
 from pydantic import Field, InstanceOf, StrictBool, StrictFloat, StrictStr
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.limits import MAX_BATCH_ROWS, MAX_WORKERS, require_within
 from hf_flashpipe.pipeline.yaml_files import as_mapping, read_mapping
 from hf_flashpipe.planner.plan import RECOMPUTE_MODES
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
-from hf_flashpipe.validation import Count, Counts, Rate, check_fields, must_be, one_of, refuse_unknown_keys
+from hf_flashpipe.validation import Count, Counts, LayerCounts, Rate, check_fields, must_be, one_of, refuse_unknown_keys
 
 _COUNT_OR_AUTO = must_be('a positive whole number or "auto"')
-_PARTITION = must_be('"profile", "even", a plan file, or a list with at least one layer per stage')
+_PARTITION = must_be(
+    '"profile", "even", a plan file, or a list of layers per stage, each at least 0.5, like [19, 11] or [18.5, 11.5]'
+)
 _DESPITE = must_be("a list of some of data, model and lora, like [data]")
 _BYTES = must_be("a number of bytes, like 20_000_000_000")
 
@@ -39,7 +42,7 @@ class FlashPipePlugin:
         num_microbatches: per pipeline and step, and never more than the step's documents. "auto" follows each batch.
         schedule: a name in `SCHEDULES`; by default a plan file's, else "1f1b". "auto" is the fastest that flushes.
         vertical_sync: with "pipedream", gives a batch the same weight version on every stage.
-        partition: "profile", "even", a list of layers per stage, or the path of a plan file.
+        partition: "profile", "even", a list of layers per stage, which may end in .5, or the path of a plan file.
         replicas: a number for each stage, or "auto". By default they are equal.
         recompute: "none"; "selective" to keep the results of matrix products and attention; "layer" or "stage" to keep
             only each one's input. "auto" is the least that fits: selective layers first, then whole ones.
@@ -50,13 +53,18 @@ class FlashPipePlugin:
         device_memory: the bytes that each rank plans for, in place of what its device has free.
         max_skipped_updates: the run fails once this many updates in a row have had a gradient that is not finite.
         resume_despite: which of "data", "model" and "lora" may differ from those of the checkpoint that is resumed.
+        dtype: of the model's weights, however it is loaded. With "bfloat16", updates are rounded stochastically.
+        shard_optimizer: whether replicas share out the optimizer's state.
+        tied_weight: "both" end stages train a tied embedding, or the "last" alone, which sends far less. The first
+            stage then has no gradient for it, and its copy is whole only after a drain. Recipes default to "last".
+        fp8: whether the layers' linear products run in float8, through torchao. "emulate" does so on any device.
     """
 
     num_stages: Annotated[Count | Literal["auto"] | None, _COUNT_OR_AUTO] = None
     num_microbatches: Annotated[Count | Literal["auto"], _COUNT_OR_AUTO] = "auto"
     schedule: Annotated[str, one_of(*SCHEDULES, "auto")] = _DEFAULT_SCHEDULE
     vertical_sync: StrictBool = False
-    partition: Annotated[StrictStr | InstanceOf[os.PathLike] | Counts, _PARTITION] = "profile"
+    partition: Annotated[StrictStr | InstanceOf[os.PathLike] | LayerCounts, _PARTITION] = "profile"
     replicas: Annotated[Counts | Literal["auto"] | None, must_be('"auto" or a list of positive whole numbers')] = None
     recompute: Annotated[str, one_of(*RECOMPUTE_MODES)] = "auto"
     num_chunks: Count | None = None
@@ -65,11 +73,26 @@ class FlashPipePlugin:
     device_memory: Annotated[Annotated[Rate, Field(ge=2**10)] | None, _BYTES] = None
     max_skipped_updates: Count = 3
     resume_despite: Annotated[Sequence[Literal["data", "model", "lora"]] | None, _DESPITE] = None
+    dtype: Annotated[str | None, one_of("float32", "bfloat16", None)] = None
+    shard_optimizer: StrictBool = True
+    tied_weight: Annotated[str | None, one_of("both", "last", None)] = None
+    fp8: Annotated[StrictBool | Literal["emulate"], must_be('true, false or "emulate"')] = False
+
+    of_the_script: ClassVar[Any] = None  # the plugin with which `flashpipe launch` runs this process
 
     def __post_init__(self) -> None:
         check_fields(self, "flashpipe.")
+        sizes = {name: getattr(self, name) for name in ("num_stages", "num_chunks", "num_microbatches")}
+        sizes["replicas"] = 0 if isinstance(self.replicas, str | None) else sum(self.replicas)
+        for name, size in sizes.items():
+            limit = MAX_BATCH_ROWS if name == "num_microbatches" else MAX_WORKERS
+            require_within(limit, size if isinstance(size, int) else 0, f"flashpipe.{name}")
         self._require_schedule("vertical_sync", [name for name, one in SCHEDULES.items() if one.takes_vertical_sync])
         self._require_schedule("num_chunks", [name for name, one in SCHEDULES.items() if one.takes_chunks])
+        if self.tied_weight and not SCHEDULES.get(self.schedule, DEFAULT_SCHEDULE).flushes:
+            raise FlashPipeError(
+                f"flashpipe.tied_weight is set, but under {self.schedule} the first stage trains it. Leave it out."
+            )
         if not isinstance(self.replicas, str | None) and self.num_stages not in (None, "auto", len(self.replicas)):
             raise FlashPipeError(
                 f"flashpipe.replicas is {self.replicas}. Give one number for each of the {self.num_stages} stages."
@@ -112,6 +135,8 @@ class FlashPipePlugin:
     def or_default(cls, plugin: object) -> Self:
         """`plugin` itself; for None, the file that FLASHPIPE_CONFIG names, or else the defaults."""
         if plugin is None:
+            if isinstance(cls.of_the_script, cls):
+                return cls.of_the_script
             return cls.from_yaml(path) if (path := os.environ.get("FLASHPIPE_CONFIG")) else cls()
         if not isinstance(plugin, cls):
             raise FlashPipeError(f"The plugin is {plugin!r}. Pass a FlashPipePlugin.")

@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from hf_flashpipe.checkpoints.result_folder import replacing, saving_to, staging
 from hf_flashpipe.checkpoints.state import TrainingState
 from hf_flashpipe.distributed import signals
-from hf_flashpipe.distributed.errands import Errand, errands
+from hf_flashpipe.distributed.errands import HANDLERS, Errand, errands
 from hf_flashpipe.distributed.ranks import count_ranks, failing_together, gather_objects, own_rank
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.layers.quantized import dequantized_bytes
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.saving import adapter_tensors, weight_files, write_configs, write_weights
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.planner.advice import format_bytes
+from hf_flashpipe.weights.saving import adapter_tensors, weight_files, write_configs, write_weights
 
 SHARD_SIZE = "5GB"
 
@@ -48,7 +49,7 @@ def save_model(
 ) -> None:
     """The earlier model stays until this one is whole on the disk. If that fails, the weights go somewhere else."""
     pipeline, has_adapters = _pipeline_of(model), without_adapters(model) is not model
-    errand = {"method": method, "pipeline": pipeline.name, "has_adapters": has_adapters}
+    errand = {"kind": "save", "method": method, "pipeline": pipeline.name, "has_adapters": has_adapters}
     errand |= {"folder": str(folder), "max_shard_size": max_shard_size}
     with signals.deferring(), watched(pipeline.settings.timeout_seconds):
         _save(errand if count_ranks() == 1 else errands().agree(errand), extras, model)
@@ -80,14 +81,16 @@ def require_room(folder: Path, needed_bytes: int) -> None:
 
 
 def count_bytes(model: nn.Module, *, only_trained: bool) -> int:
-    """Collective. Of the whole model's weights."""
-    own = {name: p.nbytes for name, p in model.named_parameters() if p.requires_grad or not only_trained}
+    """Collective. Of the whole model's weights, with any 4-bit ones dequantized."""
+    counted = {name: p for name, p in model.named_parameters() if p.requires_grad or not only_trained}
+    own = {name: dequantized_bytes(parameter) for name, parameter in counted.items()}
     return sum({name: size for held in gather_objects(own) for name, size in held.items()}.values())
 
 
 def state_of(models: Sequence[nn.Module], **parts: Any) -> TrainingState:
     """Collective. Beside adapters, the only frozen weights that are written are those that PEFT would save."""
     weights, written_here, optional = dict[str, Tensor](), set[Tensor](), set[str]()
+    states_here, updated_elsewhere = set[Tensor](), set[Tensor]()
     for number, model in enumerate(models):
         pipeline, persistent = Pipeline.of(model), model.state_dict().keys()
         assert pipeline is not None
@@ -99,15 +102,11 @@ def state_of(models: Sequence[nn.Module], **parts: Any) -> TrainingState:
         resized = {tensor.data_ptr() for adapter in adapters for tensor in adapter_tensors(model, adapter).values()}
         kept = (tensor for name, tensor in own.items() if name not in frozen or tensor.data_ptr() in resized)
         written_here.update(pipeline.runner.counted_here(kept))
+        states_here.update(pipeline.runner.states_written_here(own.values()))
+        updated_elsewhere |= pipeline.runner.updated_elsewhere()
         weights |= {f"{number}/{name}": tensor for name, tensor in own.items()}
         optional |= {f"{number}/{name}" for name in frozen}
-    return TrainingState(weights, written_here, optional=optional, **parts)
-
-
-def serve_saves() -> None:
-    """Collective. The ranks wait for the first, and take part in the saves that it asks for until it comes."""
-    if count_ranks() > 1:
-        errands().meet(_serve)
+    return TrainingState(weights, written_here, states_here, updated_elsewhere, optional=optional, **parts)
 
 
 @functools.cache
@@ -117,7 +116,7 @@ def serve_saves_at_exit(timeout_seconds: float) -> None:
     def serve() -> None:
         if Pipeline.unsaved and count_ranks() > 1 and not hasattr(sys, "last_value"):  # set by an uncaught error
             with contextlib.suppress(FlashPipeError, SystemExit):  # the first rank reports them
-                errands().meet(_serve, timeout_seconds)
+                errands().meet(timeout_seconds)
 
     if count_ranks() > 1:
         errands()  # first, so that its watchdog leaves after us
@@ -128,6 +127,9 @@ def serve_saves_at_exit(timeout_seconds: float) -> None:
 def _serve(errand: Errand) -> None:
     with signals.deferring():
         _save(errand, _NO_EXTRAS, None)
+
+
+HANDLERS["save"] = _serve
 
 
 def _save(errand: Errand, extras: Extras, model: nn.Module | None) -> None:

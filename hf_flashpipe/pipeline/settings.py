@@ -29,7 +29,7 @@ class Settings:
     placement: Placement
     pipelines: int  # equal replicas each take a batch of their own; all others share one
     microbatches: int | None  # per pipeline; None follows each batch
-    partition: tuple[int, ...] | str  # as the plugin's
+    partition: tuple[float, ...] | str  # as the plugin's
     plan_file: Plan | None
     recompute: str
     vertical_sync: bool
@@ -40,6 +40,11 @@ class Settings:
     open_schedule: bool
     open_stages: bool
     open_replicas: Literal["equal", "auto"] | None
+    dtype: str | None  # None: as the model is loaded
+    shards_optimizer: bool
+    lends_tied_rows: bool
+    fp8: bool | Literal["emulate"]
+    as_ddp: bool = False  # each rank has a batch and a loss of its own, as a script that was written for DDP expects
 
     @classmethod
     def resolve(cls, plugin: FlashPipePlugin, processes: int) -> Self:
@@ -79,7 +84,20 @@ class Settings:
             open_schedule=plugin.schedule == "auto",
             open_stages=is_open and not isinstance(plugin.num_stages, int) and not isinstance(partition, tuple),
             open_replicas=None if not is_open else "auto" if plugin.replicas == "auto" else "equal",
+            dtype=plugin.dtype,
+            shards_optimizer=plugin.shard_optimizer,
+            lends_tied_rows=plugin.tied_weight == "last",
+            fp8=plugin.fp8,
+            as_ddp=plugin is FlashPipePlugin.of_the_script,
         )
+
+    @property
+    def rounds_updates(self) -> bool:
+        return self.dtype == "bfloat16"
+
+    @property
+    def may_split_backward(self) -> bool:
+        return self.open_schedule or self.schedule.splits_backward
 
     @property
     def needs_a_profile(self) -> bool:
@@ -100,6 +118,9 @@ class Settings:
             recompute=self.recompute,
             chunks=placement.chunks // placement.stages if self.schedule.takes_chunks else DEFAULT_CHUNKS,
             vertical_sync=self.vertical_sync,
+            shards_optimizer=self.shards_optimizer,
+            rounds_updates=self.rounds_updates,
+            lends_tied_rows=self.lends_tied_rows,
         )
 
     def count_microbatches(self, documents: int, tokens: int | None, *, on_cpu: bool) -> int:

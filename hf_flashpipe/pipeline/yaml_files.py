@@ -8,12 +8,25 @@ from typing import Any
 import yaml
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.limits import MAX_YAML_BYTES, MAX_YAML_VALUES
 
 # Sections that switch something on. Left empty they mean its defaults, and only `null` means none.
 SWITCHES = ("lora",)
 
 
 class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases can make a few lines stand for billions of values."""
+        pending, count = [node], 0
+        while pending:
+            if isinstance(inner := pending.pop().value, list):
+                pending += [part for item in inner for part in (item if isinstance(item, tuple) else [item])]
+            if (count := count + 1) + len(pending) > MAX_YAML_VALUES:
+                raise yaml.YAMLError(
+                    f"with its aliases written out, it passes the limit of {MAX_YAML_VALUES:,} values."
+                )
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would silently keep the last of two equal keys."""
         seen = set()
@@ -34,15 +47,18 @@ _Loader.add_implicit_resolver(
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
+    if len(text) > MAX_YAML_BYTES:
+        raise FlashPipeError(f"{source:.200} is above the limit of {MAX_YAML_BYTES:,} bytes for YAML. Is it a recipe?")
     try:
         return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise FlashPipeError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
 
 
 def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        content = Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_YAML_BYTES + 1)
     except OSError as error:
         raise FlashPipeError(f"Can't read {path}: {error.strerror}. Give the path of a YAML file.") from error
     return as_mapping(parse_yaml(content, os.fspath(path)), os.fspath(path))

@@ -8,27 +8,35 @@ from typing import Any
 
 from hf_flashpipe.planner.hardware import GIB, USABLE_SHARE, Cluster, Link
 from hf_flashpipe.planner.job import Job
+from hf_flashpipe.planner.optimizers import EIGHT_BIT
 from hf_flashpipe.planner.prediction import Prediction
-from hf_flashpipe.planner.search import leanest
+from hf_flashpipe.planner.search import leanest, search
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
 
 _LENGTH_STEP = 128
 
 
-def explain_misfit(closest: Prediction, other_jobs: Mapping[str, Job] | None = None) -> str:
-    """`other_jobs` are changes, by their description, that need another profile."""
+def explain_misfit(
+    closest: Prediction, other_jobs: Mapping[str, Job] | None = None, fewer_bits: Mapping[str, Job] | None = None
+) -> str:
+    """The changes that cost least come first: time alone, then precision, then the data, the devices or the method.
+
+    `other_jobs` and `fewer_bits` are changes, by their description, that need another profile.
+    """
     stage = max(range(len(closest.fits)), key=lambda stage: closest.fits[stage].excess)
     fit, job = closest.fits[stage], closest.predictor.job
     assert fit.device_bytes is not None
     memory = fit.memory
-    layers = sum(len(span) for span, at in zip(closest.cut, closest.placement.stage_of, strict=True) if at == stage)
+    chunks = zip(closest.stretches, closest.placement.stage_of, strict=True)
+    layers = sum(span.stop - span.start for span, at in chunks if at == stage)
     resident = memory.weights + memory.gradients + memory.optimizer + memory.stashed
 
-    changes = list(_changed_settings(job))[:1] or list(_changed_resources(job, other_jobs or {}))
+    changes = list(_changed_settings(job))[:1]
+    changes = changes or [*_changed_precision(job, fewer_bits), *_changed_resources(job, other_jobs or {})]
     needed = max(fit.memory.total for fit in closest.fits) / USABLE_SHARE
     changes.append(f"use devices with {format_bytes(math.ceil(needed * 1.005))}")  # so that rounding can't fall short
     return (
-        f"Nothing fits. The closest plan is {format_bytes(fit.excess)} over on stage {stage}, which holds {layers} "
+        f"Nothing fits. The closest plan is {format_bytes(fit.excess)} over on stage {stage}, which holds {layers:g} "
         f"of the layers. It needs {format_bytes(memory.total)} ({format_bytes(resident)} for weights, gradients and "
         f"optimizer state), and may use {USABLE_SHARE:.0%} of {format_bytes(fit.device_bytes)}. "
         f"To make it fit, {'; or '.join(changes)}."
@@ -52,6 +60,7 @@ def _changed_settings(job: Job) -> Iterator[str]:
         'set num_microbatches to "auto"': {"num_microbatches": None},
         'set partition to "profile"': {"partition": None},
         "use the 1f1b schedule": {"schedule": DEFAULT_SCHEDULE.name, "vertical_sync": False},
+        "set shard_optimizer to true": {"shards_optimizer": True},
         'set num_stages and replicas to "auto"': {"num_stages": None, "replicas": "auto", "batches": 1},
     }
     if job.num_stages == workers or job.replicas == (1,) * workers:
@@ -62,6 +71,15 @@ def _changed_settings(job: Job) -> Iterator[str]:
     if len(freed) > 1:
         freed[" and ".join(freed)] = {key: value for change in freed.values() for key, value in change.items()}
     return (text for text, change in freed.items() if _fits(replace(job, **change)))
+
+
+def _changed_precision(job: Job, jobs: Mapping[str, Job] | None) -> Iterator[str]:
+    """Those that fit, each with its step. The fastest is first."""
+    if jobs is None and job.workload:
+        in_8_bits = job.workload.with_optimizer(EIGHT_BIT, job.workload.accumulates)
+        jobs = {f"keep the optimizer's state in 8 bits (optim: {EIGHT_BIT})": replace(job, workload=in_8_bits)}
+    steps = {text: search(other).step_seconds for text, other in (jobs or {}).items() if _fits(other)}
+    yield from (f"{text}, at {steps[text]:.3g} s a step" for text in sorted(steps, key=steps.__getitem__))
 
 
 def _changed_resources(job: Job, other_jobs: Mapping[str, Job]) -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from hf_flashpipe.planner.profile import Layer, Profile
+from hf_flashpipe.planner.profile import Layer, Profile, Stretch
 
 
 class Recomputation(NamedTuple):
@@ -47,6 +47,8 @@ class ChunkCost:
     trainable_bytes: int
     cast_bytes: int
     head_gradient_bytes: int  # these exist from the first forward on
+    embedding_bytes: int  # trainable, of the table that it looks up or is tied to
+    largest_bytes: int  # trainable, of one part
     tied: Layer | None  # the embedding, if the head shares its weight
     input_bytes: int
     buffer_bytes: int  # for transfers
@@ -75,23 +77,29 @@ class ChunkCost:
 
 
 class CostTable:
-    """Times are those of a typical micro-batch, and memory that of the largest."""
+    """Times are those of a typical micro-batch, and memory that of the largest.
 
-    def __init__(self, typical: Profile, largest: Profile) -> None:
+    Spans count units, of which a layer has one, or two where it may be cut in half.
+    """
+
+    def __init__(self, typical: Profile, largest: Profile, units_per_layer: int = 1) -> None:
         self._typical, self._largest, self._has_selective = typical, largest, largest.has_selective
+        self._units_per_layer, self.trained_size = units_per_layer, typical.trained_size
         # A transformer's layers are alike, so most spans cost the same as one that is already known.
         kinds: dict[Layer, int] = {}
-        self._kinds = tuple(kinds.setdefault(replace(layer, name=""), len(kinds)) for layer in typical.layers)
+        units = units_of(typical, units_per_layer)
+        self._kinds = tuple(kinds.setdefault(unit.named(""), len(kinds)) for unit in units)
         self._known: dict[object, ChunkCost] = {}
         self._by_span: dict[range, ChunkCost] = {}
-        self.layer_seconds = [(layer.forward_ms + layer.backward_ms) / 1000 for layer in typical.layers]
+        self.layer_seconds = [(unit.forward_ms + unit.backward_ms) / 1000 for unit in units]
         self.layer_seconds[0] += sum(part.forward_ms + part.backward_ms for part in typical.embedding) / 1000
         self.layer_seconds[-1] += sum(part.forward_ms + part.backward_ms for part in typical.head) / 1000
         self.seconds = sum(self.layer_seconds)
 
     def __getitem__(self, span: range) -> ChunkCost:
         if span not in self._by_span:
-            key = self._kinds[max(0, span.start - 1) : span.stop], span.start == 0, span.stop == len(self._kinds)
+            ends = span.start == 0, span.start % self._units_per_layer, span.stop == len(self._kinds)
+            key = self._kinds[max(0, span.start - 1) : span.stop], ends
             if key not in self._known:
                 self._known[key] = self._add_up(span)
             self._by_span[span] = self._known[key]
@@ -99,15 +107,17 @@ class CostTable:
 
     def _add_up(self, span: range) -> ChunkCost:
         profile, is_first, is_last = self._largest, span.start == 0, span.stop == len(self._kinds)
-        timed, timed_layers = self._typical.parts(span), self._typical.layers[span.start : span.stop]
-        parts, layers = profile.parts(span), profile.layers[span.start : span.stop]
+        stretch = Stretch(span.start / self._units_per_layer, span.stop / self._units_per_layer)
+        timed, timed_layers = self._typical.parts(stretch), self._typical.layers_in(stretch)
+        parts, layers = profile.parts(stretch), profile.layers_in(stretch)
         embedding, head = profile.embedding * is_first, profile.head * is_last
 
-        before = (embedding or layers[:1])[-1] if is_first else profile.layers[span.start - 1]
+        earlier = Stretch(stretch.start - 1 / self._units_per_layer, stretch.start)
+        before = (embedding or layers[:1])[-1] if is_first else profile.layers_in(earlier)[0]
         inputs = [
             min(source.output_bytes, layer.saved) for source, layer in zip((before, *layers), layers, strict=False)
         ]
-        whole = sum(part.saved for part in parts) + layers[-1].output_bytes
+        whole = sum(part.saved for part in parts) + layers[-1].output_bytes * is_last  # the loss leaves its gradient
         levels = _levels(layers, timed_layers, inputs, self._has_selective)
         working = max(layer.working_bytes for layer in layers)
         received, sent = (0 if is_first else before.output_bytes), (0 if is_last else layers[-1].output_bytes)
@@ -123,14 +133,16 @@ class CostTable:
             recompute=tuple(level.added_ms / 1000 for level in levels),
             cast=sum(part.cast_ms for part in timed) / 1000,
             update=sum(part.update_ms for part in timed) / 1000,
-            received_bytes=0 if is_first else self._typical.layers[span.start - 1].output_bytes,
+            received_bytes=0 if is_first else self._typical.layers_in(earlier)[0].output_bytes,
             sent_bytes=0 if is_last else timed_layers[-1].output_bytes,
             parameter_bytes=sum(part.parameter_bytes for part in parts),
             trainable_bytes=sum(part.trained for part in parts),
             cast_bytes=sum(part.cast_bytes for part in parts),
             head_gradient_bytes=sum(part.trained for part in head),
+            embedding_bytes=sum(part.trained for part in profile.embedding) * (is_first or (is_last and profile.tied)),
+            largest_bytes=max(part.trained for part in parts),
             tied=profile.embedding[0] if profile.tied else None,
-            input_bytes=received + (layers[-1].output_bytes if is_last else 0),  # the loss leaves its gradient
+            input_bytes=received + layers[-1].output_bytes * is_last,
             buffer_bytes=2 * (received + sent),
             kept=tuple(whole - level.freed_bytes for level in levels),
             loss_bytes=max((part.working_bytes for part in head), default=0),
@@ -139,6 +151,10 @@ class CostTable:
             embedding_gradient_bytes=max((part.working_bytes for part in embedding), default=0),
             deferred_bytes=sum(layer.deferred_bytes for layer in layers),
         )
+
+
+def units_of(profile: Profile, units_per_layer: int) -> Sequence[Layer]:
+    return profile.layers if units_per_layer == 1 else [half for layer in profile.layers for half in layer.halves]
 
 
 class _Level(NamedTuple):
@@ -179,6 +195,7 @@ class Weights:
     trainable_bytes: int
     update: float
     tied_bytes: int  # trainable, and also held by a rank at the other end
+    embedding_bytes: int
 
     @classmethod
     def of(cls, chunks: tuple[ChunkCost, ...]) -> "Weights":
@@ -189,6 +206,7 @@ class Weights:
             sum(chunk.trainable_bytes for chunk in chunks) - twice.trained,
             sum(chunk.update for chunk in chunks) - twice.update_ms / 1000,
             tied.trained if ends == 1 else 0,
+            max(chunk.embedding_bytes for chunk in chunks),
         )
 
 

@@ -1,5 +1,7 @@
-"""A Llama-style model's profile from its dimensions and a device's peak rates, with no weights and no device."""
+"""A language model's profile from its dimensions and a device's peak rates, with no weights and no device."""
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -16,30 +18,58 @@ _UPDATE_PASSES = 12  # over a trainable weight's size, by scaling, clipping and 
 
 
 @dataclass(frozen=True)
-class Shape:
+class LayerShape:
     hidden: int
-    intermediate: int
-    query_width: int
+    intermediate: int  # for one token, over all the experts that it goes to
+    query_width: int  # 0 without attention
     key_width: int
-    vocabulary: int
-    linears: tuple[tuple[int, int], ...]  # a layer's, as (in, out), attention's first
-    windows: tuple[int | None, ...]  # by layer
-    names: tuple[str, ...]  # of the embedding, each layer, the norm and the head
-    tied: bool
-    biases: int  # of a layer
-    norm_weights: int  # of a layer
-    normalised: tuple[int, int]  # per token and layer: elements of the residual stream, and of projections
-    logits_per_chunk: int
-    caps_logits: bool = False
+    linears: tuple[tuple[int, int], ...]  # as (in, out), attention's first
+    window: int | None
+    other_weights: int  # biases, norms, routers and convolutions
+    normalised: tuple[int, int]  # per token: elements of the residual stream, and of projections
     normalises_outputs: bool = False  # of attention and the MLP, as Gemma does, whose norms also scale in float32
+    expert_linears: tuple[tuple[int, int], ...] = ()  # of one expert
+    experts: int = 0
+    experts_per_token: int = 0
+    attention: "LayerShape | None" = None  # its first half, if it may be cut there
+    is_attention: bool = False  # whether this is such a half
 
     @property
     def fuses_projections(self) -> bool:
         return (self.hidden, self.query_width + 2 * self.key_width) in self.linears[:2]
 
+    @property
+    def active_linears(self) -> tuple[tuple[int, int], ...]:
+        """Those that one token goes through."""
+        return self.linears + self.expert_linears * self.experts_per_token
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    vocabulary: int
+    layers: tuple[LayerShape, ...]
+    names: tuple[str, ...]  # of the embedding, each layer and the head
+    before: tuple[tuple[str, int], ...]  # the first stage's other parts, with their numbers of weights
+    after: tuple[tuple[str, int], ...]  # the last stage's: the norm
+    idle: tuple[tuple[str, int], ...]  # never run or trained
+    tied: bool
+    logits_per_chunk: int
+    caps_logits: bool = False
+    halves: tuple[tuple[str, ...], ...] = ()  # their names, by layer
+
+    @functools.cached_property
+    def _attention_share(self) -> float:
+        products = sum(count_weights(layer.active_linears) for layer in self.layers)
+        return sum(layer.query_width for layer in self.layers) / max(1, products)
+
     def document_cost(self, length: int) -> float:
-        """Proportional to a layer's arithmetic on it."""
-        return length + self.query_width / sum(inputs * outputs for inputs, outputs in self.linears) * length**2
+        """Proportional to the layers' arithmetic on it."""
+        return length + self._attention_share * length**2
+
+
+def count_weights(linears: tuple[tuple[int, int], ...]) -> int:
+    return sum(inputs * outputs for inputs, outputs in linears)
 
 
 @dataclass(frozen=True)
@@ -51,6 +81,8 @@ class Method:
     lora_rank: int | None = None  # of float32 adapters on every linear layer but the head; all else is then frozen
     triton_loss: bool = True  # which needs no memory beside the logits. The other works in float32
     layer_kernels: str = "stock"  # one of `LAYER_KERNELS`: what runs the norms, the rotation and the activation
+    quantized_size: float | None = None  # of the layers' linear weights, scales included. Experts are never quantized
+    splits_backward: bool = False  # whether compiled layers are to hand out their weight gradients
 
 
 def estimate_profile(shape: Shape, method: Method, device: Device, workload: Workload) -> Profile:
@@ -76,99 +108,131 @@ class _Estimate:
     labelled_share: float
 
     def profile(self) -> Profile:
-        embedding, *names, norm, head = self.shape.names
-        by_window = {window: self._layer(window) for window in set(self.shape.windows)}
+        shape, (embedding, *names, head) = self.shape, self.shape.names
+        by_kind = {kind: self._with_halves(kind) for kind in set(shape.layers)}
+        idle = (Layer(name, 0.0, 0.0, 0, weights * self.method.weight_size, 0) for name, weights in shape.idle)
         return Profile(
-            tuple(replace(by_window[size], name=name) for name, size in zip(names, self.shape.windows, strict=True)),
-            embedding=(self._embedding(embedding),),
-            head=(self._norm(norm), self._head(head)),
+            tuple(
+                by_kind[kind].named(name, halves)
+                for name, kind, halves in itertools.zip_longest(names, shape.layers, shape.halves)
+            ),
+            embedding=(*idle, self._embedding(embedding), *itertools.starmap(self._norm, shape.before)),
+            head=(*itertools.starmap(self._norm, shape.after), self._head(head)),
             tied=self.shape.tied,
             cast_ratio=min(1.0, self.method.compute_size / self.method.weight_size),
             tokens=self.tokens,
+            trained_size=self.method.weight_size if self._is_full else _FLOAT32,
         )
 
-    def _layer(self, window: int | None) -> Layer:
-        shape, tokens, rank = self.shape, self.tokens, self.method.lora_rank or 0
-        stored, computed = self.method.weight_size, self.method.compute_size
-        weights, widest = sum(inputs * outputs for inputs, outputs in shape.linears), shape.hidden * shape.intermediate
-        inputs, outputs = map(sum, zip(*shape.linears, strict=True))
-        adapters, is_compiled = rank * (inputs + outputs), self.method.layer_kernels == "compiled"
-        # A compiled layer casts its weights in each forward, keeps the casts, and can't split its backward.
-        cast_bytes = self._cast_bytes(weights) + adapters * computed * (computed != _FLOAT32)
-        splits = self._is_full and not is_compiled
+    def _with_halves(self, shape: LayerShape) -> Layer:
+        whole = self._layer(shape)
+        if shape.attention is None:
+            return whole
+        # Alone, a half still adds the other's zeros to the residual stream.
+        first, added_ms = self._layer(shape.attention), self._memory_ms(2 * self._output_bytes)
+        return whole.in_halves(replace(first, forward_ms=first.forward_ms + added_ms), added_ms)
 
-        product_ms = self._product_ms(tokens, weights)
-        seen = self.length / 2 if window is None else min(self.length / 2, window)
+    def _layer(self, shape: LayerShape) -> Layer:
+        tokens, rank, quantized = self.tokens, self.method.lora_rank or 0, self.method.quantized_size
+        stored, computed = self.method.weight_size, self.method.compute_size
+        weights, experts = count_weights(shape.linears), shape.experts * count_weights(shape.expert_linears)
+        active, widest = count_weights(shape.active_linears), shape.hidden * shape.intermediate
+        inputs, outputs = (sum(sizes[side] for sizes in shape.active_linears) for side in (0, 1))
+        adapters = rank * sum(map(sum, shape.linears + shape.expert_linears * shape.experts))
+        is_compiled = self.method.layer_kernels == "compiled"
+        # A compiled layer casts its weights in each forward and keeps the casts. It copies what it defers.
+        cast_bytes = self._cast_bytes(weights) * (not quantized) + adapters * computed * (computed != _FLOAT32)
+        splits = self._is_full and (self.method.splits_backward or not is_compiled)
+        deferred_bytes = tokens * (self._linear_input_bytes(shape) + computed * outputs) * splits
+        # PEFT adds the adapters to a copy of all the experts, which the backward needs. So it does a cast of them.
+        copied_bytes = experts * computed * (bool(rank) or stored != computed)
+
+        read = weights + min(experts, tokens * (active - weights))
+        product_ms = max(self._arithmetic_ms(2 * tokens * active), self._memory_ms(read * computed))
+        product_ms += self._memory_ms(weights * (quantized + computed) if quantized else 0) + self._memory_ms(
+            2 * copied_bytes
+        )
+        seen = self.length / 2 if shape.window is None else min(self.length / 2, shape.window)
         attention_ms = self._arithmetic_ms(4 * tokens * seen * shape.query_width) / _ATTENTION_EFFICIENCY
         # An adapter reads the input and writes the output once. Compiled, it reads two outputs to add them.
         adapter_ms = self._memory_ms(tokens * computed * (inputs + outputs * (4 if is_compiled else 1)) * bool(rank))
         costly_ms = product_ms + attention_ms + adapter_ms
-        other_ms = self._memory_ms(tokens * self._elementwise_bytes) + self._cast_ms(weights) * is_compiled
-        launch_ms = _LAUNCH_MS * (2 if rank else 1)
+        other_ms = self._memory_ms(tokens * self._elementwise_bytes(shape)) + self._cast_ms(weights) * is_compiled
+        launch_ms = _LAUNCH_MS * (2 if rank else 1) / (1 + shape.is_attention)
         forward_ms = max(launch_ms, costly_ms + other_ms)
-        weight_ms = max(product_ms, self._memory_ms(2 * stored * weights)) * self._is_full
+        weight_ms = max(product_ms, self._memory_ms(2 * stored * (weights + experts))) * self._is_full
         backward_ms = max(launch_ms, product_ms + 2.5 * attention_ms + 2 * adapter_ms + 1.5 * other_ms) + weight_ms
+        # The key's, value's and up projection's gradients are widened too, though they made no cast of their own.
+        backward_ms += 1.5 * self._memory_ms(tokens * (3 - shape.is_attention) * self._input_cast_bytes(shape))
+        backward_ms += self._memory_ms(2 * deferred_bytes) * is_compiled
         projected = shape.query_width + 2 * shape.key_width  # which a selective checkpoint copies
         return self._part(
             "",
-            (weights + shape.biases + shape.norm_weights) * stored,
+            round(weights * (quantized or stored)) + (experts + shape.other_weights) * stored,
             adapters * _FLOAT32,
             forward_ms=forward_ms,
             backward_ms=backward_ms,
-            weight_backward_ms=weight_ms * splits,
+            weight_backward_ms=weight_ms * splits * (weights / max(1, active)),
             # A checkpoint stops before the last product, unless a norm needs its result.
-            recompute_ms=forward_ms - product_ms * widest / weights * (not shape.normalises_outputs),
+            recompute_ms=forward_ms - product_ms * widest / max(1, active) * (not shape.normalises_outputs),
             selective_ms=forward_ms - costly_ms + self._memory_ms(2 * tokens * computed * projected),
-            saved_bytes=tokens * self._saved_bytes + cast_bytes * is_compiled,
-            selective_saved_bytes=tokens * self._selectively_saved_bytes,
-            deferred_bytes=tokens * (self._linear_input_bytes + computed * outputs) * splits,
+            saved_bytes=tokens * self._saved_bytes(shape) + cast_bytes * is_compiled + copied_bytes,
+            selective_saved_bytes=tokens * self._selectively_saved_bytes(shape),
+            deferred_bytes=deferred_bytes,
             working_bytes=tokens * (2 * computed * shape.intermediate + stored * shape.hidden)
-            + self._cast_bytes(widest),
+            + (max(map(math.prod, shape.linears), default=0) * computed if quantized else self._cast_bytes(widest))
+            + 2 * copied_bytes,
             cast_bytes=cast_bytes * (not is_compiled),
-            cast_ms=2 * self._cast_ms(weights) * (not is_compiled),
+            cast_ms=2 * self._cast_ms(weights) * (not is_compiled and not quantized),
         )
 
-    # The next five are for one token in one layer.
+    # The next six are for one token in one layer.
 
-    @property
-    def _linear_input_bytes(self) -> int:
-        """Each linear layer keeps its own copy of an input that had to be cast; others share theirs."""
-        shape, method = self.shape, self.method
-        if method.weight_size != method.compute_size and method.layer_kernels != "compiled":
-            return method.compute_size * sum(inputs for inputs, _ in shape.linears)
-        return method.compute_size * (2 * shape.hidden + shape.query_width + shape.intermediate)
+    def _linear_input_bytes(self, shape: LayerShape) -> int:
+        """Linear layers that read the same input share it, or its cast."""
+        mixed, normed = shape.query_width or shape.hidden, 2 - shape.is_attention
+        return self.method.compute_size * (
+            (normed + shape.experts_per_token) * shape.hidden + mixed + shape.intermediate
+        )
 
-    @property
-    def _low_rank_bytes(self) -> int:
-        return self.method.compute_size * (self.method.lora_rank or 0) * len(self.shape.linears)
+    def _low_rank_bytes(self, shape: LayerShape) -> int:
+        return self.method.compute_size * (self.method.lora_rank or 0) * len(shape.linears)
 
-    @property
-    def _saved_bytes(self) -> int:
-        shape, stored, computed = self.shape, self.method.weight_size, self.method.compute_size
+    def _saved_bytes(self, shape: LayerShape) -> int:
+        stored, computed = self.method.weight_size, self.method.compute_size
         attention = 2 * shape.key_width + shape.query_width
         attention += (shape.query_width + shape.key_width) * shape.fuses_projections  # values are a view
-        activation = (2 if self._is_fused else 3) * shape.intermediate
+        attention = attention or 2 * sum(outputs for _, outputs in shape.linears[:2])  # a recurrent layer's, roughly
+        activation = (2 if self._is_fused and not shape.experts else 3) * shape.intermediate
+        activation += shape.experts_per_token * shape.hidden  # each one's output, for the router's gradient
         sizes = (self._norm_bytes(size, self._is_fused) for size in (stored, computed))
         normalised = sum(count * size for count, size in zip(shape.normalised, sizes, strict=True))
-        return self._linear_input_bytes + self._low_rank_bytes + computed * (attention + activation) + normalised
+        return (
+            self._linear_input_bytes(shape)
+            + self._low_rank_bytes(shape)
+            + computed * (attention + activation)
+            + normalised
+        )
 
-    @property
-    def _selectively_saved_bytes(self) -> int:
-        shape = self.shape
+    def _selectively_saved_bytes(self, shape: LayerShape) -> int:
         products = sum(outputs for _, outputs in shape.linears) - shape.hidden * (not shape.normalises_outputs)
         results = self.method.compute_size * (products + shape.query_width)
-        return self.method.weight_size * shape.hidden + results + self._low_rank_bytes
+        return self.method.weight_size * shape.hidden + results + self._low_rank_bytes(shape)
 
-    @property
-    def _elementwise_bytes(self) -> int:
+    def _elementwise_bytes(self, shape: LayerShape) -> int:
         """Read and written in a forward. Unfused, that is about three passes over what is saved."""
-        shape, stored, computed = self.shape, self.method.weight_size, self.method.compute_size
+        stored, computed = self.method.weight_size, self.method.compute_size
         if not self._is_fused:
-            return 3 * self._saved_bytes
+            return 3 * self._saved_bytes(shape)
         norms = 2 * (stored * shape.normalised[0] + computed * shape.normalised[1])
         rotation, activation = 2 * computed * (shape.query_width + shape.key_width), 3 * computed * shape.intermediate
-        input_casts = 5 * shape.hidden * (stored + computed) * (stored != computed)
-        return norms + rotation + activation + input_casts + 2 * shape.hidden * (2 * stored + computed)  # the residual
+        input_casts = (2 - shape.is_attention) * self._input_cast_bytes(shape)
+        residual = (2 - shape.is_attention) * shape.hidden * (2 * stored + computed)
+        return norms + rotation + activation + input_casts + residual
+
+    def _input_cast_bytes(self, shape: LayerShape) -> int:
+        stored, computed = self.method.weight_size, self.method.compute_size
+        return shape.hidden * (stored + computed) * (stored != computed)
 
     def _embedding(self, name: str) -> Layer:
         size = self.shape.vocabulary * self.shape.hidden * self.method.weight_size
@@ -179,10 +243,10 @@ class _Estimate:
             name, size, forward_ms=forward_ms, backward_ms=backward_ms, saved_bytes=0, working_bytes=gradient
         )
 
-    def _norm(self, name: str) -> Layer:
+    def _norm(self, name: str, weights: int) -> Layer:
         is_fused = self.method.layer_kernels == "liger"  # only layers are compiled
         saved = self.tokens * self.shape.hidden * self._norm_bytes(self.method.weight_size, is_fused)
-        size, pass_ms = self.shape.hidden * self.method.weight_size, self._memory_ms(4 * saved)
+        size, pass_ms = weights * self.method.weight_size, self._memory_ms(4 * saved)
         return self._part(name, size, forward_ms=pass_ms, backward_ms=pass_ms, saved_bytes=saved)
 
     def _head(self, name: str) -> Layer:
@@ -234,7 +298,7 @@ class _Estimate:
         """Per element: the input. Unfused, that in float32 and, for the weight's gradient, the normalised values."""
         if is_fused:
             return size
-        return _FLOAT32 + (_FLOAT32 if self.shape.normalises_outputs else size) * self._is_full
+        return _FLOAT32 + (_FLOAT32 if self.shape.layers[0].normalises_outputs else size) * self._is_full
 
     def _cast_bytes(self, weights: int) -> int:
         return weights * self.method.compute_size * (self.method.weight_size != self.method.compute_size)

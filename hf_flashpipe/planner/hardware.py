@@ -44,10 +44,14 @@ class Link(Record):
 DEVICES = {
     "a100-40gb": Device(round(39.5 * GIB), 312e12, 19.5e12, 1555e9),
     "a100-80gb": Device(round(79.25 * GIB), 312e12, 19.5e12, 2039e9),
+    "a6000": Device(round(44.4 * GIB), 155e12, 38.7e12, 768e9),
     "h100-80gb": Device(round(79.25 * GIB), 989e12, 67e12, 3350e9, efficiency=0.65),
+    "h200": Device(round(139.8 * GIB), 989e12, 67e12, 4800e9, efficiency=0.65),
     "l40s": Device(round(44.4 * GIB), 362e12, 91.6e12, 864e9, efficiency=0.6),
+    "rtx-3060": Device(round(11.6 * GIB), 25.5e12, 12.7e12, 360e9, efficiency=0.85),
     "rtx-3090": Device(round(23.5 * GIB), 71e12, 35.6e12, 936e9, efficiency=0.85),
     "rtx-4090": Device(round(23.5 * GIB), 165e12, 82.6e12, 1008e9, efficiency=0.85),
+    "rtx-5090": Device(round(31.3 * GIB), 209.5e12, 104.8e12, 1792e9, efficiency=0.85),
 }
 # What a transfer can expect, which is less than the wire's rate.
 LINKS = {
@@ -59,7 +63,7 @@ LINKS = {
     "ethernet-25g": Link(2.8e9, 100e-6),
     "ethernet-100g": Link(11e9, 50e-6),
 }
-_ALIASES = {"a100": "a100-80gb", "h100": "h100-80gb", "pcie": "pcie4", "ethernet": "ethernet-25g"}
+_ALIASES = {"a100": "a100-80gb", "h100": "h100-80gb", "rtx-a6000": "a6000", "pcie": "pcie4", "ethernet": "ethernet-25g"}
 
 
 def _find(kind: type[Preset], presets: Mapping[str, Preset], name: str, noun: str) -> Preset:

@@ -1,13 +1,13 @@
 """What is to be planned, and the ways to run it that its settings leave open."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from hf_flashpipe.planner.hardware import Cluster
 from hf_flashpipe.planner.partition import even_partition
-from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.planner.profile import Stretch, Workload
 from hf_flashpipe.schedules.catalogue import AUTO_SCHEDULES, DEFAULT_CHUNKS, DEFAULT_SCHEDULE, SCHEDULES, Schedule
 
 _GRANULES = 16
@@ -35,10 +35,27 @@ class Job:
     batches: int = 1  # per step. More than one needs as many replicas of every stage
     num_microbatches: int | None = None  # per batch
     schedule: str = DEFAULT_SCHEDULE.name
-    partition: tuple[int, ...] | Literal["even"] | None = None  # layers per stage or chunk
+    partition: tuple[float, ...] | Literal["even"] | None = None  # layers per stage or chunk
     recompute: str = "auto"
     chunks: int = DEFAULT_CHUNKS
     vertical_sync: bool = False
+    shards_optimizer: bool = True
+    rounds_updates: bool = False
+    lends_tied_rows: bool = False
+    cuts_layers: bool = False  # whether a cut that is searched for may fall inside a layer
+
+    @property
+    def units_per_layer(self) -> int:
+        """A cut counts units: layers, or their halves."""
+        is_dictated = isinstance(self.partition, tuple) and any(count % 1 for count in self.partition)
+        return 2 if self.cuts_layers or is_dictated else 1
+
+    @property
+    def units(self) -> int:
+        return self.cluster.layers * self.units_per_layer
+
+    def in_units(self, cut: Iterable[range | Stretch]) -> list[range]:
+        return [range(*(round(end * self.units_per_layer) for end in (span.start, span.stop))) for span in cut]
 
     def options(self) -> Iterator[Option]:
         for schedule in AUTO_SCHEDULES if self.schedule == "auto" else (SCHEDULES[self.schedule],):

@@ -3,16 +3,19 @@
 import bisect
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from hf_flashpipe.planner.costs import ChunkCost, Weights
+from hf_flashpipe.planner.optimizers import WIDENED_WEIGHTS, OptimizerState
 from hf_flashpipe.planner.plan import Memory
 from hf_flashpipe.schedules.actions import Backward, Forward, InputBackward
 from hf_flashpipe.schedules.catalogue import Schedule
+from hf_flashpipe.schedules.orders import deferring_at_most
 from hf_flashpipe.schedules.placement import Worker
 
 BUCKET_BYTES = 25 * 2**20  # replicas copy one bucket of gradients at a time
+_FLOAT32 = 4
 
 
 class _Moment(NamedTuple):
@@ -26,20 +29,46 @@ class _Moment(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Update:
+    """How a rank's weights are updated."""
+
+    state: OptimizerState
+    trained_size: int = _FLOAT32
+    accumulates: bool = False
+    shards: int = 1  # the replicas that share out the state
+    rounds: bool = False  # whether weights are widened to float32 for it, a few at a time
+
+    def state_bytes(self, weights: Weights) -> int:
+        """A tensor is never shared out, so a replica's part is at least the embedding."""
+        total, table = weights.trainable_bytes / self.trained_size, weights.embedding_bytes / self.trained_size
+        own = self.state.bytes_for(
+            max(total / self.shards, table), table, _FLOAT32 if self.rounds else self.trained_size
+        )
+        return round(own) + weights.trainable_bytes * self.accumulates
+
+    def widened_bytes(self, costs: Sequence[ChunkCost]) -> int:
+        """Of weights and gradients."""
+        total, largest = sum(cost.trainable_bytes for cost in costs), max(cost.largest_bytes for cost in costs)
+        at_once = max(largest // self.trained_size, min(total // self.trained_size, WIDENED_WEIGHTS))
+        return 2 * _FLOAT32 * at_once * self.rounds
+
+
+@dataclass(frozen=True)
 class RankMemory:
     schedule: Schedule
     worker: Worker
     costs: tuple[ChunkCost, ...]
-    optimizer_states: int
+    update: Update
     versions: int = 1
     replicated: bool = False
+    most_deferred: int | None = None
 
     def peak(self, levels: Sequence[int], whole_stages: bool = False) -> Memory:
         """`levels` of recomputation are by chunk. With `whole_stages`, only a chunk's input is kept."""
         costs, weights = self.costs, Weights.of(self.costs)
         kept = [cost.input_bytes if whole_stages else cost.kept[n] for cost, n in zip(costs, levels, strict=True)]
         fixed = sum(cost.buffer_bytes for cost in costs)
-        fixed += min(BUCKET_BYTES, weights.trainable_bytes) * self.replicated
+        bucket = min(BUCKET_BYTES, weights.trainable_bytes) * self.replicated
         # A lone backward's gradient simply becomes the embedding's, unless the head has put a tied one there.
         adds_to_earlier = len(self.worker.microbatches) > 1 or any(cost.is_last and cost.tied for cost in costs)
 
@@ -50,14 +79,17 @@ class RankMemory:
                 activations += moment.waiting[chunk] * kept[chunk] + moment.deferred[chunk] * cost.deferred_bytes
             cost, level = costs[moment.chunk], levels[moment.chunk]
             if moment.phase == "backward_end":
-                own, working = 0, max(cost.backward_end, cost.embedding_gradient_bytes * adds_to_earlier)
+                own, working = 0, bucket + max(cost.backward_end, cost.embedding_gradient_bytes * adds_to_earlier)
             else:
                 own = cost.kept[level]
                 working = cost.loss_bytes if moment.phase == "loss" else cost.backward_start[level] - own
             return min(gradients, weights.trainable_bytes), activations + own, working + fixed
 
-        gradients, activations, working = max(map(held, _moments(self.schedule, self.worker)), key=sum)
-        states, stashed = (copies * weights.trainable_bytes for copies in (self.optimizer_states, self.versions - 1))
+        moments = list(map(held, _moments(self.schedule, self.worker, self.most_deferred)))
+        if widened := self.update.widened_bytes(costs):
+            moments.append((weights.trainable_bytes, 0, widened))
+        gradients, activations, working = max(moments, key=sum)
+        states, stashed = self.update.state_bytes(weights), (self.versions - 1) * weights.trainable_bytes
         return Memory(weights.parameter_bytes, gradients, states, stashed, activations, working)
 
     def least_recomputation(self, limit: float) -> tuple[int, ...]:
@@ -65,7 +97,20 @@ class RankMemory:
         steps = range(sum(len(cost.levels) - 1 for cost in self.costs))
         if self.peak(self._spread(0)).total <= limit:
             return self._spread(0)
+        if self.peak(most := self._spread(len(steps))).total > limit:
+            return most
         return self._spread(bisect.bisect_left(steps, True, key=lambda n: self.peak(self._spread(n)).total <= limit))
+
+    def most_deferral(self, levels: Sequence[int], whole_stages: bool, limit: float) -> "RankMemory":
+        """With as many weight gradients waiting as `limit` allows, which may be all that the schedule asks for."""
+
+        def is_too_much(most: int | None) -> bool:
+            return replace(self, most_deferred=most).peak(levels, whole_stages).total > limit
+
+        if not is_too_much(None):
+            return replace(self, most_deferred=None)
+        asked = max(sum(moment.deferred) for moment in _moments(self.schedule, self.worker, None))
+        return replace(self, most_deferred=bisect.bisect_left(range(1, asked), True, key=is_too_much))
 
     def _spread(self, steps: int) -> tuple[int, ...]:
         """Selective in all chunks before whole layers in any. Earlier chunks first: their activations live longest."""
@@ -77,7 +122,7 @@ class RankMemory:
 
 
 @functools.lru_cache(maxsize=4096)
-def _moments(schedule: Schedule, worker: Worker) -> list[_Moment]:
+def _moments(schedule: Schedule, worker: Worker, most_deferred: int | None) -> list[_Moment]:
     """Without those at which some other moment of the same kind holds at least as much of everything."""
     chunks = len(worker.chunks)
     waiting, deferred, has_gradients = [0] * chunks, [0] * chunks, [not schedule.flushes] * chunks
@@ -86,7 +131,7 @@ def _moments(schedule: Schedule, worker: Worker) -> list[_Moment]:
     def note(chunk: int, phase: Literal["loss", "backward_start", "backward_end"]) -> None:
         seen.add(_Moment(chunk, phase, tuple(waiting), tuple(deferred), tuple(has_gradients)))
 
-    for action in schedule.order(worker):
+    for action in deferring_at_most(schedule.order(worker), most_deferred):
         chunk = worker.chunks.index(action.chunk)
         if isinstance(action, Forward):
             note(chunk, "loss")

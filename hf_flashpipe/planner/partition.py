@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from hf_flashpipe.planner.profile import Stretch
 from hf_flashpipe.schedules.placement import Placement
 
 Pace = Callable[[range, range], float]  # of the stage that holds these layers on these ranks; infinite if it can't
@@ -90,10 +91,23 @@ def spans(counts: Sequence[int]) -> list[range]:
     return [range(start, end) for start, end in pairwise([0, *accumulate(counts)])]
 
 
-def cut_from_counts(counts: Sequence[int], layers: int, placement: Placement) -> list[range] | None:
+def stretches(counts: Sequence[float]) -> list[Stretch]:
+    return [Stretch(start, end) for start, end in pairwise([0, *accumulate(counts)])]
+
+
+def cut_from_counts(counts: Sequence[float], layers: int, placement: Placement) -> list[Stretch] | None:
     """A count for each rank is shared out between its chunks, so that one list serves every schedule."""
     if len(counts) == placement.stages:
-        chunks = placement.chunks // len(counts)
-        shares = [map(len, even_partition(count, chunks)) for count in counts]
+        chunks, shares = placement.chunks // len(counts), []
+        for count in counts:
+            own: list[float] = list(map(len, even_partition(int(count), chunks)))
+            shares.append(iter([*own[:-1], own[-1] + count % 1]))
         counts = [next(shares[stage]) for stage in placement.stage_of]
-    return spans(counts) if len(counts) == placement.chunks and sum(counts) == layers and all(counts) else None
+    is_whole = len(counts) == placement.chunks and sum(counts) == layers and all(counts)
+    return stretches(counts) if is_whole and not shares_a_layer(stretches(counts), placement) else None
+
+
+def shares_a_layer(cut: Sequence[range | Stretch], placement: Placement, units_per_layer: int = 1) -> bool:
+    """Whether two chunks of one rank do. That would gain nothing, and one module can't run as either half."""
+    neighbours = zip(cut, pairwise(placement.stage_of), strict=False)
+    return any(span.stop % units_per_layer and stage == following for span, (stage, following) in neighbours)

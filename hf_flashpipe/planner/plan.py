@@ -43,6 +43,8 @@ class StagePlan(Record):
     memory: Memory | None = None
     device_bytes: Size | None = None
     selective_layers: Size = field(default=0, metadata=IF_USED)  # after the `recomputed_layers`
+    # The most weight gradients that its rank puts off, where memory allows fewer than the schedule would like.
+    most_deferred: Size | None = field(default=None, metadata={"exclude_if": lambda most: most is None})
 
     def __post_init__(self) -> None:
         if not self.modules:

@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from hf_flashpipe.planner.costs import ChunkCost, CostTable, Recomputation, Weights
 from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
-from hf_flashpipe.planner.memory import RankMemory
+from hf_flashpipe.planner.memory import RankMemory, Update
 from hf_flashpipe.planner.plan import Memory
-from hf_flashpipe.planner.profile import Profile, Workload
+from hf_flashpipe.planner.profile import Profile, Stretch, Workload
 from hf_flashpipe.planner.simulator import ChunkTimes, Timeline, simulate
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.placement import Placement, Worker
 
 _MOST_SIMULATED = 4096  # micro-batches times chunks, beyond which replicas are not simulated one by one
+_OPTIMIZER_SHARE = 2 / 3  # of an update's time. The rest goes to the gradient, which every replica has whole
+_ROUNDING_SLOWDOWN = 4  # of an update that widens its weights, works in float32 and rounds
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Fit:
     keeps_casts: bool  # from a weight's first product to the end of the step
     memory: Memory
     device_bytes: int | None
+    most_deferred: int | None = None
 
     @property
     def excess(self) -> float:
@@ -66,22 +69,30 @@ class Predictor:
         if place.device_bytes is None or len(place.worker.chunks) > 1:
             level, keeps_casts = cost.level_for(self.option.recompute), self.option.schedule.flushes
         else:
-            fit = self.fit((cost,), place)
+            fit = self.fit((cost,), place, deferring=False)
             if fit.excess > 0:
                 return math.inf
             [level], keeps_casts = fit.levels, fit.keeps_casts
 
         times, share = self.times(cost, level, keeps_casts, ranks), -(-self.option.microbatches // len(ranks))
         reruns = 0 if cost.is_last else times.rerun
-        busy = share * (times.forward + times.backward + reruns) + times.update
-        busy += max(times.sync - times.backward, times.sync_tail)
+        busy = share * (times.forward + times.backward + reruns) + times.exposed_sync + times.update
         for boundary, size in ((ranks.start, cost.received_bytes), (ranks.stop, cost.sent_bytes)):
             if 0 < boundary < self.cluster.workers:
                 busy = max(busy, share * self.cluster.links[boundary - 1].transfer_seconds(size))
         return busy
 
-    def fit(self, costs: tuple[ChunkCost, ...], place: Place) -> Fit:
-        return self._cached_fit(costs, place.worker, place.versions, len(place.ranks) > 1, place.device_bytes)
+    def fit(self, costs: tuple[ChunkCost, ...], place: Place, deferring: bool = True) -> Fit:
+        """Recomputing and casting slow each micro-batch, so deferred gradients get only the memory left over."""
+        return self._cached_fit(costs, place.worker, place.versions, len(place.ranks), place.device_bytes, deferring)
+
+    def update_seconds(self, weights: Weights, ranks: range) -> float:
+        update = self._update(len(ranks))
+        seconds = weights.update * (_ROUNDING_SLOWDOWN if update.rounds else 1)
+        if update.shards == 1:
+            return seconds
+        broadcast = self.cluster.link(ranks).all_reduce_seconds(weights.trainable_bytes, len(ranks)) / 2
+        return seconds * (1 - _OPTIMIZER_SHARE + _OPTIMIZER_SHARE / update.shards) + broadcast
 
     def times(self, cost: ChunkCost, level: int, keeps_casts: bool, ranks: range) -> ChunkTimes:
         """Without what depends on other chunks."""
@@ -96,7 +107,7 @@ class Predictor:
             rerun=cost.rerun + cast if self.option.recompute == "stage" else 0.0,
             sync=sync,
             sync_tail=sync / cost.layers if self.cluster.overlaps else sync,
-            update=weights.update,
+            update=self.update_seconds(weights, ranks),
         )
 
     def _table(self, ranks: range) -> CostTable:
@@ -106,10 +117,10 @@ class Predictor:
 
     def _cost_table(self, profile: Profile) -> CostTable:
         if (workload := self.job.workload) is None:
-            return _costs_at(profile, None, None)
+            return _costs_at(profile, None, None, self.job.units_per_layer)
         documents = workload.documents * self.job.batches / self.option.microbatches
         largest = max(math.ceil(documents) * workload.document_length, workload.longest_document)
-        return _costs_at(profile, documents * workload.document_length, largest)
+        return _costs_at(profile, documents * workload.document_length, largest, self.job.units_per_layer)
 
     def _place(self, ranks: range, placement: Placement | None) -> Place:
         """Without a placement, only the 1F1B family is asked for, whose order depends on the workers ahead alone."""
@@ -123,17 +134,36 @@ class Predictor:
         worker = replace(worker, microbatches=range(-(-microbatches * (lag + 1) // len(ranks))))
         return Place(ranks, worker, lag + 1, self.cluster.least_memory(ranks))
 
+    def _update(self, replicas: int) -> Update:
+        job, size = self.job, self.tables[0].trained_size
+        workload, shards = job.workload or Workload(1, 1), replicas if job.shards_optimizer else 1
+        return Update(workload.optimizer_state, size, workload.accumulates, shards, job.rounds_updates and size == 2)
+
     def _fit(
-        self, costs: tuple[ChunkCost, ...], worker: Worker, versions: int, replicated: bool, device_bytes: int | None
+        self,
+        costs: tuple[ChunkCost, ...],
+        worker: Worker,
+        versions: int,
+        replicas: int,
+        device_bytes: int | None,
+        deferring: bool,
     ) -> Fit:
-        mode, workload = self.option.recompute, self.job.workload or Workload(1, 1)
-        memory = RankMemory(self.option.schedule, worker, costs, workload.optimizer_states, versions, replicated)
-        limit = USABLE_SHARE * (device_bytes or math.inf)
+        mode, schedule, limit = self.option.recompute, self.option.schedule, USABLE_SHARE * (device_bytes or math.inf)
+        fewest = 0 if schedule.splits_backward else None
+        memory = RankMemory(schedule, worker, costs, self._update(replicas), versions, replicas > 1, fewest)
         levels = memory.least_recomputation(limit) if mode == "auto" else tuple(cost.level_for(mode) for cost in costs)
-        peak, casts = memory.peak(levels, whole_stages=mode == "stage"), sum(cost.cast_bytes for cost in costs)
+        peak, casts = memory.peak(levels, mode == "stage"), sum(cost.cast_bytes for cost in costs)
         # Without a flush, a step's forwards and backwards use different versions of the weights.
-        keeps_casts = self.option.schedule.flushes and peak.total + casts <= limit
-        return Fit(levels, keeps_casts, replace(peak, casts=casts) if keeps_casts and casts else peak, device_bytes)
+        if mode == "auto" and schedule.flushes and peak.total <= limit < peak.total + casts:
+            roomy = memory.least_recomputation(limit - casts)  # which may take less time than casting would
+            added = sum(cost.recompute[b] - cost.recompute[a] for cost, a, b in zip(costs, levels, roomy, strict=True))
+            if added < sum(cost.cast for cost in costs) and memory.peak(roomy).total + casts <= limit:
+                levels, peak = roomy, memory.peak(roomy)
+        keeps_casts = schedule.flushes and peak.total + casts <= limit
+        if deferring and schedule.splits_backward:
+            memory = memory.most_deferral(levels, mode == "stage", limit - casts * keeps_casts)
+            peak = memory.peak(levels, mode == "stage")
+        return Fit(levels, keeps_casts, replace(peak, casts=casts * keeps_casts), device_bytes, memory.most_deferred)
 
 
 @dataclass(frozen=True)
@@ -145,6 +175,12 @@ class Prediction:
     @property
     def schedule(self) -> Schedule:
         return self.predictor.option.schedule
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        """The cut, in layers."""
+        units = self.predictor.job.units_per_layer
+        return [Stretch(span.start / units, span.stop / units) for span in self.cut]
 
     @functools.cached_property
     def costs(self) -> list[ChunkCost]:
@@ -183,9 +219,13 @@ class Prediction:
         first, last = placement.ranks(0), placement.ranks(placement.chunks - 1)
         if first == last:  # one copy of a tied weight
             own = tuple(self.costs[chunk] for chunk in placement.chunks_of(0))
-            twice = sum(cost.weights.update for cost in own) - Weights.of(own).update
+            apart = sum(self.predictor.update_seconds(cost.weights, first) for cost in own)
+            twice = apart - self.predictor.update_seconds(Weights.of(own), first)
             times[0] = replace(times[0], update=times[0].update - twice)
-        elif size := self.costs[0].weights.tied_bytes:
+        elif (size := self.costs[0].weights.tied_bytes) and self.predictor.job.lends_tied_rows:
+            if len(last) > 1:
+                times[0] = replace(times[0], tied_sync=cluster.link(last).all_reduce_seconds(size, len(last)))
+        elif size:
             # Between two ranks, the head's gradient crosses once, and only a few rows go the other way.
             link, ends = cluster.link(first, last), len(first) + len(last)
             seconds = link.transfer_seconds(size) if ends == 2 else link.all_reduce_seconds(size, ends)
@@ -203,7 +243,8 @@ class Prediction:
             # Approximate: a chunk with fewer replicas than the most is taken as a slower one with as many.
             times = [own.slowed(most / len(placement.ranks(chunk))) for chunk, own in enumerate(times)]
             placement, microbatches = replace(placement, replicas=(1,) * placement.stages), -(-microbatches // most)
-        return simulate(self.schedule, placement, microbatches, times, self.predictor.job.vertical_sync)
+        deferrals = tuple(fit.most_deferred for fit in self.fits)
+        return simulate(self.schedule, placement, microbatches, times, self.predictor.job.vertical_sync, deferrals)
 
     @property
     def step_seconds(self) -> float:
@@ -212,18 +253,31 @@ class Prediction:
     @property
     def least_seconds(self) -> float:
         """A lower bound that needs no simulation: each stage must be reached, do its work, and be left."""
-        placement, schedule, reach, least = self.placement, self.schedule, 0.0, 0.0
-        for stage, replicas in enumerate(placement.replicas):
-            own = [times for chunk, times in enumerate(self.times) if placement.stage_of[chunk] == stage]
-            share = self.predictor.option.microbatches // replicas
-            least = max(least, reach + share * sum(times.forward + times.backward for times in own))
-            if schedule.flushes:
-                reach += own[0].forward + own[0].transfer + (0.0 if schedule.splits_backward else own[0].backward)
-        return least
+        schedule, reach, leave, least = self.schedule, 0.0, 0.0, 0.0
+        for own, replicas in zip(self.times_by_stage, self.placement.replicas, strict=True):
+            work = self.predictor.option.microbatches // replicas * sum(times.forward + times.backward for times in own)
+            if not schedule.flushes:
+                least = max(least, work)
+                continue
+            least = max(least, reach + work + max(leave, min(times.exposed_sync for times in own)))
+            reach += own[0].forward + own[0].transfer
+            leave += 0.0 if schedule.splits_backward else own[0].backward
+        return least + schedule.flushes * self.update_seconds
+
+    @property
+    def times_by_stage(self) -> list[list[ChunkTimes]]:
+        stages: list[list[ChunkTimes]] = [[] for _ in self.placement.replicas]
+        for stage, times in zip(self.placement.stage_of, self.times, strict=True):
+            stages[stage].append(times)
+        return stages
+
+    @property
+    def update_seconds(self) -> float:
+        return max(sum(times.update for times in own) for own in self.times_by_stage)
 
 
 @functools.lru_cache(maxsize=64)
-def _costs_at(profile: Profile, tokens: float | None, most_tokens: int | None) -> CostTable:
+def _costs_at(profile: Profile, tokens: float | None, most_tokens: int | None, units_per_layer: int) -> CostTable:
     if tokens is None or most_tokens is None:
-        return CostTable(profile, profile)
-    return CostTable(profile.at(tokens), profile.at(most_tokens))
+        return CostTable(profile, profile, units_per_layer)
+    return CostTable(profile.at(tokens), profile.at(most_tokens), units_per_layer)

@@ -6,13 +6,28 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import StrictBool
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.planner.optimizers import OPTIMIZERS, OptimizerState
 from hf_flashpipe.planner.stored import IF_USED, read_record
-from hf_flashpipe.validation import Amount, Count, Record, Size
+from hf_flashpipe.validation import Amount, Count, Record, Size, one_of
+
+
+class Stretch(NamedTuple):
+    """A run of layers. Either end may lie halfway through one, between its attention and its MLP."""
+
+    start: float
+    stop: float
+
+    def pieces(self) -> list[tuple[int, int | None]]:
+        """Each layer's index, and which half of it is meant, if not both."""
+        return [
+            (index, 1 if index < self.start else 0 if index + 1 > self.stop else None)
+            for index in range(math.floor(self.start), math.ceil(self.stop))
+        ]
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,8 @@ class Workload(Record):
         labelled_share: of the tokens. The head runs on those only, so it moves the best cut.
         longest_document: in tokens. Memory must suffice for it too.
         optimizer_states: the copies of the trainable weights that outlive a step. AdamW keeps two.
+        optimizer: the Trainer's name for it, where its state is not such copies, as that of "adamw_8bit" isn't.
+        accumulates: whether one of the copies is an accumulated gradient, which replicas can't share out.
     """
 
     documents: Size
@@ -32,11 +49,24 @@ class Workload(Record):
     labelled_share: Amount = 1.0
     longest_document: Size = 0
     optimizer_states: Size = 2
+    optimizer: Annotated[str | None, one_of(*OPTIMIZERS, None)] = field(default=None, metadata=IF_USED)
+    accumulates: StrictBool = field(default=False, metadata=IF_USED)
 
     def __post_init__(self) -> None:
         if min(self.documents, self.document_length) <= 0:
             name = "documents" if self.documents <= 0 else "document_length"
             raise FlashPipeError(f"{name} is {getattr(self, name)}, but must be above 0.")
+
+    @property
+    def optimizer_state(self) -> OptimizerState:
+        copies = max(0, self.optimizer_states - self.accumulates)
+        return OPTIMIZERS[self.optimizer] if self.optimizer else OptimizerState(copies)
+
+    def with_optimizer(self, name: str, accumulates: bool) -> Self:
+        """One that is not known is taken for AdamW."""
+        state = OPTIMIZERS.get(name, OPTIMIZERS["adamw"])
+        named = name if state.own_bytes else None
+        return replace(self, optimizer_states=state.copies + accumulates, optimizer=named, accumulates=accumulates)
 
 
 @dataclass(frozen=True)
@@ -62,8 +92,11 @@ class Layer(Record):
     # Its weights as cast for the arithmetic, and the time added by casting for each product in place of once a step.
     cast_bytes: Size = field(default=0, metadata=IF_USED)
     cast_ms: Amount = field(default=0.0, metadata=IF_USED)
+    halves: tuple["Layer", ...] = field(default=(), metadata=IF_USED)  # each by itself, if it may be cut in two
 
     def __post_init__(self) -> None:
+        if len(self.halves) not in (0, 2):
+            raise FlashPipeError(f"halves has {len(self.halves)} entries, but must have two.")
         for part, whole in (("weight_backward_ms", "backward_ms"), ("trainable_bytes", "parameter_bytes")):
             if (getattr(self, part) or 0) > getattr(self, whole):
                 raise FlashPipeError(f"{part} is {getattr(self, part)}, but it is a part of {whole}, which is less.")
@@ -80,10 +113,30 @@ class Layer(Record):
     def selectively_saved(self) -> int:
         return self.saved if self.selective_saved_bytes is None else min(self.saved, self.selective_saved_bytes)
 
+    def in_halves(self, first: "Layer", added_ms: float = 0.0) -> Self:
+        """The second has the rest, and its own input to keep. `added_ms` is what each loses by running alone."""
+        rest: dict[str, Any] = {
+            name: max(0, whole - (getattr(first, name) or 0))
+            for name in _ADDITIVE
+            if (whole := getattr(self, name)) is not None
+        }
+        rest["forward_ms"] += 2 * added_ms
+        rest["weight_backward_ms"] = min(rest["weight_backward_ms"], rest["backward_ms"])
+        if "selective_saved_bytes" in rest:
+            rest["selective_saved_bytes"] += self.output_bytes
+        return replace(self, halves=(first, replace(self, **rest)))
+
+    def named(self, name: str, halves: Sequence[str] = ()) -> Self:
+        named = (replace(half, name=own) for half, own in zip(self.halves, halves or ("", ""), strict=False))
+        return replace(self, name=name, halves=tuple(named))
+
 
 @dataclass(frozen=True)
 class Profile(Record):
-    """The model may be cut between any two `layers`. `embedding` stays with the first, and `head` with the last."""
+    """The model may be cut between any two `layers`, and inside them if all have halves.
+
+    `embedding` stays with the first, and `head` with the last.
+    """
 
     layers: tuple[Layer, ...]
     embedding: tuple[Layer, ...] = ()
@@ -92,6 +145,7 @@ class Profile(Record):
     cast_ratio: Amount = 1.0  # the weights' size in the dtype of the arithmetic, over their stored size
     tokens: Count | None = None  # of the micro-batch
     longer: tuple["Profile", ...] = ()  # the same at more tokens, in rising order
+    trained_size: Count = field(default=4, metadata={"exclude_if": lambda size: size == 4})  # a trained weight's bytes
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -117,11 +171,18 @@ class Profile(Record):
     def has_selective(self) -> bool:
         return any(layer.selective_saved_bytes is not None for layer in self.layers)
 
-    def parts(self, span: range | None = None) -> tuple[Layer, ...]:
+    @property
+    def has_halves(self) -> bool:
+        return all(layer.halves for layer in self.layers)
+
+    def layers_in(self, span: Stretch) -> tuple[Layer, ...]:
+        return tuple(self.layers[n] if half is None else self.layers[n].halves[half] for n, half in span.pieces())
+
+    def parts(self, span: range | Stretch | None = None) -> tuple[Layer, ...]:
         """Those of the stage that holds these layers; by default, of the whole model."""
         span = span or range(len(self.layers))
         before, after = self.embedding * (span.start == 0), self.head * (span.stop == len(self.layers))
-        return (*before, *self.layers[span.start : span.stop], *after)
+        return (*before, *self.layers_in(Stretch(span.start, span.stop)), *after)
 
     def at(self, tokens: float) -> "Profile":
         """On the line through the two nearest lengths, or from a lone length to zero."""
@@ -135,10 +196,12 @@ class Profile(Record):
             lows = getattr(low, group) if low else [None] * len(highs)
             return tuple(_between(*pair, *ends, tokens) for pair in zip(lows, highs, strict=True))
 
-        return Profile(scaled("layers"), scaled("embedding"), scaled("head"), self.tied, self.cast_ratio)
+        groups: dict[str, Any] = {group: scaled(group) for group in ("layers", "embedding", "head")}
+        return replace(self, **groups, tokens=None, longer=())
 
     def _names(self) -> list[list[str]]:
-        return [[layer.name for layer in group] for group in (self.embedding, self.layers, self.head)]
+        groups = self.embedding, self.layers, self.head
+        return [[part.name for layer in group for part in (layer, *layer.halves)] for group in groups]
 
 
 def mean_profile(profiles: Sequence[Profile]) -> Profile:
@@ -146,7 +209,8 @@ def mean_profile(profiles: Sequence[Profile]) -> Profile:
 
     def mean(layers: Sequence[Layer]) -> Layer:
         times: dict[str, Any] = {name: fmean(getattr(layer, name) or 0 for layer in layers) for name in _TIMES}
-        return replace(layers[0], **times)
+        halves = zip(*(layer.halves for layer in layers), strict=True)
+        return replace(layers[0], **times, halves=tuple(map(mean, halves)))
 
     groups: dict[str, Any] = {
         group: tuple(map(combine, zip(*(getattr(profile, group) for profile in profiles), strict=True)))
@@ -156,8 +220,10 @@ def mean_profile(profiles: Sequence[Profile]) -> Profile:
 
 
 _TIMES = [field.name for field in fields(Layer) if field.name.endswith("_ms")]
-_PER_STEP = ("name", "parameter_bytes", "trainable_bytes", "update_ms", "chunk_tokens", "cast_bytes")
+_PER_STEP = ("name", "parameter_bytes", "trainable_bytes", "update_ms", "chunk_tokens", "cast_bytes", "halves")
 _PER_MICROBATCH = [field.name for field in fields(Layer) if field.name not in _PER_STEP]
+_SIZES = ("parameter_bytes", "trainable_bytes", "cast_bytes", "saved_bytes", "selective_saved_bytes", "deferred_bytes")
+_ADDITIVE = (*_TIMES, *_SIZES)
 
 
 def _between(low: Layer | None, high: Layer, low_tokens: int, high_tokens: int, tokens: float) -> Layer:
@@ -174,4 +240,5 @@ def _between(low: Layer | None, high: Layer, low_tokens: int, high_tokens: int, 
         value = max(end + slope * (sizes[2] - sizes[1]), min(start, end) * min(1.0, sizes[2] / (sizes[0] or 1)))
         values[name] = value if name in _TIMES else round(value)
     values["weight_backward_ms"] = min(values["weight_backward_ms"], values["backward_ms"])
-    return replace(high, **values)
+    pairs = zip(low.halves if low else (None, None), high.halves, strict=False)
+    return replace(high, **values, halves=tuple(_between(*pair, low_tokens, high_tokens, tokens) for pair in pairs))

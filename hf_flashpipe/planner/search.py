@@ -3,46 +3,77 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.planner.costs import units_of
+from hf_flashpipe.planner.folding import folded
 from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
-from hf_flashpipe.planner.partition import Partitioner, cut_from_counts, even_partition, spans
+from hf_flashpipe.planner.partition import Partitioner, cut_from_counts, even_partition, shares_a_layer, spans
 from hf_flashpipe.planner.prediction import Prediction, Predictor
+from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE
 
 _MARGIN = 1.02  # by which "auto" must gain before it leaves 1F1B or equal replicas
+_HALVES_MARGIN = 1.01  # and a cut inside a layer
 _HOPELESS = 1.1  # an option whose ideal time is this far behind is not tried
+_LARGER_MARGIN = 1.03  # nor larger micro-batches this far behind smaller ones, as they need more memory too
 _FINALISTS = 3
+_MOST_REFINED = 1.07  # a finalist further behind than this is not refined
 # For improving one cut. A count keeps the plan the same on every machine, as a time limit would not.
 _MOST_SIMULATED, _MOST_FITTED = 20_000, 2_000  # micro-batches times chunks; chunks
 
 
 def search(job: Job) -> Prediction:
     """The fastest way to run the job that fits. If none does, the one that comes closest."""
-    closest = leanest(job)
+    closest, whole = leanest(job), _fastest(replace(job, cuts_layers=False), math.inf)
+    if not _may_cut_layers(job):
+        return whole or closest
+    # Halves double the places to cut, so they are tried only on the best layout and on the longest, which gains most.
+    layouts = dict.fromkeys([whole.placement.replicas, closest.placement.replicas] if whole else [job.replicas])
+    best = whole.step_seconds if whole else math.inf
+    found = (_fastest(replace(job, cuts_layers=True, replicas=replicas), best) for replicas in layouts)
+    halved = min(filter(None, found), key=_score, default=None)
+    is_worth_it = halved and not (whole and _score(whole) <= _score(halved) * _HALVES_MARGIN)
+    return (halved if is_worth_it else whole) or closest
+
+
+def leanest(job: Job) -> Prediction:
+    """The way that needs the least memory: the longest pipeline, the smallest micro-batches, and the cut to match."""
+    whole = _leanest(replace(job, cuts_layers=False))
+    if whole.excess <= 0 or whole.placement.stages == 1 or not _may_cut_layers(job):
+        return whole
+    return min(whole, _leanest(replace(job, cuts_layers=True)), key=lambda prediction: prediction.excess)
+
+
+def _may_cut_layers(job: Job) -> bool:
+    return job.partition is None and all(profile.has_halves for profile in set(job.cluster.profiles))
+
+
+def _fastest(job: Job, best: float) -> Prediction | None:
+    """Of those that fit, and come near `best` seconds."""
     found: list[Prediction] = []
-    best = math.inf
-    predictors = (Predictor(job, option) for option in job.options())
+    first: dict[Option, tuple[int, float]] = {}  # by all else in an option: the likeliest micro-batches, and promise
+    options = (option for option in job.options() if not (job.cuts_layers and len(option.replicas or ()) == 1))
+    predictors = (Predictor(job, option) for option in options)
     # The likeliest go first, as a good time to beat spares the others most of their search.
     for predictor in sorted(predictors, key=lambda one: (one.option.replicas is None, _promise(one))):
-        if _promise(predictor) > best * _HOPELESS:
+        option, promise = predictor.option, _promise(predictor)
+        most, likeliest = first.setdefault(replace(option, microbatches=0), (option.microbatches, promise))
+        if promise > best * _HOPELESS or (option.microbatches < most and promise > likeliest * _LARGER_MARGIN):
             continue
         # A cut that is a little behind may yet win once it is refined.
         prediction = _propose(predictor, below=best * _MARGIN)
         if prediction and prediction.excess <= 0 and prediction.least_seconds <= best * _MARGIN:
             found.append(prediction)
             best = min(best, prediction.step_seconds)
-    if not found:
-        return closest
-    finalists = sorted(found, key=_score)[:_FINALISTS]
+    finalists = [one for one in sorted(found, key=_score)[:_FINALISTS] if one.step_seconds <= best * _MOST_REFINED]
     # With no batch to simulate, the cut stays the one of the highest throughput.
-    return min(map(_refined, finalists) if job.workload else finalists, key=_score)
+    return min(map(_refined, finalists) if job.workload else finalists, key=_score, default=None)
 
 
-def leanest(job: Job) -> Prediction:
-    """The way that needs the least memory: the longest pipeline, the smallest micro-batches, and the cut to match."""
+def _leanest(job: Job) -> Prediction:
     options = [option for option in job.options() if option.replicas and _allowed_cut(job, option) != []]
     if not options:
         raise FlashPipeError(
@@ -55,7 +86,7 @@ def leanest(job: Job) -> Prediction:
     if cut := _allowed_cut(job, option):
         return predictor.predict(option.replicas, cut)
 
-    even = predictor.predict(option.replicas, even_partition(job.cluster.layers, placement.chunks))
+    even = predictor.predict(option.replicas, job.in_units(even_partition(job.cluster.layers, placement.chunks)))
     if even.excess <= 0 or None in job.cluster.memory:
         return even
     if placement.chunks > placement.stages:
@@ -64,7 +95,7 @@ def leanest(job: Job) -> Prediction:
     frugal = Predictor(job, replace(option, recompute="layer")) if option.recompute == "auto" else predictor
 
     def fullness(span: range, ranks: range) -> float:
-        fit = frugal.fit((frugal.table(ranks)[span],), frugal.place(ranks, placement))
+        fit = frugal.fit((frugal.table(ranks)[span],), frugal.place(ranks, placement), deferring=False)
         return (fit.memory.total - fit.memory.casts) / (fit.device_bytes or 1)
 
     largest = max(size or 0 for size in job.cluster.memory)
@@ -106,6 +137,8 @@ def _propose(predictor: Predictor, below: float) -> Prediction | None:
         return None
     if cut and option.replicas:
         return predictor.predict(option.replicas, cut)
+    if option.replicas and option.schedule.shape == "v":
+        return folded(predictor, option.replicas, below)
     partition = partitioner(predictor, cut).best(below)
     if partition is None:
         return None
@@ -122,8 +155,8 @@ def _allowed_cut(job: Job, option: Option) -> list[range] | None:
         return None
     placement = option.schedule.placement(option.replicas or job.spread(), job.chunks)
     if job.partition == "even":
-        return even_partition(job.cluster.layers, placement.chunks)
-    return cut_from_counts(job.partition, job.cluster.layers, placement) or []
+        return job.in_units(even_partition(job.cluster.layers, placement.chunks))
+    return job.in_units(cut_from_counts(job.partition, job.cluster.layers, placement) or [])
 
 
 def _promise(predictor: Predictor) -> float:
@@ -168,27 +201,31 @@ def _overflow(prediction: Prediction) -> float:
 
 
 def _neighbours(prediction: Prediction) -> Iterator[Prediction]:
-    """One layer moved: from the most loaded stage to any chunk, or between two chunks that follow each other."""
+    """A layer or a half moved: from the most loaded stage to any chunk, or between neighbouring chunks."""
     placement, counts = prediction.placement, [len(span) for span in prediction.cut]
-    loads = [0.0] * placement.stages
-    for stage, times in zip(placement.stage_of, prediction.times, strict=True):
-        loads[stage] += (times.forward + times.backward) / placement.replicas[stage]
+    stages = zip(prediction.times_by_stage, placement.replicas, strict=True)
+    loads = [sum(times.forward + times.backward for times in own) / replicas for own, replicas in stages]
     if prediction.excess > 0:
         loads = [fit.excess for fit in prediction.fits]
     chunks = sorted(range(placement.chunks), key=lambda chunk: loads[placement.stage_of[chunk]])
     busiest = [chunk for chunk in chunks if placement.stage_of[chunk] == placement.stage_of[chunks[-1]]]
     moves = [(source, target) for target in chunks for source in busiest]
     moves += [(source, source + step) for source in reversed(chunks) for step in (1, -1)]
-    for source, target in dict.fromkeys(moves):
-        if source != target and 0 <= target < placement.chunks and counts[source] > 1:
-            moved = [count - (chunk == source) + (chunk == target) for chunk, count in enumerate(counts)]
-            yield replace(prediction, cut=tuple(spans(moved)))
+    units_per_layer = prediction.predictor.job.units_per_layer
+    for (source, target), size in product(dict.fromkeys(moves), range(1, units_per_layer + 1)):
+        if source != target and 0 <= target < placement.chunks and counts[source] > size:
+            cut = spans([count + size * ((chunk == target) - (chunk == source)) for chunk, count in enumerate(counts)])
+            if not shares_a_layer(cut, placement, units_per_layer):
+                yield replace(prediction, cut=tuple(cut))
 
 
 def _resident_bytes(job: Job) -> list[int]:
-    """By layer, what stays in memory whatever the schedule."""
-    copies = 1 + (job.workload.optimizer_states if job.workload else 2)
-    return [layer.parameter_bytes + copies * layer.trained for layer in job.cluster.profiles[0].layers]
+    """By unit, what stays in memory under any schedule and replicas."""
+    profile, state = job.cluster.profiles[0], (job.workload or Workload(1, 1)).optimizer_state
+    most_replicas = job.cluster.workers + 1 - (job.num_stages or 1)
+    shards = 1 if not job.shards_optimizer else max(job.replicas) if isinstance(job.replicas, tuple) else most_replicas
+    copies = 1 + state.bytes_for(1, copy_size=profile.trained_size) / profile.trained_size / shards
+    return [unit.parameter_bytes + int(copies * unit.trained) for unit in units_of(profile, job.units_per_layer)]
 
 
 def _most_layers(job: Job) -> int | None:

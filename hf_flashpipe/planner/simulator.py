@@ -18,7 +18,7 @@ from hf_flashpipe.schedules.actions import (
     SyncGradients,
     WeightBackward,
 )
-from hf_flashpipe.schedules.build import build_program
+from hf_flashpipe.schedules.build import Deferrals, build_program
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.placement import Placement
 from hf_flashpipe.schedules.program import Program, Window
@@ -38,6 +38,11 @@ class ChunkTimes:
     sync_tail: float = 0.0  # the part of that which can't start until the last backward has ended
     tied_sync: float = 0.0
     update: float = 0.0
+
+    @property
+    def exposed_sync(self) -> float:
+        """What is left of it when the last backward ends."""
+        return max(self.sync - self.backward, self.sync_tail)
 
     def slowed(self, factor: float) -> "ChunkTimes":
         """In all that it does for each micro-batch."""
@@ -74,10 +79,11 @@ def simulate(
     microbatches: int,
     times: Sequence[ChunkTimes],
     vertical_sync: bool = False,
+    deferrals: Deferrals = (),
 ) -> Timeline:
     run = _Run(placement, times)
     if schedule.flushes:
-        run.call(_program(schedule, placement, Window.step(placement.chunks, microbatches)), flush=True)
+        run.call(_program(schedule, placement, Window.step(placement.chunks, microbatches), deferrals), flush=True)
         return Timeline(max(run.clocks), tuple(run.spans), placement)
 
     lags = schedule.lags(placement.chunks, vertical_sync)

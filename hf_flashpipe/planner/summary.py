@@ -14,7 +14,7 @@ def summarize(prediction: Prediction, basis: str) -> Plan:
     """`basis` says where the profile came from."""
     job, option, placement = prediction.predictor.job, prediction.predictor.option, prediction.placement
     stages = []
-    for chunk, (span, times) in enumerate(zip(prediction.cut, prediction.times, strict=True)):
+    for chunk, (span, times) in enumerate(zip(prediction.stretches, prediction.times, strict=True)):
         fit, reruns = prediction.fits[placement.stage_of[chunk]], times.rerun * (chunk < placement.chunks - 1)
         stages.append(
             StagePlan(
@@ -24,6 +24,7 @@ def summarize(prediction: Prediction, basis: str) -> Plan:
                 peak_bytes=fit.memory.total,
                 recomputed_layers=prediction.recomputed[chunk].layers,
                 selective_layers=prediction.recomputed[chunk].selective,
+                most_deferred=fit.most_deferred,
                 memory=fit.memory,
                 device_bytes=fit.device_bytes,
             )
@@ -55,7 +56,7 @@ def even_split(prediction: Prediction) -> Prediction:
         stages = max(stages for stages in range(1, job.cluster.layers + 1) if workers % stages == 0)
         replicas = (workers // stages,) * stages
     recompute = "layer" if job.recompute == "auto" and None not in job.cluster.memory else job.recompute
-    even = replace(job, num_stages=None, replicas=replicas, partition="even", recompute=recompute)
+    even = replace(job, num_stages=None, replicas=replicas, partition="even", recompute=recompute, cuts_layers=False)
     return search(replace(even, schedule=DEFAULT_SCHEDULE.name))
 
 
@@ -63,7 +64,7 @@ def _data_parallel(job: Job) -> Job:
     """On the same batches. It has no use for more micro-batches than memory asks for, so they are its own choice."""
     microbatches = None if job.workload else job.num_microbatches
     free = replace(job, schedule=DEFAULT_SCHEDULE.name, partition=None, recompute="auto", num_microbatches=microbatches)
-    return replace(free, num_stages=1, replicas=(job.cluster.workers,))
+    return replace(free, cuts_layers=False, num_stages=1, replicas=(job.cluster.workers,))
 
 
 def _baseline(prediction: Prediction) -> Baseline:
@@ -74,6 +75,7 @@ def _baseline(prediction: Prediction) -> Baseline:
 def _traffic(prediction: Prediction) -> Traffic:
     """A ring all-reduce over n ranks moves 2(n - 1) times the tensor, and a gather or a scatter half of that."""
     placement, cluster, costs = prediction.placement, prediction.predictor.cluster, prediction.costs
+    job = prediction.predictor.job
     crossings = (
         costs[chunk] for chunk in range(placement.chunks - 1) if placement.ranks(chunk) != placement.ranks(chunk + 1)
     )
@@ -84,8 +86,10 @@ def _traffic(prediction: Prediction) -> Traffic:
     ]
     for weights, replicas in zip(held, placement.replicas, strict=True):
         pipeline += 2 * (replicas - 1) * (weights.trainable_bytes - weights.tied_bytes)
+        pipeline += (replicas - 1) * weights.trainable_bytes * job.shards_optimizer
     ends = placement.replicas[0] + placement.replicas[-1]
-    pipeline += (1 if ends == 2 else 2 * (ends - 1)) * held[0].tied_bytes
+    tied_copies = 2 * (placement.replicas[-1] - 1) if job.lends_tied_rows else 1 if ends == 2 else 2 * (ends - 1)
+    pipeline += tied_copies * held[0].tied_bytes
 
     whole, others = Weights.of(tuple(costs)), cluster.workers - 1
     # At its cheapest: one micro-batch per worker, with weights and gradients sent in the dtype of the arithmetic.

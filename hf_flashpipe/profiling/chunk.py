@@ -1,9 +1,10 @@
 """Measures a chunk on this rank's device, through the same calls that the executor makes."""
 
+import contextlib
 import statistics
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_flashpipe.layers.linear import WeightGradient, WeightGradientRouter
+from hf_flashpipe.layers.quantized import stored_bytes
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.planner.profile import Layer
 from hf_flashpipe.runtime.batch import Objective, StepOptions
@@ -72,6 +74,8 @@ class ChunkProfiler:
     objective: Objective | None = None  # for the last chunk
     options: StepOptions = field(default_factory=StepOptions)  # of which only the arithmetic's dtype counts
     compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords, if the layers are to be compiled
+    splits_backward: bool = False  # whether they must then still hand out their weight gradients
+    uses: float = 1  # how many runs of the first micro-batch through it a step amounts to
 
     def __post_init__(self) -> None:
         self.parameters, self.router = list(self.module.parameters()), WeightGradientRouter()
@@ -79,27 +83,22 @@ class ChunkProfiler:
         for parameter in self.parameters:  # as for every micro-batch but a step's first
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
 
-    def measure(self, microbatches: Sequence[Any], uses: float = 1) -> list[Layer]:
-        """One result for each micro-batch. The loss counts as forward time, gradient included, as in the executor.
+    def measure(self, microbatches: Sequence[Any]) -> list[Layer]:
+        """One result for each micro-batch. The loss counts as forward time, gradient included, as in the executor."""
+        return measure_in_turns([self], microbatches)[0]
 
-        A device's speed wanders, so the sizes take turns, and a part is timed for longer the more of a step it makes
-        up: `uses` is how many runs of the first micro-batch through this chunk a step amounts to.
-        """
+    @contextlib.contextmanager
+    def _ready(self, microbatches: Sequence[Any]) -> Iterator[list[tuple[_Case, _Sizes]]]:
         cases = [_Case(one, self.chunk.empty_output(one).normal_(std=1e-3)) for one in microbatches]
-        device = cases[0].output_grad.device
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(cases[0].output_grad.device.type, enabled=False):
             sizes = [self._count_bytes(case) for case in cases]  # which also compiles the kernels
             if self.compiling is not None and self.layers:
-                self.chunk.compile_layers(**self.compiling)
+                self.chunk.compile_layers(self.router if self.splits_backward else None, **self.compiling)
                 sizes = list(map(self._recount_compiled, cases, sizes))
             with self.router.casts.keeping():
                 if self.options.autocast_dtype:
                     self._time(cases[0])  # makes the casts
-                start, rounds = now_ms(device), [[self._run(case) for case in cases]]
-                enough_ms = min(uses * rounds[0][0].total, _MOST_MS)
-                while len(rounds) < _LEAST_REPEATS or now_ms(device) - start < enough_ms:
-                    rounds.append([self._run(case) for case in cases])
-                return list(map(self._layer, cases, sizes, zip(*rounds, strict=True)))
+                yield list(zip(cases, sizes, strict=True))
 
     def _layer(self, case: _Case, sizes: _Sizes, runs: Sequence[_Run]) -> Layer:
         count = max(1, self.layers)
@@ -111,7 +110,7 @@ class ChunkProfiler:
             run.forward,
             run.input_gradient + run.weight_gradient,
             output_bytes=case.output_grad.nbytes,
-            parameter_bytes=sum(parameter.nbytes for parameter in self.parameters) // count,
+            parameter_bytes=sum(map(stored_bytes, self.parameters)) // count,
             trainable_bytes=sum(parameter.nbytes for parameter in self.parameters if parameter.requires_grad) // count,
             weight_backward_ms=run.weight_gradient,
             recompute_ms=recompute,
@@ -191,6 +190,28 @@ class ChunkProfiler:
         _, output_grad = self.objective.score(self.chunk.head, output, case.microbatch, self.options.autocast(device))
         assert output_grad is not None
         return output, output_grad
+
+
+def measure_in_turns(profilers: Sequence[ChunkProfiler], microbatches: Sequence[Any]) -> list[list[Layer]]:
+    """A device's speed wanders. Chunks and sizes take turns, so that a slow spell doesn't change their ratios.
+
+    They are timed for longer the more of a step they make up.
+    """
+    with contextlib.ExitStack() as stack:
+        ready = [(profiler, stack.enter_context(profiler._ready(microbatches))) for profiler in profilers]
+        device = ready[0][1][0][0].output_grad.device
+
+        def run_each() -> list[list[_Run]]:
+            return [[profiler._run(case) for case, _ in cases] for profiler, cases in ready]
+
+        start, rounds = now_ms(device), [run_each()]
+        enough_ms = sum(min(one.uses * runs[0].total, _MOST_MS) for one, runs in zip(profilers, rounds[0], strict=True))
+        while len(rounds) < _LEAST_REPEATS or now_ms(device) - start < enough_ms:
+            rounds.append(run_each())
+        return [
+            [profiler._layer(*case, runs) for case, runs in zip(cases, zip(*own, strict=True), strict=True)]
+            for (profiler, cases), own in zip(ready, zip(*rounds, strict=True), strict=True)
+        ]
 
 
 def _typical(values: Sequence[float]) -> float:

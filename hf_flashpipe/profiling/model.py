@@ -1,4 +1,4 @@
-"""Profiles a model on this rank's device, one part at a time, on stand-ins with random weights."""
+"""Profiles a model on this rank's device, a few parts at a time, on stand-ins with random weights."""
 
 import copy
 import functools
@@ -8,21 +8,23 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
 from hf_flashpipe.layers.fused_lora import fuse_lora
+from hf_flashpipe.layers.quantized import is_4bit, is_4bit_linear, random_4bit_weight, stored_bytes
 from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
 from hf_flashpipe.models.chunk import ModelChunk
-from hf_flashpipe.models.cutting import keep_only
-from hf_flashpipe.models.empty import build_empty_model
+from hf_flashpipe.models.empty import empty_like
 from hf_flashpipe.models.families import Family, embedding_weight
 from hf_flashpipe.models.liger import liger_options
-from hf_flashpipe.models.objective import CrossEntropy
+from hf_flashpipe.models.placeholders import keep_only
+from hf_flashpipe.models.shape import layer_types, position_limit
+from hf_flashpipe.objectives.tokens import cross_entropy_of
 from hf_flashpipe.planner.estimate import chunk_tokens
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
-from hf_flashpipe.profiling.chunk import ChunkProfiler, update_ms_per_byte
+from hf_flashpipe.profiling.chunk import ChunkProfiler, measure_in_turns, update_ms_per_byte
 from hf_flashpipe.runtime.batch import StepOptions
 
 _MOST_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -41,12 +43,20 @@ class ModelProfiler:
     autocast_dtype: torch.dtype | None = None
     master_weights: bool = False  # whether trainable weights will become float32
     compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords
+    with_halves: bool = False  # whether a layer might be cut in two
+    splits_backward: bool = False
 
     def describe(self) -> object:
         """All that the profile depends on, besides the device and the software."""
         config = {key: value for key, value in self.model.config.to_dict().items() if not key.startswith("_")}
         parts = [self._kind(name) for name in self._family.modules()]
-        method = str(self.autocast_dtype), self.compiling, liger_options(self.model)
+        method: tuple[object, ...] = (
+            str(self.autocast_dtype),
+            self.compiling,
+            liger_options(self.model),
+            self._four_bit_settings(),
+        )
+        method += self.with_halves, self.splits_backward and self.compiling is not None
         return config, parts, self._family.is_tied(self.model), self._sizes, self._labelled_share, method
 
     def measure(self) -> Profile:
@@ -54,59 +64,85 @@ class ModelProfiler:
         family, kinds = self._family, dict[object, list[str]]()
         for name in family.layers:
             kinds.setdefault(self._kind(name), []).append(name)
-        device, vocabulary, by_name = self.device, self.model.config.vocab_size, dict[str, list[Layer]]()
+        device, vocabulary, by_name = self.device, self._config.vocab_size, dict[str, list[Layer]]()
         with private_randomness(0, device), torch.enable_grad():
             microbatches = [self._random_microbatch(*size) for size in self._sizes]
             update_rate = update_ms_per_byte(sum(p.nbytes for p in self.model.parameters() if p.requires_grad), device)
-            skeleton = build_empty_model(self.model.config, self.model.dtype)
-            for names in ([family.embedding], *kinds.values(), [family.norm], [family.head]):
-                by_name |= dict.fromkeys(names, self._measure_part(skeleton, names, microbatches))
+            first_stage, last_stage = (family.embedding, *family.before), (*family.after, family.head)
+            # The cut turns on what the head costs beside the commonest layer, so those two are timed together.
+            commonest, *rarer = sorted(kinds.values(), key=len, reverse=True)
+            apart = [*rarer, *([name] for name in (*first_stage, *family.after))]
+            for parts in ([commonest, [family.head]], *([names] for names in apart)):
+                by_name |= self._measure_parts(parts, microbatches)
+
+        for name in family.idle:
+            size = sum(map(stored_bytes, self.model.get_submodule(name).parameters()))
+            by_name[name] = [Layer(name, 0.0, 0.0, 0, size, 0, recompute_ms=0.0)] * len(microbatches)
 
         def part(name: str, index: int) -> Layer:
             layer = by_name[name][index]
             chunk = chunk_tokens(LOGITS_PER_CHUNK, vocabulary, self._labelled_share) if name == family.head else None
-            return replace(layer, name=name, update_ms=update_rate * layer.trained, chunk_tokens=chunk)
+            place = family.layer_of(name)
+            names = [half.name for half in family.halves[place[0]]] if place and layer.halves else []
+            halves = tuple(replace(half, update_ms=update_rate * half.trained) for half in layer.halves)
+            timed = replace(layer, update_ms=update_rate * layer.trained, chunk_tokens=chunk, halves=halves)
+            return timed.named(name, names)
 
         stored = self._dtype(cast(torch.Tensor, self.model.get_submodule(family.head).weight))
         first, *longer = (
             Profile(
                 tuple(part(name, index) for name in family.layers),
-                embedding=(part(family.embedding, index),),
-                head=(part(family.norm, index), part(family.head, index)),
+                embedding=tuple(part(name, index) for name in (*family.idle, *first_stage)),
+                head=tuple(part(name, index) for name in last_stage),
                 tied=family.is_tied(self.model),
                 cast_ratio=min(1.0, (self.autocast_dtype or stored).itemsize / stored.itemsize),
                 tokens=documents * length,
+                trained_size=min(
+                    (self._dtype(p).itemsize for p in self.model.parameters() if p.requires_grad), default=4
+                ),
             )
             for index, (documents, length) in enumerate(self._sizes)
         )
         return replace(first, longer=tuple(longer))
 
-    def _measure_part(
-        self, skeleton: PreTrainedModel, alike: Sequence[str], microbatches: Sequence[Microbatch]
-    ) -> list[Layer]:
-        """`skeleton` is a model without weights, which holds each part in turn."""
+    def _measure_parts(
+        self, parts: Sequence[Sequence[str]], microbatches: Sequence[Microbatch]
+    ) -> dict[str, list[Layer]]:
+        """Each part names modules that are alike. Only the first may be of layers."""
+        family, profilers = self._family, [self._profiler(alike) for alike in parts]
+        if self.with_halves and family.halves and (place := family.layer_of(parts[0][0])):
+            profilers.append(self._profiler(parts[0], half=family.halves[place[0]][0].name))
+        measured = measure_in_turns(profilers, microbatches)
+        for parameter in (p for profiler in profilers for p in profiler.parameters):
+            parameter.data, parameter.grad = parameter.new_empty(0), None  # now: a chunk is in a reference cycle
+        if len(measured) > len(parts):
+            measured[0] = list(map(Layer.in_halves, measured[0], measured.pop()))
+        return {name: layers for alike, layers in zip(parts, measured, strict=True) for name in alike}
+
+    def _profiler(self, alike: Sequence[str], half: str | None = None) -> ChunkProfiler:
+        """On a model of its own, which has no other weights."""
         is_small = sum(p.nbytes for p in self.model.get_submodule(alike[0]).parameters()) < _SMALL_LAYER_BYTES
-        names = alike[: 1 + is_small]
+        skeleton, wholes = empty_like(self.model), alike[: 1 + (is_small and not half)]
         skeleton.set_submodule(self._family.embedding, nn.Embedding(1, 1, device="meta"))  # a chunk asks it for a dtype
-        for name in names:
+        for name in wholes:
             skeleton.set_submodule(name, self._stand_in(self.model.get_submodule(name), skeleton.config))
-        chunk = ModelChunk(skeleton, names, self.device)
+        chunk = ModelChunk(skeleton, names := [half] if half else wholes, self.device)
         chunk.activation_dtype = self._dtype(embedding_weight(self.model))
         keep_only(skeleton, names)
         nn.Module.to(skeleton, self.device).train()
 
-        is_first, layers = names[0] == self._family.embedding, len(names) * (names[0] in self._family.layers)
-        objective, options = CrossEntropy(skeleton.config), StepOptions(autocast_dtype=self.autocast_dtype)
-        profiler = ChunkProfiler(chunk, skeleton, is_first, layers, objective, options, self.compiling)
+        is_first, layers = names[0] == self._family.embedding, len(names) * (wholes[0] in self._family.layers)
+        objective, options = cross_entropy_of(skeleton), StepOptions(autocast_dtype=self.autocast_dtype)
+        how = self.compiling, self.splits_backward, 0 if half else _TIMED_DOCUMENTS * len(alike) / len(names)
+        profiler = ChunkProfiler(chunk, skeleton, is_first, layers, objective, options, *how)
         fuse_lora(skeleton, profiler.router.casts)
-        measured = profiler.measure(microbatches, uses=_TIMED_DOCUMENTS * len(alike) / len(names))
-        for parameter in skeleton.parameters():  # frees them now; the chunk is in a reference cycle
-            parameter.data, parameter.grad = parameter.new_empty(0), None
-        return measured
+        return profiler
 
-    def _stand_in(self, module: nn.Module, config: object) -> nn.Module:
-        substitutes = {id(self.model.config): config}
-        for parameter in module.parameters():
+    def _stand_in(self, module: nn.Module, config: PreTrainedConfig) -> nn.Module:
+        substitutes: dict[int, object] = {id(self._config): config.get_text_config()}
+        for linear in filter(is_4bit_linear, module.modules()):
+            substitutes[id(linear.weight)] = random_4bit_weight(linear, embedding_weight(self.model).dtype, self.device)
+        for parameter in (parameter for parameter in module.parameters() if not is_4bit(parameter)):
             values = torch.empty(parameter.shape, dtype=self._dtype(parameter), device=self.device)
             substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)
         for buffer in filter(lambda buffer: buffer.is_meta, module.buffers()):
@@ -116,7 +152,7 @@ class ModelProfiler:
         return stand_in
 
     def _random_microbatch(self, documents: int, length: int) -> Microbatch:
-        vocabulary = self.model.config.vocab_size
+        vocabulary = self._config.vocab_size
         input_ids = torch.randint(vocabulary, (documents, length))
         labels = input_ids.clone()
         labels[:, : round(length * (1 - self._labelled_share))] = NO_LABEL
@@ -124,13 +160,16 @@ class ModelProfiler:
         return batch.pack([list(range(documents))], 1 / input_ids.numel(), self.device)[0]
 
     def _kind(self, name: str) -> object:
-        module, types = self.model.get_submodule(name), getattr(self.model.config, "layer_types", None)
-        number = name.rpartition(".")[2]
+        module = self.model.get_submodule(name)
         return (
-            types[int(number)] if types and number.isdigit() else None,
+            dict(zip(self._family.layers, layer_types(self.model), strict=True)).get(name),
             tuple((key, tuple(p.shape), str(self._dtype(p)), p.requires_grad) for key, p in module.named_parameters()),
             tuple((type(child).__name__, child.extra_repr()) for child in module.modules()),
         )
+
+    def _four_bit_settings(self) -> list[str]:
+        linears: Any = filter(is_4bit_linear, self.model.modules())
+        return sorted({f"{linear.compute_dtype} {linear.weight.compress_statistics}" for linear in linears})
 
     def _dtype(self, weight: torch.Tensor) -> torch.dtype:
         """An adapter may compute its module's `weight` from a frozen one, whose dtype that keeps."""
@@ -141,7 +180,7 @@ class ModelProfiler:
     def _sizes(self) -> list[tuple[int, int]]:
         """As (documents, length): the smallest micro-batch and a larger one, or where that is too slow, a smaller."""
         most = _MOST_TOKENS.get(self.device.type, _MOST_TOKENS["cpu"])
-        length = max(2, min(self.workload.document_length, most))
+        length = max(2, min(self.workload.document_length, most, position_limit(self.model) or most))
         documents = min(_MOST_DOCUMENTS, most // length)
         return [(1, length), (documents, length)] if documents > 1 else [(1, length // 2), (1, length)]
 
@@ -151,4 +190,8 @@ class ModelProfiler:
 
     @functools.cached_property
     def _family(self) -> Family:
-        return Family.of(self.model.config)
+        return Family.of(self.model)
+
+    @functools.cached_property
+    def _config(self) -> PreTrainedConfig:
+        return self.model.config.get_text_config()

@@ -1,35 +1,45 @@
 """Gathers what a recipe's model card tells."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hf_flashpipe.data.corpus import Corpus
-from hf_flashpipe.data.preview import describe_sizes
+from hf_flashpipe.data.preview import describe_share
+from hf_flashpipe.recipes.answers import Answer
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.model_card import Run, as_code, as_text
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 
 # A secret, and what concerns one launch rather than its result.
 _UNPUBLISHED = ("hub_token", "overwrite", "resume_from_checkpoint", "resume_despite")
-_PATHS = ("model", "train", "eval", "chat_template", "partition", "output_dir")
+_PATHS = ("model", "train", "eval", "chat_template", "partition", "output_dir", "path", "adapter")
 
 
-def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer) -> Run:
+def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answers: Sequence[Answer]) -> Run:
     args, pipeline = trainer.args, trainer.pipeline
+    shares = [(label, share) for label, part in corpus.parts.items() for share in part.shares]
     data = [
         f"{'Trained' if label == 'train' else 'Evaluated'} on "
-        f"{as_code(part.name if part.is_on_hub else _name(part.name))}, as {part.format}: {describe_sizes(part)}"
-        for label, part in corpus.parts.items()
+        f"{as_code(share.source.name if share.source.is_on_hub else _name(share.source.name))}, "
+        + describe_share(share, label, recipe.data)
+        for label, share in shares
     ]
     if corpus.template is not None:
         data.append(f"Chats are rendered with {as_text(corpus.template)}, which is saved with the tokenizer.")
-    elif corpus.parts["train"].format == "prompt and completion":
+    if corpus.has_plain_prompts:
         data.append(f"End each prompt with {as_code(repr(recipe.data.separator))}, as in training.")
 
     device = torch.cuda.get_device_name() if args.device.type == "cuda" else "CPU process"
     precision = "bf16 mixed" if pipeline.autocast_dtype else "float32 arithmetic"
+    if pipeline.settings.rounds_updates and not recipe.lora:
+        precision = "bf16 weights, with stochastic rounding"
+    elif recipe.loading_options(args.bf16)["dtype"] == torch.bfloat16:
+        precision += ", with frozen weights and activations in bf16"
+    if fp8 := pipeline.settings.fp8:
+        precision += f", and {'emulated ' * (fp8 == 'emulate')}fp8 products in the layers"
     settings = {
         "trained weights": trained_weights(recipe),
         "steps": trainer.state.global_step,
@@ -37,11 +47,15 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer) -> R
         "learning rate": f"{args.learning_rate:g}, {getattr(args.lr_scheduler_type, 'value', args.lr_scheduler_type)}",
         "weight decay": f"{args.weight_decay:g}",
         "optimizer": getattr(args.optim, "value", args.optim),
-        "precision": precision + (", with frozen weights and activations in bf16" if recipe.lora and args.bf16 else ""),
+        "precision": precision,
         "schedule": pipeline.settings.schedule.name,
         "devices": f"{args.world_size} x {device}",
         "seed": args.seed,
     }
+    if recipe.objective:
+        settings |= {f"{recipe.objective_name}: {name}": value for name, value in vars(recipe.objective).items()}
+    if recipe.router_aux_loss_coef is not None:
+        settings["weight of the routers' balancing loss"] = f"{recipe.router_aux_loss_coef:g}"
     if args.load_best_model_at_end and trainer.state.best_model_checkpoint:
         settings["weights from"] = f"step {trainer.state.best_global_step}, the best by {args.metric_for_best_model}"
     plugin = recipe.flashpipe.to_section()  # which may have come from FLASHPIPE_CONFIG
@@ -55,9 +69,15 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer) -> R
         plan=pipeline.plan,
         recipe=publishable(recipe.content | ({"flashpipe": plugin} if plugin else {})),
         command=f"flashpipe train recipe.yaml --num_processes {args.world_size} flashpipe.partition=plan.json",
-        hub_datasets=list(dict.fromkeys(part.name for part in corpus.parts.values() if part.is_on_hub)),
+        hub_datasets=list(dict.fromkeys(share.source.name for _, share in shares if share.source.is_on_hub)),
         log=trainer.state.log_history,
         changes=trainer.record.changes,
+        quantization=quantization_fields(recipe, args.bf16),
+        has_vision=hasattr(pipeline.model.config, "vision_config"),
+        objective=recipe.objective_name,
+        answers=[
+            (one.prompt, one.step, one.text) for one in answers if one.step in (answers[0].step, answers[-1].step)
+        ],
     )
 
 
@@ -65,13 +85,27 @@ def trained_weights(recipe: Recipe) -> str:
     if recipe.lora is None:
         return "all"
     config = recipe.lora.config()
-    return f"LoRA of rank {config.r}, alpha {config.lora_alpha}" + ", merged" * recipe.lora.merge
+    four_bit = quantization_fields(recipe, bf16=False)
+    base = f", on weights in {four_bit['bnb_4bit_quant_type']}" if four_bit else ""
+    base += f", going on from {as_code(_name(recipe.lora.adapter.name))}" if recipe.lora.adapter else ""
+    return f"LoRA of rank {config.r}, alpha {config.lora_alpha}{base}" + ", merged" * recipe.lora.merge
+
+
+def quantization_fields(recipe: Recipe, bf16: bool) -> dict[str, Any]:
+    """Those of `BitsAndBytesConfig` that give the base model as it was trained."""
+    if (config := recipe.loading_options(bf16)["quantization_config"]) is None:
+        return {}
+    named = ("load_in_4bit", "bnb_4bit_quant_type")
+    fields = {**config.to_diff_dict(), **{name: getattr(config, name) for name in named}}
+    return {name: value for name, value in sorted(fields.items(), reverse=True) if not name.startswith("_")}
 
 
 def publishable(section: dict[str, Any]) -> dict[str, Any]:
     def cleaned(key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return publishable(value)
+            return value if key == "template_keywords" else publishable(value)
+        if isinstance(value, list):
+            return [cleaned(key, item) for item in value]
         is_absolute = key in _PATHS and isinstance(value, str) and Path(value).expanduser().is_absolute()
         return _name(value) if is_absolute else value
 

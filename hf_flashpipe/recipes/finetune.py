@@ -1,26 +1,29 @@
 """Runs a recipe on this rank."""
 
-import warnings
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-import torch
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+from transformers import GenerationConfig, PreTrainedModel, TrainingArguments
 
 from hf_flashpipe.checkpoints.lock import holding
 from hf_flashpipe.checkpoints.result_folder import saving_to, settle
-from hf_flashpipe.data.corpus import Corpus, load_corpus
+from hf_flashpipe.data.corpus import Corpus
 from hf_flashpipe.data.preview import summarise
-from hf_flashpipe.data.tokenizer import load_tokenizer
 from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.ranks import failing_together
 from hf_flashpipe.distributed.watchdog import watched
-from hf_flashpipe.models.families import Family, without_adapters
-from hf_flashpipe.models.loading import Pretrained
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.shape import position_limit
+from hf_flashpipe.objectives.preferences import KTO
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.planning import fixed_plan
+from hf_flashpipe.preference.trainer import PreferenceTrainer
 from hf_flashpipe.recipes import results
+from hf_flashpipe.recipes.answers import ShowAnswers
+from hf_flashpipe.recipes.lora import LoraSettings
 from hf_flashpipe.recipes.metrics import MetricsWriter
+from hf_flashpipe.recipes.objective import WithMismatched, pad_judged, pad_pairs
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.recipes.saving import Result
@@ -29,6 +32,8 @@ from hf_flashpipe.training.resuming import describe_base
 from hf_flashpipe.training.setup import load_stage, prepare_launch, step_workload, trainer_cutter
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
+from hf_flashpipe.weights.loading import Pretrained
+from hf_flashpipe.weights.quantization import stored_settings
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -36,7 +41,9 @@ if TYPE_CHECKING:
 
 def finetune(recipe: Recipe) -> None:
     settings = prepare_launch(recipe.flashpipe, use_cpu=recipe.training.get("use_cpu", False))
-    args, folder = recipe.training_arguments(), Path(recipe.training["output_dir"])
+    settings = replace(settings, lends_tied_rows=recipe.tied_weight == "last")
+    pretrained = Pretrained(recipe.model, **recipe.loading_options())
+    args, folder = recipe.training_arguments(pretrained.config.model_type), Path(recipe.training["output_dir"])
     refuse_unsupported_options(args, {})
     cutter = trainer_cutter(settings, args)
     with watched(settings.timeout_seconds), holding(folder):
@@ -47,11 +54,15 @@ def finetune(recipe: Recipe) -> None:
             results.refuse_to_overwrite(folder, recipe)
             results.require_checkpoint(folder, recipe)
         earlier = results.EarlierCheckpoints(folder, recipe)
-        trainer, corpus = _prepare(recipe, cutter, args)
+        trainer, corpus = _prepare(recipe, pretrained, cutter, args)
         if args.should_save:
             trainer.add_callback(earlier)
             trainer.add_callback(MetricsWriter(folder, lambda: trainer.pipeline.tokens_trained))
-        result = Result(recipe, corpus, trainer, folder)
+        positions = position_limit(pretrained.empty_model(quantized=False)) if recipe.prompts else None
+        trainer.add_callback(
+            shown := ShowAnswers(list(recipe.prompts), recipe.max_new_tokens, corpus, trainer.model, positions)
+        )
+        result = Result(recipe, corpus, trainer, folder, shown)
         result.rehearse()
         with signals.deferring():
             trainer.train(args.resume_from_checkpoint)
@@ -62,46 +73,61 @@ def finetune(recipe: Recipe) -> None:
             signals.agreed()
 
 
-def _prepare(recipe: Recipe, cutter: Cutter, args: TrainingArguments) -> tuple[FlashPipeTrainer, Corpus]:
+def _prepare(
+    recipe: Recipe, pretrained: Pretrained, cutter: Cutter, args: TrainingArguments
+) -> tuple[FlashPipeTrainer, Corpus]:
     """Everything that can be checked is checked before a weight is read."""
-    config = Pretrained(recipe.model).config
-    fixed_plan(cutter.settings, config.num_hidden_layers, Family.of(config).modules)
-    if recipe.lora:
-        recipe.lora.check(config)
-    tokenizer = load_tokenizer(recipe.model)
-    corpus = load_corpus(recipe.data, tokenizer, config.vocab_size)
+    family = pretrained.family
+    fixed_plan(cutter.settings, len(family.layers), family.modules, bool(family.halves))
+    if recipe.lora and not recipe.lora.adapter:
+        recipe.lora.check(pretrained)  # before the long wait for the data
+    elif not recipe.lora and stored_settings(pretrained.config).get("load_in_4bit"):
+        raise FlashPipeError(f"{recipe.model} is stored in 4 bits, which can't be trained. Add a lora section.")
+    if recipe.router_aux_loss_coef and not family.routers:
+        raise FlashPipeError(f"router_aux_loss_coef is set, but {recipe.model} reports no routers. Leave it out.")
+    corpus, tokenizer = recipe.load_data(pretrained)
+    lora = recipe.lora and recipe.lora.training_tokens(
+        tokenizer.convert_tokens_to_ids(recipe.data.added_tokens), pretrained
+    )
+    if lora and (lora.adapter or lora is not recipe.lora):
+        lora.check(pretrained)
+    longest = max(part.typical_row(recipe.data)[2] for part in corpus.parts.values())
+    if longest > (limit := position_limit(pretrained.empty_model(quantized=False)) or longest):
+        raise FlashPipeError(
+            f"A row has {longest:,} tokens, but the model has learned {limit:,} positions. "
+            f"Set data.max_length to {limit}."
+        )
     if args.should_save:
         report(summarise(corpus))
 
-    model, rows = _load_model(recipe, cutter, args, corpus, tokenizer), corpus.parts["train"]
-    trainer = FlashPipeTrainer(
-        model,
-        args,
-        data_collator=pad_rows,
-        train_dataset=rows.tokens,
-        eval_dataset=corpus.parts["eval"].tokens if "eval" in corpus.parts else None,
-        processing_class=tokenizer,
-        flashpipe=cutter,
-    )
+    model = _load_model(recipe, lora, cutter, args, corpus)
+    rows: dict[str, Any] = {name: part.tokens for name, part in corpus.parts.items()}
+    collate = pad_rows if recipe.objective is None else pad_pairs
+    if isinstance(recipe.objective, KTO):
+        rows, collate = {name: WithMismatched(own, recipe.data.max_length) for name, own in rows.items()}, pad_judged
+    kind = FlashPipeTrainer if recipe.objective is None else PreferenceTrainer
+    trainer = kind(model, args, collate, rows["train"], rows.get("eval"), processing_class=tokenizer, flashpipe=cutter)
+    if recipe.data.streaming:  # of which the trainer has seen the start
+        trainer.train_dataset = corpus.training_rows(warns=args.should_save)
+    if isinstance(trainer, PreferenceTrainer) and recipe.objective:
+        trainer.preference, trainer.precomputes_reference = recipe.objective, not (lora and lora.starts_as_the_base)
+    trainer.router_aux_loss_coef = recipe.router_aux_loss_coef
     trainer.record.sources["model"] = describe_base(model)
-    trainer.record.sources["data"] = {"name": Path(rows.name).name, "checksum": rows.checksum()}
+    trainer.record.sources["data"] = corpus.identify()
     return trainer, corpus
 
 
 def _load_model(
-    recipe: Recipe, cutter: Cutter, args: TrainingArguments, corpus: Corpus, tokenizer: PreTrainedTokenizerBase
+    recipe: Recipe, lora: LoraSettings | None, cutter: Cutter, args: TrainingArguments, corpus: Corpus
 ) -> "PreTrainedModel | PeftModel":
-    rows, lora = corpus.parts["train"], recipe.lora
-    lengths = rows.column("length")
-    labelled_share = float(rows.column("trained").sum() / lengths.sum())
-    cutter.workload = step_workload(args, round(float(lengths.mean())), labelled_share, int(lengths.max()))
-    dtype = torch.bfloat16 if lora and args.bf16 else torch.float32
-    model = load_stage(cutter, recipe.model, lora.config() if lora else None, args.seed, dtype=dtype)
-    _stop_generating_at(model.generation_config, corpus.end_token_ids)
-    if lora and args.process_index == 0:  # which holds the embedding
-        warning = lora.untrained_tokens_warning(without_adapters(model), tokenizer, rows.special_tokens(tokenizer))
-        if warning is not None:
-            warnings.warn(warning, stacklevel=1)
+    cutter.workload = step_workload(args, *corpus.parts["train"].typical_row(recipe.data), recipe.rows_per_item)
+    options = recipe.loading_options(args.bf16) | {"vocabulary": corpus.encoder.vocabulary}
+    model = load_stage(cutter, recipe.model, lora.config() if lora else None, args.seed, **options)
+    if lora and lora.adapter:
+        with failing_together():
+            lora.adapter.load_into(cast("PeftModel", model))
+    if (generation := getattr(model, "generation_config", None)) is not None:
+        _stop_generating_at(generation, corpus.end_token_ids)
     return model
 
 

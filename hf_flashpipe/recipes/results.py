@@ -22,9 +22,11 @@ _CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 def refuse_to_overwrite(folder: Path, recipe: Recipe) -> None:
     """To resume from one of the folder's own checkpoints is to ask for that run's result to be replaced."""
-    model = recipe.model
-    if Path(model).is_dir() and folder.resolve() in (Path(model).resolve(), *_checkpoint_owner(model)):
-        raise FlashPipeError(f"training.output_dir {folder} holds the model that the run starts from. Choose another.")
+    for start in (recipe.model, *([recipe.lora.adapter.name] if recipe.lora and recipe.lora.adapter else [])):
+        if Path(start).is_dir() and folder.resolve() in (Path(start).resolve(), *_checkpoint_owner(start)):
+            raise FlashPipeError(
+                f"training.output_dir {folder} holds the model that the run starts from. Choose another."
+            )
     found = [path.name for pattern in (_MODEL, _ADAPTER, _CHECKPOINT, _CARD) for path in _matching(folder, pattern)]
     if found and not recipe.overwrite and not _continues_run_in(folder, recipe):
         resume = ", or training.resume_from_checkpoint=true to go on from it" * bool(_matching(folder, _CHECKPOINT))

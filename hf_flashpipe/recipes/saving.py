@@ -8,13 +8,15 @@ from hf_flashpipe.checkpoints.result_folder import replacing, saving_to
 from hf_flashpipe.data.corpus import Corpus
 from hf_flashpipe.distributed import signals
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.saving import write_generation_config
 from hf_flashpipe.pipeline.saving import Extras, count_bytes, rehearse_save, require_room, save_model
+from hf_flashpipe.recipes.answers import ShowAnswers
 from hf_flashpipe.recipes.cards import describe_run
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.recipes.results import MERGED_ADAPTER, leftovers
 from hf_flashpipe.reports.model_card import write_model_card
 from hf_flashpipe.training.trainer import FlashPipeTrainer
+from hf_flashpipe.weights.adapters import merge_adapters
+from hf_flashpipe.weights.saving import write_generation_config
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -28,6 +30,7 @@ class Result:
     corpus: Corpus
     trainer: FlashPipeTrainer
     folder: Path
+    shown: ShowAnswers
 
     def rehearse(self) -> None:
         rehearse_save(self.trainer.model, self.folder, Extras(self._write_beside_weights))
@@ -40,7 +43,7 @@ class Result:
         if self.recipe.kind == "merged":
             trainer.save_model(str(self.folder / MERGED_ADAPTER))
             self._evaluate_once()
-            save_model(cast("PeftModel", trainer.model).merge_and_unload(), self.folder, extras)
+            save_model(merge_adapters(cast("PeftModel", trainer.model)), self.folder, extras)
             return
         save_model(trainer.model, self.folder, extras)
         if self._evaluate_once():
@@ -51,10 +54,12 @@ class Result:
     def _evaluate_once(self) -> bool:
         state = self.trainer.state
         is_done = any("eval_loss" in entry and entry["step"] == state.global_step for entry in state.log_history)
-        if "eval" not in self.corpus.parts or is_done or signals.agreed():
+        evaluates = "eval" in self.corpus.parts and not is_done
+        if not (evaluates or self.recipe.prompts) or signals.agreed():
             return False
-        self.trainer.evaluate()
-        return True
+        if evaluates:
+            self.trainer.evaluate()
+        return self.shown.show(state.global_step, self.trainer.args.should_save) or evaluates
 
     def _write_beside_weights(self, folder: Path) -> None:
         self.trainer.save_tokenizer(folder)
@@ -63,4 +68,4 @@ class Result:
         self._write_card(folder)
 
     def _write_card(self, folder: Path) -> None:
-        write_model_card(folder, describe_run(self.recipe, self.corpus, self.trainer))
+        write_model_card(folder, describe_run(self.recipe, self.corpus, self.trainer, self.shown.answers))

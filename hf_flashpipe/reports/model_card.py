@@ -36,6 +36,10 @@ class Run:
     log: Sequence[Mapping[str, Any]] = field(default_factory=list)  # the Trainer's history
     notice: str | None = None  # stands above all else
     changes: Sequence[str] = ()  # made when it was resumed, a sentence each
+    quantization: Mapping[str, Any] = field(default_factory=dict)  # the base model's `BitsAndBytesConfig`
+    has_vision: bool = False
+    objective: str = "sft"
+    answers: Sequence[tuple[str, int, str]] = ()  # each a prompt, a step, and the model's text
 
 
 def write_model_card(folder: Path, run: Run) -> None:
@@ -46,17 +50,16 @@ def write_model_card(folder: Path, run: Run) -> None:
         datasets=list(run.hub_datasets) or None,
         library_name="peft" if run.kind == "adapter" else "transformers",
         pipeline_tag="text-generation",
-        tags=["flashpipe", "sft", *["lora"] * is_lora],
+        tags=["flashpipe", run.objective, *["lora"] * is_lora],
     )
-    package, loader = ("peft", "AutoPeftModel") if run.kind == "adapter" else ("transformers", "AutoModel")
     recipe = yaml.safe_dump(dict(run.recipe), sort_keys=False, allow_unicode=True)
+    method = "Supervised fine-tuning" if run.objective == "sft" else f"Preference tuning by {run.objective.upper()}"
     sections = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {as_text(run.base_model)}, fine-tuned{' with LoRA' * is_lora}",
         *([f"> {run.notice}"] if run.notice else []),
-        "Supervised fine-tuning in pipeline stages, with hf_flashpipe. The terms of the base model and the data apply.",
-        f"```python\nfrom {package} import {loader}ForCausalLM\n\n"
-        f'model = {loader}ForCausalLM.from_pretrained("path/to/this/folder")\n```',
+        f"{method} in pipeline stages, with hf_flashpipe. The terms of the base model and the data apply.",
+        f"{(fence := _ticks_around(code := _loading_code(run), 3))}python\n{code}\n{fence}",
         "## Data",
         "\n".join(f"- {sentence}" for sentence in run.data),
         "## Settings",
@@ -66,8 +69,12 @@ def write_model_card(folder: Path, run: Run) -> None:
         "Its times and memory are predictions.",
         format_plan(run.plan),
         *_loss_section(folder, run.log),
+        *_answers_section(run.answers),
         "## Versions",
-        ", ".join(f"{package} {version(package)}" for package in (*_PACKAGES, *["peft"] * is_lora)),
+        ", ".join(
+            f"{package} {version(package)}"
+            for package in (*_PACKAGES, *["peft"] * is_lora, *["bitsandbytes"] * bool(run.quantization))
+        ),
         "## To repeat it",
         "Save this as `recipe.yaml`. Absolute paths are cut to their last part, so put those files beside it, and "
         "any other that the command names.",
@@ -91,10 +98,36 @@ def _ticks_around(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
+def _loading_code(run: Run) -> str:
+    """For a vision model, PEFT's auto class may load the text model alone, under names that the adapter lacks."""
+    is_adapter, folder = run.kind == "adapter", '"path/to/this/folder"'
+    loader = "AutoModelForImageTextToText" if run.has_vision else f"Auto{'Peft' * is_adapter}ModelForCausalLM"
+    imports, lines, options = [f"{'peft' if 'Peft' in loader else 'transformers'} import {loader}"], [], ""
+    if is_adapter and run.quantization:
+        imports.append("transformers import BitsAndBytesConfig")
+        fields = "".join(f"    {name}={value!r},\n" for name, value in run.quantization.items())
+        lines, options = [f"four_bit = BitsAndBytesConfig(\n{fields})"], ", quantization_config=four_bit"
+    options += ", trust_remote_code=True" * bool(run.recipe.get("trust_remote_code"))
+    if is_adapter and run.has_vision:
+        imports.insert(0, "peft import PeftModel")
+        lines.append(f"base = {loader}.from_pretrained({run.base_model!r}{options})")
+        loader, folder, options = "PeftModel", f"base, {folder}", ""
+    lines.append(f"model = {loader}.from_pretrained({folder}{options})")
+    return "\n".join([*(f"from {line}" for line in imports), "", *lines])
+
+
 def _changes_section(changes: Sequence[str]) -> list[str]:
     listed = "\n".join(f"- {as_text(change)}" for change in changes)
     intro = "The run was resumed with other settings. The table and the recipe give the last ones."
     return [intro, listed] if changes else []
+
+
+def _answers_section(answers: Sequence[tuple[str, int, str]]) -> list[str]:
+    lines = []
+    for prompt in dict.fromkeys(prompt for prompt, _, _ in answers):
+        lines.append(f"- {as_code(repr(prompt))}")
+        lines += [f"  - step {step}: {as_code(repr(text))}" for asked, step, text in answers if asked == prompt]
+    return ["## Answers", "By greedy decoding.", "\n".join(lines)] if lines else []
 
 
 def _loss_section(folder: Path, log: Sequence[Mapping[str, Any]]) -> list[str]:

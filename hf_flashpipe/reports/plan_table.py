@@ -1,22 +1,27 @@
 """A plan as text."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from hf_flashpipe.planner.advice import format_bytes
 from hf_flashpipe.planner.plan import Baseline, Plan, StagePlan
 from hf_flashpipe.reports.console import format_table
 
+_HALF = re.compile(r"\.(\d+\.\w+)$")
+
 
 def format_plan(plan: Plan) -> str:
     """A row for each stage."""
     columns = {
         "stage": [str(number) for number in range(len(plan.stages))],
-        "layers": [str(len(_layer_numbers(stage) or stage.modules)) for stage in plan.stages],
+        "layers": [f"{count_layers(stage):g}" for stage in plan.stages],
         "modules": [_describe_modules(stage) for stage in plan.stages],
         "replicas": [str(stage.replicas) for stage in plan.stages],
         "recomputed": [_describe_recomputation(plan, stage) for stage in plan.stages],
         "ms per micro-batch": ["not timed" if s.seconds is None else f"{s.seconds * 1e3:,.1f}" for s in plan.stages],
     }
+    if any(stage.most_deferred is not None for stage in plan.stages):
+        columns["most deferred"] = ["all" if s.most_deferred is None else str(s.most_deferred) for s in plan.stages]
     if any(stage.peak_bytes for stage in plan.stages):
         columns["peak memory"] = [_describe_memory(stage) for stage in plan.stages]
     return format_table(list(columns), zip(*columns.values(), strict=True))
@@ -90,7 +95,13 @@ def _describe_memory(stage: StagePlan) -> str:
 
 
 def _short_names(stage: StagePlan) -> list[str]:
-    return [name.rpartition(".")[2] for name in stage.modules]
+    """Half a layer is "4.mlp"."""
+    return [half[1] if (half := _HALF.search(name)) else name.rpartition(".")[2] for name in stage.modules]
+
+
+def count_layers(stage: StagePlan) -> float:
+    halves = sum(bool(_HALF.search(name)) for name in stage.modules)
+    return len(_layer_numbers(stage)) + halves / 2 or len(stage.modules)
 
 
 def _layer_numbers(stage: StagePlan) -> list[str]:

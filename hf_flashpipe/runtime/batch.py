@@ -18,6 +18,7 @@ class StepOptions:
     recompute_stages: bool = False  # keep only a chunk's input until its backward
     keep_casts: bool = False  # cast each weight to the dtype of the arithmetic once a step
     autocast_dtype: torch.dtype | None = None
+    most_deferred: int | None = None  # the weight gradients that this rank has room to put off
 
     def autocast(self, device: torch.device) -> torch.autocast:
         """Its cache would last until the step ends, and hold a copy of each micro-batch's input."""
@@ -35,6 +36,22 @@ class Objective(Protocol):
         """It adds to the gradients of `head` itself. `autocast` is for its forward, and must not reach its backward."""
 
 
+class Unscored:
+    """The objective of a pass that is run for its auxiliary loss alone."""
+
+    def score(self, head: nn.Module, output: Tensor, microbatch: Any, autocast: torch.autocast) -> Score:
+        return Score(output.new_zeros(()), None)
+
+
+class AuxiliaryLoss(Protocol):
+    """It arises in any chunk, and depends on the whole batch. So a pass without gradients must come first."""
+
+    value: Tensor  # before its coefficient, once it is settled
+
+    def settle(self, device: torch.device) -> Tensor:
+        """Collective, after that pass. Returns its part of the loss, whose gradient the chunks give from then on."""
+
+
 @dataclass(frozen=True)
 class Batch:
     microbatches: Sequence[Any]
@@ -44,5 +61,8 @@ class Batch:
     tokens: int = 0
     looked_up: Mapping[Tensor, Tensor] = field(default_factory=dict)  # the rows of an embedding that it uses
     has_a_mean: bool = True  # without a label its loss is undefined, though its gradient is 0
+    auxiliary_loss: AuxiliaryLoss | None = None
     on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank
+    # Collective, after a flush. From the step's loss to the fields of the model's output.
+    conclude: Callable[[Tensor], dict[str, Any]] | None = None
     options: StepOptions = field(default_factory=StepOptions)

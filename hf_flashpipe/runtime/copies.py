@@ -1,5 +1,6 @@
 """Checks that the ranks which hold the same weight, as replicas or as the ends of a tie, keep it the same."""
 
+import collections
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -17,8 +18,8 @@ _TOLERANCE = 1e-5  # of the norm, as cards of different kinds may round an updat
 
 def require_equal_copies(trained: Mapping[str, Tensor]) -> None:
     """Collective. They are compared by a random projection, so no weight is sent."""
-    names = [name for held in gather_objects(list(trained)) for name in held]
-    own = {name: _project(weight) for name, weight in trained.items() if names.count(name) > 1}
+    holders = collections.Counter(name for held in gather_objects(list(trained)) for name in held)
+    own = {name: _project(weight) for name, weight in trained.items() if holders[name] > 1}
     firsts: dict[str, tuple[int, float]] = {}
     for rank, held in enumerate(gather_objects(own)):
         for name, (projection, norm) in held.items():

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.layers.linear import WeightGradientRouter
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.runtime.batch import Batch
 
@@ -14,14 +16,14 @@ from hf_flashpipe.runtime.batch import Batch
 class OnAnotherStage(nn.Module):
     """Takes the place of a module that this rank doesn't run."""
 
-    def forward(self, hidden: Tensor, *_: Any, **__: Any) -> Tensor:
-        return hidden
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return hidden_states
 
 
-def remove_modules(model: nn.Module, names: Sequence[str]) -> None:
+def remove_modules(model: nn.Module, placeholders: Mapping[str, OnAnotherStage]) -> None:
     whole = set(model.parameters())
-    for name in names:
-        model.set_submodule(name, OnAnotherStage())
+    for name, placeholder in placeholders.items():
+        model.set_submodule(name, placeholder)
     for parameter in whole - set(model.parameters()):
         vars(parameter)["flashpipe_on_another_stage"] = True
 
@@ -38,8 +40,16 @@ class BatchSplitter:
     network: Network
     pipelines: int  # each is given a batch of its own
     count: Callable[[int, int | None], int]  # of micro-batches, for so many documents and tokens, or rows and None
+    as_ddp: bool = False  # every rank gives a batch, and gets that batch's loss
+
+    @property
+    def index(self) -> int:
+        """Of this rank's batch among the step's."""
+        return own_rank() if self.as_ddp else self.network.replica * (self.pipelines > 1)
 
     def gather(self, value: Any) -> list[Any]:
+        if self.as_ddp:
+            return gather_objects(value)
         return self.network.gather_over_replicas(value) if self.pipelines > 1 else [value]
 
 
@@ -65,8 +75,8 @@ class Chunk(Protocol):
     def forward(self, microbatch: Any, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
         """Run the layers. The first chunk gets no activation."""
 
-    def compile_layers(self, **options: Any) -> None:
-        """Takes `torch.compile`'s keywords."""
+    def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
+        """Takes `torch.compile`'s keywords. With a `router`, weight gradients still go through that."""
 
 
 class CutModel(Protocol):
@@ -85,6 +95,10 @@ class CutModel(Protocol):
     @property
     def tied_parameters(self) -> list[nn.Parameter]:
         """Those that both the first and the last stage hold, if this rank runs one of the two but not the other."""
+
+    @property
+    def can_lend_rows(self) -> bool:
+        """Whether the tied parameter is a table, of which each batch says what rows it looks up."""
 
     def sync_model_changes(self) -> None:
         """Agree on what the user may have changed since the cut."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from hf_flashpipe import trace
 from hf_flashpipe.distributed.network import Network
@@ -43,10 +43,11 @@ class MicrobatchState:
     seed: int | None = None  # of its dropout
     weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # puts its version in place
     loss: Tensor | None = None
-    # All by chunk: what it takes, what its backward starts from, and what its split backward has deferred.
+    # All by chunk: what it takes, what it keeps for its backward, and what its split backward has deferred.
     activations: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
     gradients: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
-    kept: dict[int, tuple[Tensor | None, Tensor | None]] = field(default_factory=dict)  # input and output
+    inputs: dict[int, Tensor | None] = field(default_factory=dict)
+    outputs: dict[int, GradientEdge | None] = field(default_factory=dict)  # not their values, which are sent and freed
     deferred: dict[int, list[WeightGradient]] = field(default_factory=dict)
 
     def inbox(self, action: Compute) -> dict[int, Callable[[], Tensor]]:
@@ -63,11 +64,11 @@ class Executor:
         self.chunks, self.network, self.tied = chunks, network, tied
         self.device, self.router = network.transport.device, WeightGradientRouter()
         self._syncs: dict[int, GradientSync] = {}
-        self._first = 0
+        self._first, self._split = 0, frozenset[int]()
 
     def run(self, program: Program, states: Mapping[int, MicrobatchState], first: int = 0) -> None:
         """`first` is what a trace calls micro-batch 0."""
-        self._first, self._syncs = first, {}
+        self._first, self._split, self._syncs = first, program.split, {}
         keep_casts = all(state.batch.options.keep_casts for state in states.values())
         # The caller's autocast must not reach the backward passes.
         with torch.autocast(self.device.type, enabled=False), self.router.casts.keeping(keep_casts):
@@ -109,7 +110,9 @@ class Executor:
             with torch.set_grad_enabled(training and not recompute):
                 output = self._run_layers(number, state, activation)
             if training:
-                state.kept[number] = activation, None if recompute else output
+                state.inputs[number] = activation
+                if not recompute:
+                    state.outputs[number] = _edge_of(output)
             if chunk.head is None:
                 state.activations[number + 1] = _at_hand(output.detach())
                 return
@@ -120,15 +123,15 @@ class Executor:
 
     def _backward(self, action: Compute, state: MicrobatchState) -> None:
         number = action.chunk
-        activation, output = state.kept.pop(number)
+        activation = state.inputs.pop(number)
         with state.weights():
-            if output is None:  # before the wait for the gradient, whose time it may fill
+            if number not in state.outputs:  # before the wait for the gradient, whose time it may fill
                 with recomputing():
-                    output = self._run_layers(number, state, activation)
+                    state.outputs[number] = _edge_of(self._run_layers(number, state, activation))
             output_grad = self._take_input(action, state)
             with trace.span("compute", action, self._first), self._routing_weight_gradients(action, state):
-                if output.requires_grad:  # a first chunk may be wholly frozen
-                    output.backward(output_grad)
+                if output := state.outputs.pop(number):
+                    torch.autograd.backward(output, output_grad)
         if activation is not None:
             assert activation.grad is not None
             state.gradients[number - 1] = _at_hand(activation.grad)
@@ -153,7 +156,7 @@ class Executor:
             return self.chunks[number].forward(state.microbatch, activation, options.recomputed[number])
 
     def _take_input(self, action: Compute, state: MicrobatchState) -> Tensor:
-        with trace.span("wait", producer(action, self.network.placement.chunks) or "loss", self._first):
+        with trace.span("wait", producer(action, self.network.placement.chunks, self._split) or "loss", self._first):
             return state.inbox(action).pop(action.chunk)()
 
     def _start_sync(self, number: int) -> None:
@@ -178,6 +181,11 @@ class Executor:
             sync.send_the_rest()
         else:
             yield
+
+
+def _edge_of(output: Tensor) -> GradientEdge | None:
+    """A first chunk may be wholly frozen."""
+    return get_gradient_edge(output) if output.requires_grad else None
 
 
 def _mark_ready(sync: GradientSync, parameter: Tensor, *_: object) -> None:

@@ -65,6 +65,12 @@ class PipeDreamRunner(Runner):
 
     def train(self, batch: Batch) -> Tensor:
         """The loss of the latest finished batch, or of the first while none is."""
+        if batch.auxiliary_loss:
+            raise FlashPipeError(
+                f"The routers' balancing loss depends on the whole batch, which the {self.schedule.name} schedule "
+                "never waits for. Use the 1f1b schedule, or set output_router_logits to false, or TRL's "
+                "router_aux_loss_coef to 0."
+            )
         self._require_an_update()
         if not self._unfinished:
             self._agree_on(batch)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,15 +15,18 @@ from hf_flashpipe.distributed import ranks
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime import gradients
-from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.batch import Batch, Unscored
 from hf_flashpipe.runtime.copies import require_like_optimizers
 from hf_flashpipe.runtime.cut_model import Chunk
 from hf_flashpipe.runtime.executor import Executor, MicrobatchState
 from hf_flashpipe.runtime.skipped_updates import SkippedUpdates
-from hf_flashpipe.runtime.tied import sum_tied_gradient
-from hf_flashpipe.schedules.build import verified_program
+from hf_flashpipe.runtime.tied import lend_rows, return_row_gradients, sum_tied_gradient
+from hf_flashpipe.runtime.updates import Updates
+from hf_flashpipe.schedules.build import Deferrals, verified_program
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.program import Window
+
+_NO_LIMIT = 2**31
 
 
 class Runner:
@@ -35,16 +39,20 @@ class Runner:
         self.device, self.is_first = network.transport.device, 0 in chunks
         self.executor = Executor(chunks, network)
         self.tied: Sequence[Tensor] = ()
+        self._is_lent = self._is_stale = False  # the tied weight; and the first stage's copy of it
         self._ends = None
         self._optimizers: list[Optimizer] = []
         self._microbatches_run = 0
-        self.names: Mapping[Tensor, str] = {}  # of the parameters, for messages
+        self.updates = Updates(network)
         self.skipped = SkippedUpdates()
         self._has_new_gradients = False
 
-    def tie(self, parameters: Sequence[Tensor]) -> None:
-        """Name the parameters that both the first and the last stage hold, on different ranks."""
-        self._ends = self.network.ends()
+    def tie(self, parameters: Sequence[Tensor], lent: bool = False) -> None:
+        """Name the parameters that both the first and the last stage hold, on different ranks.
+
+        If they are `lent`, the last stage alone trains them, and each batch must say which rows it looks up.
+        """
+        self._ends, self._is_lent = self.network.ends(), lent
         self.tied = self.executor.tied = parameters
         self._copy_tied_from_first()  # a model made from a config differs from rank to rank
 
@@ -56,18 +64,29 @@ class Runner:
     def evaluate(self, batch: Batch) -> Tensor:
         """No batch may be in flight: `drain` first."""
         loss = self._run_whole(batch, Window.evaluation)
+        if batch.auxiliary_loss:
+            loss += batch.auxiliary_loss.settle(self.device)
         return loss if batch.has_a_mean else loss.fill_(torch.nan)
 
     def train(self, batch: Batch) -> Tensor:
         """The loss. Its backward puts the gradients in `.grad`."""
         held: gradients.HeldGradients = {}
-        self._has_new_gradients = True
+        self._has_new_gradients, auxiliary = True, None
+        if batch.auxiliary_loss:
+            with torch.no_grad():
+                auxiliary = self.evaluate(replace(batch, objective=Unscored(), has_a_mean=True, on_finish=lambda: None))
         with gradients.holding_gradients(self.parameters(), held):
             loss = self._run_whole(batch, Window.step)
             for parameter in self._trainable_tied():
                 with trace.span("sync", "tied gradient"):
-                    sum_tied_gradient(parameter, batch.looked_up.get(parameter), self.network, self._ends)
-        return gradients.call_on_backward(loss, functools.partial(gradients.release, held))
+                    if self._is_lent:
+                        return_row_gradients(parameter, batch.looked_up[parameter], self.network)
+                    else:
+                        sum_tied_gradient(parameter, batch.looked_up.get(parameter), self.network, self._ends)
+        self._is_stale = self._is_lent
+        return gradients.call_on_backward(
+            loss if auxiliary is None else loss + auxiliary, functools.partial(gradients.release, held)
+        )
 
     def use(self, optimizer: Optimizer) -> None:
         """Name an optimizer of this rank's chunks. That is not collective, but its steps are from then on."""
@@ -75,9 +94,13 @@ class Runner:
             self._optimizers.append(optimizer)
             optimizer.register_step_pre_hook(self._before_step)
             optimizer.register_step_post_hook(self._after_step)
+            self.updates.take_over(optimizer)
 
     def drain(self) -> None:
-        """Finish the batches in flight. With a flush there are none."""
+        """Leave the whole model's weights on all ranks. With a flush, only a lent weight can be behind."""
+        for parameter in self._trainable_tied() if self._is_stale else ():
+            dist.broadcast(parameter.data, src=self.placement.ranks(self.placement.chunks - 1)[0], group=self._ends)
+        self._is_stale = False
 
     def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by the norm over all stages, and return that."""
@@ -86,9 +109,21 @@ class Runner:
         return norm
 
     def counted_here(self, parameters: Iterable[Tensor]) -> list[Tensor]:
-        """Without those that an earlier rank holds too."""
-        copies = set(() if self.is_first else self.tied)
+        """Of those that several ranks hold, each is counted on one."""
+        copies = self._copies()
         return [parameter for parameter in parameters if not self.network.replica and parameter not in copies]
+
+    def states_written_here(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """As `counted_here`, among the ranks that hold their optimizer state."""
+        copies, owners = self._copies(), self.updates.owners()
+        return [p for p in parameters if owners.get(p, 0) == self.network.replica and p not in copies]
+
+    def updated_elsewhere(self) -> set[Tensor]:
+        others = {parameter for parameter, owner in self.updates.owners().items() if owner != self.network.replica}
+        return others | self._copies() if self._is_lent else others
+
+    def _copies(self) -> set[Tensor]:
+        return set(self.tied if self.is_first == self._is_lent else ())
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         """One NaN in a step would spoil the weights and the optimizer's state for good."""
@@ -103,10 +138,10 @@ class Runner:
             self.skipped.note(faulty, speaks=self.network.transport.rank == 0 or not self.schedule.flushes)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        """Nothing is left to do with a flush."""
+        self._is_stale = self._is_lent
 
     def _check_optimizers(self) -> None:
-        require_like_optimizers(self._optimizers, self._trainable_tied(), self.names, self.device)
+        require_like_optimizers(self._optimizers, self._trainable_tied(), self.updates.names, self.device)
 
     def _find_non_finite(self, parameters: Sequence[Tensor]) -> str | None:
         """The name of the first parameter at fault on any rank."""
@@ -116,12 +151,15 @@ class Runner:
         return next(filter(None, ranks.gather_objects(None if finite else self._name_fault(parameters))))
 
     def _name_fault(self, parameters: Sequence[Tensor]) -> str:
-        return f"{self.names.get(gradients.first_at_fault(parameters), 'a weight')} on rank {ranks.own_rank()}"
+        return f"{self.updates.names.get(gradients.first_at_fault(parameters), 'a weight')} on rank {ranks.own_rank()}"
 
     def _run_whole(self, batch: Batch, window: Callable[[int, int], Window]) -> Tensor:
-        self._agree_on(batch)
+        deferrals = self._agree_on(batch)
+        for parameter in self._trainable_tied() if self._is_stale else ():
+            with trace.span("sync", "tied rows"):
+                lend_rows(parameter, batch.looked_up[parameter], self.network)
         states = self._states(batch)
-        program = verified_program(self.schedule, self.placement, window(self.placement.chunks, len(states)))
+        program = verified_program(self.schedule, self.placement, window(self.placement.chunks, len(states)), deferrals)
         self.executor.run(program, dict(enumerate(states)), self._microbatches_run)
         self.network.transport.finish()
         self._microbatches_run += len(states)
@@ -140,8 +178,14 @@ class Runner:
         losses = (state.loss for state in states if state.loss is not None)
         return sum(losses, torch.zeros((), device=self.device)).float()
 
-    def _agree_on(self, batch: Batch) -> None:
-        require_one_batch(ranks.gather_scalars(torch.tensor(batch.fingerprint, device=self.device)).tolist())
+    def _agree_on(self, batch: Batch) -> Deferrals:
+        """Each rank knows only its own memory, but all must run one program."""
+        most = batch.options.most_deferred
+        own = torch.tensor([batch.fingerprint, _NO_LIMIT if most is None else most], device=self.device)
+        fingerprints, limits = ranks.gather_scalars(own).T.tolist()
+        require_one_batch(fingerprints)
+        by_stage = (min(limits[rank] for rank in self.placement.ranks(stage)) for stage in range(self.placement.stages))
+        return tuple(None if limit == _NO_LIMIT else limit for limit in by_stage)
 
     def _trainable_tied(self) -> list[Tensor]:
         return [parameter for parameter in self.tied if parameter.requires_grad]

@@ -1,5 +1,6 @@
 """The steps that a schedule is made of."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 
@@ -51,18 +52,19 @@ class SyncGradients:
 Action = Compute | Transfer | SyncGradients
 
 
-def producer(action: Compute, chunks: int) -> Compute | None:
-    """The neighbouring chunk's action whose result this one takes."""
-    return _along(action, -1, chunks)
+def producer(action: Compute, chunks: int, split: Container[int] = ()) -> Compute | None:
+    """The neighbouring chunk's action whose result this one takes. `split` are the chunks that split their backward."""
+    return _along(action, -1, chunks, split)
 
 
-def consumer(action: Compute, chunks: int) -> Compute | None:
+def consumer(action: Compute, chunks: int, split: Container[int] = ()) -> Compute | None:
     """The neighbouring chunk's action that takes this one's result."""
-    return _along(action, +1, chunks)
+    return _along(action, +1, chunks, split)
 
 
-def _along(action: Compute, step: int, chunks: int) -> Compute | None:
-    chunk = action.chunk + (step if isinstance(action, Forward) else -step)
+def _along(action: Compute, step: int, chunks: int, split: Container[int]) -> Compute | None:
+    is_forward = isinstance(action, Forward)
+    chunk = action.chunk + (step if is_forward else -step)
     if isinstance(action, WeightBackward) or not 0 <= chunk < chunks:
         return None
-    return type(action)(chunk, action.microbatch)
+    return (Forward if is_forward else InputBackward if chunk in split else Backward)(chunk, action.microbatch)

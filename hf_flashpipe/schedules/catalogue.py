@@ -71,10 +71,13 @@ SCHEDULES = {
         Schedule("interleaved", orders.interleaved, shape="loop"),
         Schedule("zero_bubble", orders.zero_bubble, splits_backward=True),
         Schedule("zero_bubble_v", orders.zero_bubble_v, shape="v", splits_backward=True),
+        Schedule("zero_bubble_v_half", orders.zero_bubble_v_half, shape="v", splits_backward=True),
         Schedule("pipedream", orders.one_forward_one_backward, flushes=False),
         Schedule("pipedream_2bw", orders.one_forward_one_backward, flushes=False, double_buffered=True),
     )
 }
 DEFAULT_SCHEDULE = SCHEDULES["1f1b"]
 # naive and gpipe are never faster than 1F1B, and a schedule without a flush would change the mathematics.
-AUTO_SCHEDULES = tuple(SCHEDULES[name] for name in ("1f1b", "zero_bubble", "interleaved", "zero_bubble_v"))
+AUTO_SCHEDULES = tuple(
+    SCHEDULES[name] for name in ("1f1b", "zero_bubble", "interleaved", "zero_bubble_v", "zero_bubble_v_half")
+)

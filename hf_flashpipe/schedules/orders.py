@@ -1,11 +1,13 @@
 """Each schedule as the compute actions of one rank. `transfers.add_transfers` supplies the rest."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import count, pairwise
 
 from hf_flashpipe.schedules.actions import Backward, Compute, Forward, InputBackward, WeightBackward
 from hf_flashpipe.schedules.placement import Worker
+
+_V_PERIOD = 6  # a rank's actions for one micro-batch: three on each of its two chunks
 
 
 def naive(worker: Worker) -> list[Compute]:
@@ -28,9 +30,9 @@ def interleaved(worker: Worker) -> list[Compute]:
 
     A group must be large enough to keep the rank busy until its first member has gone round the pipeline.
     """
-    count = len(worker.microbatches)
-    rounds = max(1, count // worker.stages)
-    bounds = [-(-count * turn // rounds) for turn in range(rounds + 1)]
+    total = len(worker.microbatches)
+    rounds = max(1, total // worker.stages)
+    bounds = [-(-total * turn // rounds) for turn in range(rounds + 1)]
     groups = [worker.microbatches[start:end] for start, end in pairwise(bounds)]
     forwards = [Forward(chunk, index) for group in groups for chunk in worker.chunks for index in group]
     backwards = [Backward(chunk, index) for group in groups for chunk in worker.chunks[::-1] for index in group]
@@ -55,9 +57,9 @@ def zero_bubble_v(worker: Worker) -> list[Compute]:
     down, up = ([(kind, chunk) for kind in (Forward, InputBackward, WeightBackward)] for chunk in worker.chunks)
     before, after = worker.stage, worker.stages - worker.stage
     # With too few micro-batches to fill the V, the pattern is written for more, and the extra ones are left out.
-    count = max(len(worker.microbatches), 2 * worker.stages - 1)
+    total = max(len(worker.microbatches), 2 * worker.stages - 1)
     warm_up = down[:1] * (2 * after - 1) + [up[0], down[0]] * before + up * after
-    steady = (down + up) * (count - worker.stages)
+    steady = (down + up) * (total - worker.stages)
     cool_down = [down[1], up[1]] * before + down[1:] * after + up[2:] * before + down[2:] * before
 
     actions: list[Compute] = []
@@ -65,6 +67,51 @@ def zero_bubble_v(worker: Worker) -> list[Compute]:
     for kind, chunk in warm_up + steady + cool_down:
         actions += [kind(chunk, index) for index in worker.microbatches[seen[kind, chunk] :][:1]]
         seen[kind, chunk] += 1
+    return actions
+
+
+def zero_bubble_v_half(worker: Worker) -> list[Compute]:
+    """V-Half (Qi et al., 2024): a steeper V, on which a rank holds K + 2 chunks' activations in place of 2K.
+
+    Each micro-batch repeats one pattern, six ticks after the last. A pass moves down the ranks at two ticks a rank, and
+    up them at one. The turns wait for a tick that is free on every rank.
+    """
+    (down, up), rank, legs = worker.chunks, worker.stage, 3 * worker.stages
+    is_even = worker.stages % 2 == 0
+    ticks = {
+        (Forward, down): 2 * rank,
+        (Forward, up): legs - 2 - rank,
+        (InputBackward, up): legs + 2 * is_even + 2 * rank,
+        (InputBackward, down): 2 * legs - 2 + 3 * is_even - rank,
+    }
+    for chunk in (up, down):
+        taken = {tick % _V_PERIOD for tick in ticks.values()}
+        free = (tick for tick in count(ticks[InputBackward, chunk]) if tick % _V_PERIOD not in taken)
+        ticks[WeightBackward, chunk] = next(free)
+    timed = {
+        tick + _V_PERIOD * place: kind(chunk, index)
+        for (kind, chunk), tick in ticks.items()
+        for place, index in enumerate(worker.microbatches)
+    }
+    return [timed[tick] for tick in sorted(timed)]
+
+
+def deferring_at_most(order: list[Compute], most: int | None) -> list[Compute]:
+    """Runs the oldest weight gradient early whenever more than `most` would wait. With 0, no backward is split."""
+    if most is None:
+        return order
+    actions, waiting = list[Compute](), deque[Compute]()
+    for action in order:
+        if isinstance(action, InputBackward) and not most:
+            actions.append(Backward(action.chunk, action.microbatch))
+        elif isinstance(action, InputBackward):
+            actions += [waiting.popleft(), action] if len(waiting) == most else [action]
+            waiting.append(WeightBackward(action.chunk, action.microbatch))
+        elif not isinstance(action, WeightBackward):
+            actions.append(action)
+        elif action in waiting:
+            waiting.remove(action)
+            actions.append(action)
     return actions
 
 

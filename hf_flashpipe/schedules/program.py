@@ -36,5 +36,5 @@ class Program:
 
     placement: Placement
     window: Window
-    splits_backward: bool
+    split: frozenset[int]  # the chunks whose backward has two parts
     actions: tuple[tuple[Action, ...], ...]  # by rank

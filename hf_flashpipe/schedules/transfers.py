@@ -15,14 +15,14 @@ _Event = Compute | SyncGradients
 
 
 def add_transfers(
-    orders: Sequence[list[Compute]], placement: Placement, *, sync: bool
+    orders: Sequence[list[Compute]], placement: Placement, split: frozenset[int], *, sync: bool
 ) -> tuple[tuple[Action, ...], ...]:
     """`orders` is by rank. With `sync`, replicas also sum their gradients."""
     synced = [chunk for chunk in range(placement.chunks) if sync and len(placement.ranks(chunk)) > 1]
 
     def sequence(overlap: bool) -> list[_Event]:
         own = ([chunk for chunk in synced if rank in placement.ranks(chunk)] for rank in range(placement.workers))
-        return _in_sequence([_with_syncs(*pair, overlap) for pair in zip(orders, own, strict=True)], placement)
+        return _in_sequence([_with_syncs(*pair, overlap) for pair in zip(orders, own, strict=True)], placement, split)
 
     try:
         events = sequence(overlap=True)
@@ -35,7 +35,7 @@ def add_transfers(
             for rank in placement.ranks(event.chunk):
                 actions[rank].append(event)
             continue
-        rank, target = placement.rank_of(event), consumer(event, placement.chunks)
+        rank, target = placement.rank_of(event), consumer(event, placement.chunks, split)
         actions[rank].append(event)
         if target is not None and placement.rank_of(target) != rank:
             actions[rank].append(Send(event, target))
@@ -52,7 +52,7 @@ def _with_syncs(order: list[Compute], chunks: list[int], overlap: bool) -> list[
     return events
 
 
-def _in_sequence(orders: Sequence[list[_Event]], placement: Placement) -> list[_Event]:
+def _in_sequence(orders: Sequence[list[_Event]], placement: Placement, split: frozenset[int]) -> list[_Event]:
     """By start time if all chunks were balanced, lower ranks first.
 
     Under 1F1B that posts an activation's receive one action early, so it overlaps compute.
@@ -62,13 +62,20 @@ def _in_sequence(orders: Sequence[list[_Event]], placement: Placement) -> list[_
         for earlier, event in zip([None, *order], order, strict=False):
             if earlier is not None:
                 needs[event].append(earlier)
-            source = producer(event, placement.chunks) if isinstance(event, Compute) else None
+            source = producer(event, placement.chunks, split) if isinstance(event, Compute) else None
             if source is not None and source in needs:
                 # A sync's buckets leave during the backward after it, so it too waits for that one's input.
                 sync = SyncGradients(event.chunk)
                 needs[sync if earlier == sync else event].append(source)
 
-    starts: dict[_Event, int] = {}
+    # A V's transfers run both ways, so no order of the ranks posts them all early. Giving them a duration does.
+    latency = 0.5 * (placement.stage_of[-1] == 0)
+
+    def end_of(need: _Event, event: _Event) -> float:
+        crosses = placement.stage_of[need.chunk] != placement.stage_of[event.chunk]
+        return starts[need] + len(placement.ranks(need.chunk)) * (1 + latency * crosses)
+
+    starts: dict[_Event, float] = {}
     for event in graphlib.TopologicalSorter(needs).static_order():
-        starts[event] = max((starts[need] + len(placement.ranks(need.chunk)) for need in needs[event]), default=0)
+        starts[event] = max((end_of(need, event) for need in needs[event]), default=0)
     return sorted(starts, key=lambda event: (starts[event], placement.stage_of[event.chunk]))

@@ -38,13 +38,13 @@ def verify(program: Program) -> None:
 
 def _expected_actions(program: Program) -> dict[int, Counter[Action]]:
     placement, window = program.placement, program.window
-    backward_kinds = (InputBackward, WeightBackward) if program.splits_backward else (Backward,)
     expected: dict[int, Counter[Action]] = defaultdict(Counter)
     for chunk in range(placement.chunks):
+        backward_kinds = (InputBackward, WeightBackward) if chunk in program.split else (Backward,)
         computes: list[Compute] = [Forward(chunk, index) for index in window.forwards[chunk]]
         computes += [kind(chunk, index) for index in window.backwards[chunk] for kind in backward_kinds]
         for action in computes:
-            rank, target = placement.rank_of(action), consumer(action, placement.chunks)
+            rank, target = placement.rank_of(action), consumer(action, placement.chunks, program.split)
             expected[rank][action] += 1
             if target is not None and placement.rank_of(target) != rank:
                 expected[rank][Send(action, target)] += 1
@@ -80,7 +80,7 @@ def _needs(action: Action, program: Program) -> list[Compute | Receive]:
     if not isinstance(action, Forward):
         own = InputBackward if isinstance(action, WeightBackward) else Forward
         needs.append(own(action.chunk, action.microbatch))
-    if source := producer(action, placement.chunks):
+    if source := producer(action, placement.chunks, program.split):
         needs.append(source if placement.rank_of(source) == placement.rank_of(action) else Receive(source, action))
     return needs
 

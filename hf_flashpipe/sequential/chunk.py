@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.layers.linear import WeightGradientRouter
 from hf_flashpipe.layers.patching import wrap_forward
 from hf_flashpipe.layers.recompute import recomputed, selectively_recomputed
 from hf_flashpipe.planner.costs import Recomputation
@@ -37,7 +38,7 @@ class SequentialChunk:
         for norm in self.norms:
             wrap_forward(norm, self._normalise)
 
-    def compile_layers(self, **options: Any) -> None:
+    def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
         raise FlashPipeError(
             "torch.compile (dynamo_backend) is on, but can't be used on a cut nn.Sequential. Turn it off."
         )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hf_flashpipe.distributed.ranks import draw_seed
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.runtime.batch import Batch
-from hf_flashpipe.runtime.cut_model import BatchSplitter, remove_modules
+from hf_flashpipe.runtime.cut_model import BatchSplitter, OnAnotherStage, remove_modules
 from hf_flashpipe.sequential.batch_norm import BatchStatistics
 from hf_flashpipe.sequential.chunk import LossFunction, Rows, SequentialChunk, child_names
 from hf_flashpipe.sequential.objective import RowMean, find_denominators
@@ -25,12 +25,12 @@ class CutSequential:
     def __init__(
         self, model: nn.Sequential, chunks: Mapping[int, Sequence[str]], loss_fn: LossFunction, device: torch.device
     ) -> None:
-        self.model, self.tied_parameters = model, list[nn.Parameter]()
+        self.model, self.tied_parameters, self.can_lend_rows = model, list[nn.Parameter](), False
         self.arguments, self._loss_fn, self._device = ("input", "labels"), loss_fn, device
         self._shapes = functools.lru_cache(functools.partial(shapes_between_children, without_weights(model)))
         self.chunks = {number: SequentialChunk(model, names, device) for number, names in chunks.items()}
         held = {name for names in chunks.values() for name in names}
-        remove_modules(model, [name for name in child_names(model) if name not in held])
+        remove_modules(model, {name: OnAnotherStage() for name in child_names(model) if name not in held})
 
     def sync_model_changes(self) -> None:
         """No child depends on another's settings."""

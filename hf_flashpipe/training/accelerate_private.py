@@ -50,7 +50,7 @@ def warn_of_stock_accelerators() -> None:
     def prepare_model(*args: Any, **kwargs: Any) -> Any:
         warnings.warn(
             "FLASHPIPE_CONFIG is set, but a stock Trainer or Accelerator doesn't read it, so every process holds the "
-            "whole model. Use FlashPipeTrainer or FlashPipeAccelerator in its place.",
+            "whole model. Start the script with `flashpipe launch`, or use FlashPipeTrainer in its place.",
             stacklevel=2,
         )
         return stock(*args, **kwargs)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from accelerate import DistributedType
 from accelerate.data_loader import prepare_data_loader
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedModel
 
 from hf_flashpipe import trace
+from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
@@ -25,12 +26,17 @@ from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.tracing import tracing
+from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.runtime.cut_model import is_on_another_stage
 from hf_flashpipe.sequential.chunk import LossFunction
 from hf_flashpipe.training.accelerate_private import is_prepared, remember, stock_optimizer
 from hf_flashpipe.training.accelerator_gathering import GathersOverPipelines
 from hf_flashpipe.training.accelerator_state import SavesState
 from hf_flashpipe.training.setup import compile_options, prepare_launch
+from hf_flashpipe.weights.adapters import add_adapters
+
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
 
 _OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
@@ -66,19 +72,33 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         for setting, in_use in {
             str(self.distributed_type.value): self.distributed_type in _OTHER_ENGINES,
             "parallelism_config": self.parallelism_config is not None,
-            "dispatch_batches": self.dispatch_batches,
+            "dispatch_batches": self.dispatch_batches and not settings.as_ddp,
         }.items():
             if in_use:
                 raise FlashPipeError(f"{setting} can't be combined with a flashpipe pipeline. Turn it off.")
 
-    def load_model(self, name: str | os.PathLike[str], **kwargs: Any) -> PreTrainedModel:
-        """Plan the stages and read this rank's weights only. Takes `from_pretrained`'s keywords.
+    def load_model(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        peft_config: "PeftConfig | None" = None,
+        workload: Workload | None = None,
+        **kwargs: Any,
+    ) -> "PreTrainedModel | PeftModel":
+        """Plan the stages and read this rank's weights only.
 
-        Unlike there, `dtype` defaults to float32: small updates vanish in half-precision weights.
+        Args:
+            name: a folder or a hub name.
+            peft_config: adapters to plan for and to add.
+            workload: a typical batch, to plan for.
+            **kwargs: `from_pretrained`'s keywords, such as `quantization_config`. Unlike there, `dtype` defaults to
+                float32: small updates vanish in half-precision weights.
         """
-        pipeline = self.cutter.load(name, **kwargs)
+        self.cutter.workload = workload or self.cutter.workload
+        pipeline = self.cutter.load(name, peft_config, **kwargs)
         self._pipelines[pipeline] = None
-        return without_adapters(pipeline.model)
+        model = without_adapters(pipeline.model)
+        return model if peft_config is None else add_adapters(model, peft_config, seed=None)
 
     def prepare(self, *args: Any, device_placement: list[bool] | None = None) -> Any:
         for model in args:  # first, so that an optimizer that comes before its model loses the right parameters
@@ -194,7 +214,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         saving.save_model(model, Path(save_directory), max_shard_size=max_shard_size)
 
     def wait_for_everyone(self) -> None:
-        saving.serve_saves()
+        serve_errands()
         super().wait_for_everyone()
 
     def drain(self) -> None:
@@ -206,7 +226,7 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             pipeline.drain()
 
     def end_training(self) -> None:
-        saving.serve_saves()
+        serve_errands()
         self.drain()
         super().end_training()
 

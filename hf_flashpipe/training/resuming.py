@@ -10,7 +10,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_flashpipe.checkpoints.run_record import checksum_of_weights, differences
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.saving import adapter_folder
+from hf_flashpipe.weights.saving import adapter_folder
 
 _SETTINGS = (
     *("max_steps", "num_train_epochs", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "max_grad_norm"),
@@ -23,8 +23,8 @@ _NOT_COMPARED = (
 )
 
 
-def training_settings(args: TrainingArguments) -> dict[str, Any]:
-    return _plain({name: getattr(args, name) for name in _SETTINGS})
+def training_settings(args: TrainingArguments, others: dict[str, Any]) -> dict[str, Any]:
+    return _plain({name: getattr(args, name) for name in _SETTINGS} | others)
 
 
 def describe_base(model: nn.Module) -> dict[str, str]:

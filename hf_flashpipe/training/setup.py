@@ -1,7 +1,8 @@
 """What comes before training: the processes find each other, and the run gets its cutter and its workload."""
 
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,7 +15,7 @@ from hf_flashpipe.distributed.gpus import refuse_unusable_gpu
 from hf_flashpipe.distributed.groups import order_launches
 from hf_flashpipe.distributed.launcher import watch_launcher
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.adapters import add_adapters
+from hf_flashpipe.limits import MAX_BATCH_ROWS, require_within
 from hf_flashpipe.models.batches import NO_LABEL
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.pipeline.cutter import Cutter
@@ -22,12 +23,12 @@ from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.settings import Settings
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.training.accelerate_private import forget_lone_process_state
+from hf_flashpipe.weights.adapters import add_adapters
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _SAMPLED_ROWS = 64
-_OPTIMIZER_STATES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1}  # all others are taken for AdamW
 
 
 def prepare_launch(plugin: FlashPipePlugin, *, use_cpu: bool) -> Settings:
@@ -62,37 +63,38 @@ def compile_options(dynamo: TorchDynamoPlugin) -> dict[str, Any] | None:
 
 
 def load_stage(
-    cutter: Cutter, name: str, adapters: "PeftConfig | None", seed: int, /, **options: Any
+    cutter: Cutter, name: str | os.PathLike[str], adapters: "PeftConfig | None", seed: int, /, **options: Any
 ) -> "PreTrainedModel | PeftModel":
     """Collective. `options` are `from_pretrained`'s keywords."""
     model = without_adapters(cutter.load(name, adapters, **options).model)
     return model if adapters is None else add_adapters(model, adapters, seed)
 
 
-def optimizer_states(args: TrainingArguments) -> int:
-    """The tensors that it keeps for each trained weight."""
-    return _OPTIMIZER_STATES.get(args.optim, 2)
+def step_workload(
+    args: TrainingArguments, length: int, labelled_share: float = 1.0, longest: int = 0, rows_per_item: int = 1
+) -> Workload:
+    require_within(MAX_BATCH_ROWS, args.per_device_train_batch_size, "per_device_train_batch_size")
+    workload = Workload(args.per_device_train_batch_size * rows_per_item, length, labelled_share, longest)
+    return workload.with_optimizer(getattr(args.optim, "value", args.optim), args.gradient_accumulation_steps > 1)
 
 
-def step_workload(args: TrainingArguments, length: int, labelled_share: float = 1.0, longest: int = 0) -> Workload:
-    # Accumulated gradients are one more copy of the trainable weights.
-    states = optimizer_states(args) + (args.gradient_accumulation_steps > 1)
-    return Workload(args.per_device_train_batch_size, length, labelled_share, longest, states)
-
-
-def sample_workload(dataset: Any, args: TrainingArguments) -> Workload | None:
-    """From rows spread over the data, if it is already tokenised and can be indexed."""
+def sample_rows(dataset: Any) -> list[Mapping[str, Any]]:
+    """Spread over the data. None unless it is already tokenised and can be indexed."""
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
+        return []
+    rows = (dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _SAMPLED_ROWS)))
+    return list(itertools.takewhile(lambda row: isinstance(row, Mapping) and "input_ids" in row, rows))
+
+
+def sample_workload(rows: Sequence[Mapping[str, Any]], args: TrainingArguments) -> Workload | None:
+    if not rows:
         return None
     tokens = labelled = longest = 0
-    indices = range(0, len(dataset), -(-len(dataset) // _SAMPLED_ROWS))
-    for row in (dataset[index] for index in indices):
-        if not isinstance(row, Mapping) or "input_ids" not in row:
-            return None
+    for row in rows:
         length = int(sum(row["attention_mask"])) if "attention_mask" in row else len(row["input_ids"])
         tokens, longest = tokens + length, max(longest, length)
         labelled += int((torch.as_tensor(row["labels"]) != NO_LABEL).sum()) if "labels" in row else length
-    return step_workload(args, max(1, tokens // len(indices)), min(1.0, labelled / max(1, tokens)), longest)
+    return step_workload(args, max(1, tokens // len(rows)), min(1.0, labelled / max(1, tokens)), longest)
 
 
 def _find_other_processes(use_cpu: bool) -> None:

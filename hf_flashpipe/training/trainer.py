@@ -4,19 +4,17 @@ import contextlib
 import copy
 import functools
 import inspect
-import itertools
 import math
 import os
+import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-import torch
 from accelerate.utils import GradientAccumulationPlugin
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import BitsAndBytesConfig, Trainer, TrainingArguments
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import has_length
 
@@ -24,27 +22,41 @@ from hf_flashpipe.checkpoints.atomic_folder import located
 from hf_flashpipe.checkpoints.lock import holding
 from hf_flashpipe.checkpoints.run_record import RunRecord
 from hf_flashpipe.distributed import signals
+from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.batches import count_labels
+from hf_flashpipe.kernels.loss import TokenLoss
+from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.transformers_private import use_one_gpu_per_process
 from hf_flashpipe.pipeline import saving
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.training.accelerator import FlashPipeAccelerator
+from hf_flashpipe.training.accelerator_as_ddp import ScriptAccelerator
 from hf_flashpipe.training.resuming import describe_base
-from hf_flashpipe.training.setup import optimizer_states, prepare_launch, sample_workload, trainer_cutter
+from hf_flashpipe.training.setup import (
+    load_stage,
+    prepare_launch,
+    sample_rows,
+    sample_workload,
+    step_workload,
+    trainer_cutter,
+)
 from hf_flashpipe.training.termination import VoteToStop
 from hf_flashpipe.training.timing import TraceSteps, comparing_with_plan
-from hf_flashpipe.training.trainer_options import refuse_unsupported_options
-from hf_flashpipe.training.trainer_private import StageTrainer
+from hf_flashpipe.training.trainer_losses import ComputesLosses
+from hf_flashpipe.training.trainer_options import refuse_loading_options, refuse_unsupported_options
+from hf_flashpipe.training.untrained_tokens import warn_of_untrained_tokens
+
+if TYPE_CHECKING:
+    from peft import PeftConfig
 
 
 class _Signalled(Exception):
     """Leaves an evaluation."""
 
 
-class FlashPipeTrainer(StageTrainer):
+class FlashPipeTrainer(ComputesLosses):
     """`Trainer`, for processes that are stages of one model. An option that it can't honour is refused by name.
 
     Args:
@@ -53,6 +65,9 @@ class FlashPipeTrainer(StageTrainer):
         *positional: `Trainer`'s further arguments.
         flashpipe: the pipeline's settings; by default those in the file that FLASHPIPE_CONFIG names, if it is set.
             Recipes and subclasses pass on the cutter that they loaded the model with.
+        peft_config: adapters to plan for and to add, to a model that is given by name.
+        quantization_config: for 4-bit weights, in a model that is given by name.
+        token_loss: in place of cross-entropy, a function from a chunk's logits and targets to each token's loss.
         **keywords: `Trainer`'s keywords.
     """
 
@@ -62,6 +77,9 @@ class FlashPipeTrainer(StageTrainer):
         args: TrainingArguments | None = None,
         *positional: Any,
         flashpipe: FlashPipePlugin | Cutter | None = None,
+        peft_config: "PeftConfig | None" = None,
+        quantization_config: BitsAndBytesConfig | None = None,
+        token_loss: TokenLoss | None = None,
         **keywords: Any,
     ) -> None:
         given = inspect.signature(Trainer).bind(model, args, *positional, **keywords).arguments
@@ -69,6 +87,7 @@ class FlashPipeTrainer(StageTrainer):
         refuse_unsupported_options(args, given)
         if model is None:
             raise FlashPipeError("FlashPipeTrainer needs a model. Pass one, or its folder or hub name.")
+        refuse_loading_options(model, peft_config=peft_config, quantization_config=quantization_config)
         if not isinstance(flashpipe, Cutter):
             flashpipe = trainer_cutter(
                 prepare_launch(FlashPipePlugin.or_default(flashpipe), use_cpu=args.use_cpu), args
@@ -79,10 +98,16 @@ class FlashPipeTrainer(StageTrainer):
             args.use_liger_kernel = False  # the Trainer would apply it again, as to a whole model
             use_one_gpu_per_process(args)
 
-        self.cutter.workload = self.cutter.workload or sample_workload(given.get("train_dataset"), args)
-        staged = model if isinstance(model, nn.Module) else self.cutter.load(model).model
+        rows = sample_rows(given.get("train_dataset"))
+        self.cutter.workload = self.cutter.workload or sample_workload(rows, args)
+        staged = model
+        if not isinstance(staged, nn.Module):
+            staged = load_stage(self.cutter, staged, peft_config, args.seed, quantization_config=quantization_config)
         self.pipeline = self.cutter.prepare(staged)  # before the Trainer moves it to a device that it may not fit
         super().__init__(staged, args, *positional, **keywords)
+        self._choose_token_loss(token_loss)
+        self.neftune_noise_alpha = None  # the Trainer's hook would go by a micro-batch's length
+        warn_of_untrained_tokens(staged, self.processing_class, rows)
         # Without adapters a checkpoint replaces every weight, and scripts often load the model from it.
         self.record = RunRecord({"model": describe_base(staged)} if hasattr(staged, "peft_config") else {})
         if self.flashpipe.trace_steps:
@@ -92,7 +117,7 @@ class FlashPipeTrainer(StageTrainer):
         """The stock method resolves the options, but can only build a stock accelerator with them."""
         super().create_accelerator_and_postprocess()
         stock = self.accelerator
-        self.accelerator = FlashPipeAccelerator(
+        self.accelerator = (ScriptAccelerator if self.cutter.settings.as_ddp else FlashPipeAccelerator)(
             self.cutter,
             mixed_precision=stock.mixed_precision,
             dynamo_plugin=stock.state.dynamo_plugin,
@@ -106,25 +131,6 @@ class FlashPipeTrainer(StageTrainer):
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return super().get_total_train_batch_size(args) // args.world_size * self.accelerator.num_pipelines
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], int]:
-        """An update's batches, and the labelled tokens in them all: the loss of each is divided by that."""
-        batches = list(itertools.islice(epoch_iterator, num_batches))
-        labelled = sum(map(count_labels, batches))
-        return batches, int(self.accelerator.reduce(torch.tensor(labelled)))
-
-    def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: dict[str, Any],
-        return_outputs: bool = False,
-        num_items_in_batch: Tensor | int | None = None,
-    ) -> Any:
-        """The stock method would multiply the loss by the number of processes, to undo DDP's mean."""
-        outputs = model(**inputs, num_items_in_batch=num_items_in_batch if model.training else None)
-        return (outputs.loss, outputs) if return_outputs else outputs.loss
-
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         """On SIGTERM or Ctrl-C it saves a checkpoint after the step, and exits."""
         caller_saves_next = signals.is_deferring()
@@ -132,9 +138,16 @@ class FlashPipeTrainer(StageTrainer):
             checkpoint = self._series.latest() if resume_from_checkpoint is True else resume_from_checkpoint
             self._rehearse_saves()
             self._vote = VoteToStop(self.pipeline.runner.lag, self.args.device)
-            with comparing_with_plan(self, self.pipeline):
-                output = super().train(str(located(Path(checkpoint))) if checkpoint else None, *args, **kwargs)
-                saving.serve_saves()
+            folder = located(Path(checkpoint)) if checkpoint else None
+            self._before_training(folder)
+            with (
+                comparing_with_plan(self, self.pipeline),
+                overriding(self.pipeline.cut, neftune_noise_alpha=self.args.neftune_noise_alpha or 0.0),
+                # To save the model, logging callbacks build a Trainer on the first rank alone.
+                overriding(sys.modules[Trainer.__module__], Trainer=Trainer),
+            ):
+                output = super().train(str(folder) if folder else None, *args, **kwargs)
+                serve_errands()
                 self.accelerator.drain()
             self._vote.close()
             self._rotate_checkpoints(is_last_chance=True)
@@ -146,25 +159,39 @@ class FlashPipeTrainer(StageTrainer):
         with self.accelerator.sharing_batches(self.pipeline):
             return super().get_eval_dataloader(*args, **kwargs)
 
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> DataLoader[Any]:
+        with self.accelerator.sharing_batches(self.pipeline):
+            return super().get_test_dataloader(*args, **kwargs)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The batches, and so the loss, are those of one process, whatever the replicas."""
         with self.accelerator.sharing_batches(self.pipeline), contextlib.suppress(_Signalled):
             output: Any = super().evaluation_loop(*args, **kwargs)
-            output.metrics.setdefault(f"{kwargs.get('metric_key_prefix', 'eval')}_loss", math.nan)  # no row had a label
+            if output.predictions is None:  # it has no loss if no row had a label
+                output.metrics.setdefault(f"{kwargs.get('metric_key_prefix', 'eval')}_loss", math.nan)
             return output
         self._stop()
 
-    def prediction_step(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> Any:
+        self._leave_on_a_signal()
+        loader = self.accelerator.gradient_state.active_dataloader
+        if (
+            loader is not None
+            and loader.end_of_dataloader
+            and not has_length(loader)
+            and not self.cutter.settings.as_ddp
+        ):
+            loader.remainder = find_batch_size(inputs) or -1  # or a stream's last batch would count as a full one
+        return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
+
+    def _leave_on_a_signal(self) -> None:
         if self.is_in_train and signals.is_deferring() and signals.agreed():
             raise _Signalled  # an evaluation may take longer than the launcher waits
-        loader = self.accelerator.gradient_state.active_dataloader
-        if loader is not None and loader.end_of_dataloader and not has_length(loader):
-            loader.remainder = find_batch_size(inputs) or -1  # or a stream's last batch would count as a full one
-        loss, *rest = super().prediction_step(model, inputs, *args, **kwargs)
-        return loss if loss is None or count_labels(inputs) else None, *rest
 
-    def predict(self, *_: Any, **__: Any) -> NoReturn:
-        raise FlashPipeError("predict needs logits, which a pipeline never holds. Use evaluate, or load it whole.")
+    def _before_training(self, checkpoint: Path | None) -> None:
+        """For a subclass. The checkpoint's weights are not loaded yet."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """If only the first process calls it, the others take part once they reach `wait_for_everyone`, or exit."""
@@ -179,7 +206,13 @@ class FlashPipeTrainer(StageTrainer):
     def count_saved_bytes(self) -> int:
         """Collective. The least that the disk must take: the result, and one checkpoint if any is planned."""
         result = saving.count_bytes(self.model, only_trained=hasattr(self.model, "peft_config"))
-        states = optimizer_states(self.args) * saving.count_bytes(self.model, only_trained=True)
+        trained = self.pipeline.count_parameters(only_trainable=True)
+        size = (
+            4
+            if self.cutter.settings.rounds_updates
+            else saving.count_bytes(self.model, only_trained=True) // max(1, trained)
+        )
+        states = round(step_workload(self.args, 1).optimizer_state.bytes_for(trained, copy_size=size))
         checkpoint = result if self.args.save_only_model else 2 * result + states
         return result + checkpoint * (self.args.save_strategy != "no")
 

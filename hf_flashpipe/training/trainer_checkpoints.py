@@ -17,10 +17,11 @@ from hf_flashpipe.checkpoints.run_record import RunRecord, differences, require_
 from hf_flashpipe.checkpoints.series import Series
 from hf_flashpipe.checkpoints.state import TrainingState, restore_random_state
 from hf_flashpipe.checkpoints.tensor_store import holds_tensors
+from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.ranks import failing_together, own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.pipeline.saving import serve_saves, state_of
+from hf_flashpipe.pipeline.saving import state_of
 from hf_flashpipe.training.accelerate_private import stock_optimizer
 from hf_flashpipe.training.resuming import adapter_changes, training_settings
 
@@ -33,6 +34,7 @@ class SavesCheckpoints(Trainer):
     record: RunRecord
     _resumed_randomness: dict[str, Any]
     _unpublished: Path | None = None  # the checkpoint that is being written
+    _is_stopping = False
     _saved_step = 0  # stopping at this step would lose nothing
     _unproven_since: int | None = None  # the updates made before the newest checkpoint, until a finite one follows
 
@@ -40,9 +42,9 @@ class SavesCheckpoints(Trainer):
     def _series(self) -> Series:
         return Series(Path(self.args.output_dir or "."))
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any, *, resumable: bool = False) -> None:
-        args, state, series = self.args, self.state, self._series
-        serve_saves()
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        args, state, series, resumable = self.args, self.state, self._series, self._is_stopping
+        serve_errands()
         self.pipeline.drain()
         self.pipeline.require_equal_copies()
         self.store_flos()
@@ -62,8 +64,16 @@ class SavesCheckpoints(Trainer):
                     state.save_to_json(str(partial / TRAINER_STATE_NAME))
                     self.record.optimizer = describe_optimizer(stock_optimizer(self.optimizer), self.lr_scheduler)
                     self.record.save(partial)
+                    self._save_beside_state(partial)
         self._saved_step = state.global_step if resumable or not args.save_only_model else self._saved_step
         self._unproven_since = self.pipeline.runner.skipped.step
+
+    def _objective_settings(self) -> dict[str, Any]:
+        """A subclass's, which a resumed run compares too."""
+        return {}
+
+    def _save_beside_state(self, folder: Path) -> None:
+        """On the first rank: whatever else a subclass needs to resume."""
 
     def _rotate_checkpoints(self, *, is_last_chance: bool = False) -> None:
         """The newest may hold weights that have just diverged, so older ones stay until it has led to a good update."""
@@ -112,7 +122,9 @@ class SavesCheckpoints(Trainer):
         """The stock method finds the place in the data from the step, which holds only for the same batch size."""
         place = super()._init_training_state(max_steps, steps_per_epoch, epochs, resume_from_checkpoint, trial)
         self.state.compute_steps(self.args, max_steps)  # it would save and log as often as the earlier run did
-        self.record = RunRecord(self.record.sources, training_settings(self.args))
+        precision = {"flashpipe.dtype": self.pipeline.settings.dtype, "flashpipe.fp8": self.pipeline.settings.fp8}
+        settings = training_settings(self.args, self._objective_settings() | precision)
+        self.record = RunRecord(self.record.sources, settings)
         self._saved_step, self._unproven_since = self.state.global_step, None
         self.pipeline.runner.skipped.step, self.pipeline.runner.skipped.in_a_row = self.state.global_step, 0
         if self.state.global_step >= max_steps:  # it would make one step more
@@ -123,7 +135,7 @@ class SavesCheckpoints(Trainer):
         return epoch, step * self.args.gradient_accumulation_steps
 
     def _load_best_model(self) -> None:
-        serve_saves()
+        serve_errands()
         state_of([self.model]).load_weights(verified(Path(self.state.best_model_checkpoint or "")))
         self._saved_step = self.state.global_step  # the weights no longer go with the optimizer's state
 

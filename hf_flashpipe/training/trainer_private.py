@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.training_args import ParallelMode
 
 from hf_flashpipe.distributed import signals
+from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
-from hf_flashpipe.pipeline.saving import serve_saves
 from hf_flashpipe.reports.console import report
 from hf_flashpipe.training.termination import VoteToStop
 from hf_flashpipe.training.trainer_checkpoints import SavesCheckpoints
@@ -19,7 +19,7 @@ from hf_flashpipe.training.trainer_checkpoints import SavesCheckpoints
 class StageTrainer(SavesCheckpoints):
     """Leaves out what the Trainer does for copies of a model, and stops for a signal.
 
-    A callback may save the model on the first rank alone, so `serve_saves` comes between callbacks and collectives.
+    A callback may save the model on the first rank alone, so `serve_errands` comes between callbacks and collectives.
     """
 
     _vote: VoteToStop
@@ -37,7 +37,7 @@ class StageTrainer(SavesCheckpoints):
         control = self.control
         ranks_meet = self.pipeline.settings.schedule.flushes or control.should_evaluate or control.should_save
         if ranks_meet:
-            serve_saves()
+            serve_errands()
         # A run that has just made its last step may as well finish.
         stops = self._vote.is_carried(self.state.global_step) and not control.should_training_stop
         if stops:
@@ -46,20 +46,21 @@ class StageTrainer(SavesCheckpoints):
         with contextlib.nullcontext() if ranks_meet or not control.should_log else self._alone():
             super()._maybe_log_save_evaluate(*args, **kwargs)
         if ranks_meet:
-            serve_saves()
+            serve_errands()
         if stops:
             self._stop()
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        serve_saves()
+        serve_errands()
         return super()._evaluate(*args, **kwargs)
 
     def _stop(self) -> NoReturn:
         """Collective, once any rank has had a signal."""
         if self.state.global_step != self._saved_step:
-            self._save_checkpoint(self.model, None, resumable=True)
+            self._is_stopping = True  # an argument would not pass through a subclass's method
+            self._save_checkpoint(self.model, None)
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-            serve_saves()
+            serve_errands()
         self._rotate_checkpoints(is_last_chance=True)
         self._vote.close()
         if self.args.should_save:
@@ -85,6 +86,6 @@ class StageTrainer(SavesCheckpoints):
     def store_flos(self) -> None:
         """Each rank counts its pipeline's. The sum waits for the next save or the end, and allocates nothing."""
         if not self._logging_alone:
-            ranks_per_pipeline = count_ranks() / self.pipeline.settings.pipelines
+            ranks_per_pipeline = count_ranks() / self.accelerator.num_pipelines
             self.state.total_flos += sum(gather_objects(self.current_flos)) / ranks_per_pipeline
             self.current_flos = 0

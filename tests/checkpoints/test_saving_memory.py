@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.checkpoints import pieces
-from hf_flashpipe.models import saving
+from hf_flashpipe.weights import saving
 from tests.observers import PeakBytes
 from tests.pipelines import accelerator_for
 from tests.tiny import assert_same_weights, ragged_batch, tiny_model

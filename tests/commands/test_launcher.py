@@ -55,7 +55,7 @@ def launched(folder, model, phase, *overrides):
     sampled(
         [(phase, name, "launcher") for phase in ("imports", "steps") for name in ("SIGTERM", "SIGINT")]
         + [("imports", "SIGTERM", "rank"), ("steps", "SIGTERM", "rank"), ("steps", "SIGINT", "rank")],
-        [("steps", "SIGINT", "launcher")],
+        [("imports", "SIGINT", "launcher")],
     ),
 )
 def test_the_command_exits_with_the_signal_s_status(phase, name, hearer, checkpoints, tmp_path):

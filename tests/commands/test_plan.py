@@ -33,13 +33,8 @@ def plan(capsys, tmp_path, monkeypatch):
 
 def test_llama_3_8b_is_counted_whole_and_fits_eight_cards(plan):
     stages = json.loads(plan(f"{EIGHT} --json")[1])["stages"]
-    layers = [f"model.layers.{index}" for index in range(32)]
-    assert [name for stage in stages for name in stage["modules"]] == [
-        "model.embed_tokens",
-        *layers,
-        "model.norm",
-        "lm_head",
-    ]
+    names = [name.removesuffix(".mlp") for stage in stages for name in stage["modules"] if "self_attn" not in name]
+    assert names == ["model.embed_tokens", *(f"model.layers.{index}" for index in range(32)), "model.norm", "lm_head"]
     assert sum(stage["memory"]["weights"] for stage in stages) == 4 * 8_030_261_248
     assert all(0 < stage["peak_bytes"] <= USABLE_SHARE * 39.5 * GIB and stage["seconds"] > 0 for stage in stages)
 
@@ -93,7 +88,9 @@ def test_fixed_equal_replicas_take_a_batch_each_and_chosen_ones_share_one(plan):
         (f"{LLAMA} --workers 2 --device l40s --partition 9,9", "add up to 32"),
         (f"{LLAMA} --workers 2 --device l40s --vertical_sync", "belongs to the pipedream schedule"),
         (f"{EIGHT} --plot missing/plan.png", "Can't write the plot"),
-        ("profile.json --workers 2 --device l40s", "profile.json is a model (model_type None)"),
+        (f"{LLAMA} --workers 1000000 --device l40s", "--workers is 1,000,000, which is above the limit"),
+        (f"{EIGHT} --batch_size 1000000000", "--batch_size is 1,000,000,000, which is above the limit"),
+        ("profile.json --workers 2 --device l40s", "profile.json has no model_type"),
         ("--profile missing.json --workers 2", "missing.json is not a profile file"),
         ("--profile profile.json --workers 2 --lora", "--lora can't change a --profile"),
         ("--profile profile.json --workers 2 --max_length 9", "has no `tokens`"),
@@ -112,3 +109,56 @@ def test_selective_recomputation_is_refused_for_a_profile_that_does_not_know_it(
     (tmp_path / "profile.json").write_text(json.dumps({"layers": [layer]}))
     flags = ["--profile", str(tmp_path / "profile.json"), "--workers", "1", "--recompute", "selective"]
     assert main(["plan", *flags]) == 1 and "selective_saved_bytes" in capsys.readouterr().err
+
+
+def test_a_recipe_gives_the_plan_of_its_flags_and_the_time_of_its_run(plan):
+    recipe = {"model": str(LLAMA), "data": {"train": "absent.jsonl", "max_length": 1024}, "lora": {"r": 8}}
+    recipe["training"] = {"output_dir": "out", "per_device_train_batch_size": 4, "max_steps": 900}
+    Path("recipe.yaml").write_text(json.dumps(recipe))
+    flags = f"{LLAMA} --workers 2 --num_stages 2 --max_length 1024 --batch_size 8 --lora 8"
+    given = "recipe.yaml training.per_device_train_batch_size=8 --device rtx-5090"
+    found = json.loads(plan(f"{given} --json")[1])
+    assert found == json.loads(plan(f"{flags} --device rtx-5090 --json")[1])
+    seconds = found["step_seconds"]
+    expected = (
+        f"{8192 / seconds:,.0f} tokens a second. The whole run of 900 updates would take about {15 * seconds:.1f} min"
+    )
+    assert expected in plan(given)[1]
+
+
+def test_a_recipe_s_data_gives_the_lengths_and_the_steps(plan, checkpoints):
+    Path("rows.txt").write_text("ab\n" * 9 + "abcdefghijkl\n")
+    training = "{output_dir: out, per_device_train_batch_size: 4, num_train_epochs: 2}"
+    Path("recipe.yaml").write_text(f"model: {checkpoints[True]}\ndata: {{train: rows.txt}}\ntraining: {training}")
+    workload = json.loads(plan("recipe.yaml --device h200 --json")[1])["workload"]
+    assert (workload["document_length"], workload["longest_document"], workload["labelled_share"]) == (5, 14, 0.8)
+    assert "run of 6 updates" in plan("recipe.yaml --device a6000")[1]
+
+
+@pytest.mark.parametrize(
+    ("cards", "most_idle", "gain"), [("8 --device a100-40gb", 0.12, 1.65), ("4 --device a100", 0.04, 1.4)]
+)
+def test_llama_3_8b_keeps_its_cards_busy(cards, most_idle, gain, plan):
+    flags = f"--workers {cards} --num_stages {cards[0]} --max_length 4096 --batch_size 64 --schedule auto --json"
+    found = json.loads(plan(f"{LLAMA} {flags}")[1])
+    assert found["bubble"] < most_idle and found["even_split"]["step_seconds"] > gain * found["step_seconds"]
+
+
+def test_llama_3_8b_fits_four_small_cards_in_fewer_bits_and_the_advice_says_so_first(plan):
+    small = f"{LLAMA} --workers 4 --device rtx-4090 --max_length 2048"
+    status, advice = plan(small)
+    assert status == 1 and advice.index("--optim adamw_8bit") < advice.index("workers;") < advice.index("LoRA")
+    stages = json.loads(plan(f"{small} --num_stages 4 --dtype bfloat16 --optim adamw_8bit --json")[1])["stages"]
+    weights, states = (sum(stage["memory"][part] for stage in stages) for part in ("weights", "optimizer"))
+    embedding, every = 128256 * 4096, 8_030_261_248  # the Trainer keeps the embedding's states in float32
+    assert weights == 2 * every and states == pytest.approx(8 * embedding + 2 * (1 + 4 / 256) * (every - embedding))
+
+
+def test_replicas_are_planned_with_their_share_of_the_optimizer(plan):
+    def states(flags):
+        found = json.loads(plan(f"{LLAMA} --workers 8 --device h200 --num_stages 2 --partition even --json {flags}")[1])
+        return found["stages"][1]["memory"]["optimizer"], found["stages"][1]["memory"]["weights"]
+
+    for flags, copies in (("", 2 / 4), ("--no-shard_optimizer", 2), ("--gradient_accumulation", 1 + 2 / 4)):
+        optimizer, weights = states(f"--replicas equal {flags}")
+        assert optimizer == pytest.approx(copies * weights)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from huggingface_hub import ModelCard
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, OPTConfig
 
 from hf_flashpipe import cli, flash_attention
 from tests.ranks import LOOPBACK, free_port
@@ -108,13 +108,13 @@ def test_two_processes_print_one_message_and_no_traceback(project):
         ("training.lr_scheduler_type=wobbly", "wobbly"),
         ("data.eval=absent.jsonl", "data.eval is absent.jsonl, but there is no such file"),
         ("data.prompt=question", "no such column. Set it to one of: 'q', 'a'"),
-        ("model=gpt2-folder", "can't cut into stages"),
+        ("model=skips-layers", "can't be cut into stages"),
         ("model=config-only", "tokenizer"),
         ("training.output_dir=rows.jsonl", "Can't create training.output_dir"),
     ],
 )
 def test_a_mistake_stops_the_run_before_any_weights_load(override, message, project, monkeypatch, capsys):
-    GPT2Config().save_pretrained(project / "gpt2-folder")
+    OPTConfig(layerdrop=0.1).save_pretrained(project / "skips-layers")
     tiny_config().save_pretrained(project / "config-only")
     monkeypatch.chdir(project)
     monkeypatch.setattr("hf_flashpipe.pipeline.cutter.Cutter.load", lambda *_: pytest.fail("weights were loaded"))

@@ -14,6 +14,8 @@ from tests.commands.test_train import BIN, ROOT, run
 from tests.ranks import LOOPBACK, free_port
 from tests.recipes.runs import read_lines, recipe_in, run_on
 
+pytestmark = pytest.mark.exhaustive
+
 # Each machine gets a token cache of its own: only the output folder is shared.
 SRUN = """#!/usr/bin/env bash
 [ "$2" = --cpus-per-task=3 ] || exit 9
@@ -41,7 +43,6 @@ def recipe(checkpoints, tmp_path, monkeypatch):
     return tmp_path / "recipe.yaml"
 
 
-@pytest.mark.exhaustive
 def test_the_signal_before_the_time_limit_saves_a_checkpoint(recipe, tmp_path):
     script, metrics = ROOT / "configs/slurm.sh", tmp_path / "out/metrics.jsonl"
     [name] = re.findall(r"^#SBATCH --signal=B:(\w+)@\d+$", script.read_text(), re.MULTILINE)

@@ -1,4 +1,4 @@
-"""The families' stock templates, none with generation markers, are read from the copies that TRL installs."""
+"""The families' templates are read from the copies that TRL installs."""
 
 import importlib.util
 import re
@@ -8,18 +8,23 @@ import pytest
 from transformers import AutoTokenizer
 
 from hf_flashpipe import FlashPipeError
+from hf_flashpipe.data.chats.templates import ChatTemplate
+from hf_flashpipe.data.columns import Row
+from hf_flashpipe.data.formats import find_schema
+from hf_flashpipe.data.rows import BadRow
 from tests.data.marked import call, chat, corpus_of, marked, write_jsonl
 from tests.tiny import tiny_tokenizer
 
 STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-SPECIAL = re.compile(r"<\|\w+\|>|<(?:start|end)_of_turn>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]")
+SPECIAL = re.compile(
+    r"<\|\w+\|>|<\uff5c[^<>]+>|<turn\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
+)
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}]
 
 
-def tokenizer_with(name):
+def tokenizer_with(name, adding=True):
     tokenizer, template = tiny_tokenizer(), (STOCK / f"{name}.jinja").read_text("utf-8")
-    assert "endgeneration" not in template
-    tokenizer.add_tokens(sorted(set(SPECIAL.findall(template))), special_tokens=True)
+    tokenizer.add_tokens(sorted(set(SPECIAL.findall(template))) * adding, special_tokens=True)
     tokenizer.chat_template = template
     return tokenizer
 
@@ -95,7 +100,7 @@ def test_a_greeting_that_opens_the_chat_is_trained_on(tmp_path):
     [
         ("smollm2", chat("Q", call("add", {})), "tool calls, which the chat template leaves out"),
         ("smollm2", chat("Q", "A", tools=TOOLS), "tool calls, which the chat template leaves out"),
-        ("gptoss", chat("Q", {"role": "assistant", "content": "A", "thinking": "T"}, "Why?", "B"), "can't be found"),
+        ("gptoss", chat("Q", {"role": "assistant", "tool_calls": 2 * call("add", {})["tool_calls"]}), "leaves out"),
         ("gemma", chat("Q", "A", system="S"), "System role not supported"),
     ],
 )
@@ -128,3 +133,95 @@ def test_a_template_can_be_taken_from_a_file_or_another_model(tmp_path):
     assert "won't learn to stop" in warning
     with pytest.raises(FlashPipeError, match=r"data\.chat_template is 'absent\.jinja'"):
         corpus_of(path, chat_template="absent.jinja")
+
+
+def test_a_system_prompt_that_the_template_drops_is_refused_even_if_its_text_stands_elsewhere(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% for t in messages if t.role != 'system' %}{{ t.content }}</s>{% endfor %}"
+    with pytest.raises(FlashPipeError, match="line 1, has a turn by the system whose text the chat template leaves"):
+        marked(write_jsonl(tmp_path, chat("Q", "A", system="A")), tokenizer)
+
+
+def test_a_template_may_take_a_switch_out_of_the_system_prompt(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for t in messages %}{{ 'Off.' if t.content == '/no_think' else t.content + '</s>' }}{% endfor %}"
+    )
+    assert marked(write_jsonl(tmp_path, chat("Q", "A", system="/no_think")), tokenizer) == ["Off.Q</s>⟦A</s>⟧"]
+
+
+def reasoned(thought, answer, inline):
+    fields = {"content": f"<think>{thought}</think>{answer}"} if inline else {"reasoning_content": thought}
+    return {"role": "assistant", "content": answer} | fields
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_reasoning_that_earlier_turns_lose_is_counted_and_can_get_rows_of_its_own(inline, tmp_path):
+    path = write_jsonl(tmp_path, chat("Q", "A"), chat("Q", reasoned("T", "A", inline), "R", reasoned("U", "B", inline)))
+    [warning] = corpus_of(path, tokenizer_with("qwen3")).warnings
+    assert warning.startswith(f"1 of the turns in {path}, the first at line 2, lose") and "row_per_answer" in warning
+    assert not corpus_of(path, tokenizer_with("qwen3"), row_per_answer=True).warnings
+    _, first, second = marked(path, tokenizer_with("qwen3"), row_per_answer=True)
+    assert trained(first + second) == [f"<think>\n{t}\n</think>\n\n{a}<|im_end|>" for t, a in ("TA", "UB")]
+    assert "\nA<|im_end|>" in second
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "loss"),
+    [
+        ("smollm2", chat("Q", reasoned("T", "A", False), "R", reasoned("U", "B", False)), "^2 of .* never writes"),
+        ("deepseek_r1_distill", chat("Q", reasoned("T", "A", True)), "^1 of .* never writes"),
+        ("llama3_1", chat("Q", call("add", {}) | {"content": "Let me see."}), "^1 of .* beside a tool call"),
+        ("smollm2", chat({"role": "user", "content": "Q", "train": True}, "A"), "^1 of .* not the assistant's"),
+    ],
+)
+def test_turns_that_lose_something_are_counted(name, row, loss, tmp_path):
+    [warning] = corpus_of(write_jsonl(tmp_path, row), tokenizer_with(name)).warnings
+    assert re.search(loss, warning)
+
+
+def test_keywords_reach_the_template_from_the_recipe_or_the_row(tmp_path):
+    def text(row, **settings):
+        return marked(write_jsonl(tmp_path, row), tokenizer_with("qwen3"), **settings)[0]
+
+    off = {"enable_thinking": False}
+    assert "⟦<think>" in text(chat("Q", "A")) and "</think>\n\n⟦A" in text(chat("Q", "A"), template_keywords=off)
+    assert text(chat("Q", "A", chat_template_kwargs=off)) == text(chat("Q", "A"), template_keywords=off)
+    with pytest.raises(FlashPipeError, match="template_keywords has enable_thinkng, which the chat template doesn't"):
+        text(chat("Q", "A"), template_keywords={"enable_thinkng": False})
+
+
+RESULT = {"role": "tool", "name": "add", "tool_call_id": "call12345", "content": "RESULT"}
+CHATS = [
+    chat("ASKED", "SAID"),
+    chat("ASKED", "SAID", "ASKED", "SAID", "ASKED", "SAID", system="TOLD"),
+    chat("ASKED", reasoned("MUSED", "SAID", True), "ASKED", reasoned("MUSED", "SAID", True)),
+    chat("ASKED", reasoned("MUSED", "SAID", False), "ASKED", reasoned("MUSED", "SAID", False)),
+    chat("ASKED", call("add", {"x": "SAID"}), RESULT, "SAID", "ASKED", "SAID", tools=TOOLS),
+]
+EVERY = sorted(path.stem for path in STOCK.glob("*.jinja"))
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_under_every_template_of_trl_s_only_the_assistant_s_own_text_is_trained_on(name):
+    """With and without the template's tokens in the tokenizer. Only a system prompt or tools may be refused."""
+    for knows_tokens in (True, False):
+        template = ChatTemplate(tokenizer_with(name, knows_tokens))
+        for row in CHATS:
+            example = find_schema(row, {}).format.read(Row(row))
+            try:
+                rendered = template.render(example)
+            except BadRow:
+                assert "system" in row or "tools" in row
+                continue
+            spans = [rendered.text[start:stop] for start, stop in rendered.trained_spans]
+            assert len(spans) == sum(turn["role"] == "assistant" for turn in row["messages"]), spans
+            assert all(span.count("SAID") == 1 for span in spans), spans
+            assert sum(span.count("MUSED") for span in spans) == rendered.text.count("MUSED"), spans
+            own = "".join(span.removesuffix("<|user|>") for span in spans)  # with which GLM ends its turn
+            assert not re.search(r"ASKED|TOLD|RESULT|Adds|(?<!to=)[Uu]ser|USER|[Ss]ystem", own), spans
+            assert not any(re.match(r"\W*(im_start\W*)?(assistant|model)", span, re.IGNORECASE) for span in spans), (
+                spans
+            )
+            if knows_tokens and template.end_tokens and "tools" not in row:
+                assert all(span.endswith(tuple(template.end_tokens)) for span in spans), spans

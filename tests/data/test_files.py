@@ -1,3 +1,9 @@
+import csv
+import functools
+import gzip
+import io
+import json
+import random
 import time
 import tracemalloc
 
@@ -5,8 +11,11 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.data import json_files
-from hf_flashpipe.data.rows import MAX_ROW_CHARACTERS
+from hf_flashpipe.data.files import json_files
+from hf_flashpipe.data.files.opening import open_sources
+from hf_flashpipe.data.preview import summarise
+from hf_flashpipe.data.settings import DataSettings
+from hf_flashpipe.limits import MAX_ROW_CHARACTERS
 from tests.data.marked import corpus_of, marked, pair, write_jsonl
 
 ROWS, MARKED = [pair("007", "NA"), pair("a,\nb", "null")], ["<s>007\n⟦NA</s>⟧", "<s>a,\nb\n⟦null</s>⟧"]
@@ -25,6 +34,8 @@ SAVED_FILES = {
     "padded title.csv": b"Our data,\n" + CSV.encode(),
     "typed.csv": b'ID, PROMPT, Completion \n1, 007, NA\n2, "a,\nb", null\n',
     "joined.csv": 'prompt,completion\n007,NA\n\ufeffprompt,completion\n"a,\nb",null\n'.encode(),
+    "joined in another order.csv": b'prompt,completion\n007,NA\nCompletion,Prompt\nnull,"a,\nb"\n',
+    "packed.csv.gz": gzip.compress(CSV.encode("utf-16")),
     "array.json": f"[\n  {FIRST},\n  {SECOND}\n]".encode("utf-16"),
     "lines.json": f"{FIRST}\n{SECOND}".encode(),
     "indented.jsonl": f"{FIRST}\n{SECOND}".replace(", ", ",\n  ").encode(),
@@ -113,6 +124,11 @@ def test_another_encoding_is_never_guessed_but_can_be_named(tmp_path):
         ("rows.csv", "Title\n\nprompt,completion\na,b, and c\n", "line 4, has 3 cells, but the header has 2"),
         ("rows.csv", 'prompt,completion\na,"b\nc,d\n', "line 2, is not valid"),
         ("rows.csv", "prompt,completion,completion\na,b,c\n", "line 1, names the column 'completion' twice"),
+        ("rows.csv", "prompt,completion,\na,b,\nc,d, e\n", "line 3, has 3 cells, but the header has 2 names"),
+        ("rows.csv", "prompt,completion\na,b\ninstruction,output\n", "line 3, is a second header"),
+        ("rows.tsv", 'prompt\tcompletion\na\t"b\nc\td"\n', "line 2, opens a quote.*data.quoted"),
+        ("rows.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}', "preference data"),
+        ("rows.jsonl.gz", "text", "Can't read"),
         ("rows.parquet", "text", "Can't read"),
     ],
     ids=lambda value: str(value)[:30],
@@ -162,6 +178,8 @@ def test_a_json_array_is_read_a_part_at_a_time(monkeypatch, tmp_path):
         ({"eval_split": "test"}, r"data\.eval is not"),
         ({"encoding": "klingon"}, r"data\.encoding is 'klingon'"),
         ({"chat_template": "default"}, "holds text, not chats"),
+        ({"row_per_answer": True}, "holds text, not chats"),
+        ({"quoted": False}, "is not a CSV or TSV file"),
         ({"separator": " "}, r"data\.separator is set"),
         ({"text": "a", "prompt": "b"}, r"data\.prompt and data\.text belong to different formats"),
     ],
@@ -170,3 +188,88 @@ def test_a_json_array_is_read_a_part_at_a_time(monkeypatch, tmp_path):
 def test_a_setting_that_would_have_no_effect_is_refused(settings, message, tmp_path):
     with pytest.raises(FlashPipeError, match=message):
         marked(write_jsonl(tmp_path, {"text": "a"}), **settings)
+
+
+def test_the_recipe_says_what_a_lone_quote_in_a_tsv_file_is(tmp_path):
+    (path := tmp_path / "rows.tsv").write_text('prompt\tcompletion\na\t"b\nc\td"\n')
+    assert marked(path, quoted=False) == ['<s>a\n⟦"b</s>⟧', '<s>c\n⟦d"</s>⟧']
+    assert len(marked(path, quoted=True)) == 1
+
+
+def test_files_give_the_same_tokens_alone_in_a_folder_and_by_a_pattern(tmp_path):
+    names = "clean.csv", "lines.json", "more/typed.csv"
+    (tmp_path / "more").mkdir()
+    for name in names:
+        (tmp_path / name).write_bytes(SAVED_FILES[name.removeprefix("more/")])
+    assert marked(tmp_path) == marked(tmp_path / "**/*.*") == 3 * MARKED and marked(tmp_path / "*.csv") == MARKED
+
+    for name in ("README.md", "notes.txt", "test.csv", "held.csv", ".hidden.csv"):
+        (tmp_path / name).write_text("text\nother")
+    corpus = corpus_of(tmp_path, eval=str(tmp_path / "held.csv"))
+    listed = f"Files read: {str(names)[1:-1]}\n  Files not read: 'held.csv', 'notes.txt', 'test.csv'\n"
+    assert len(corpus.parts["train"].tokens) == 6 and listed in summarise(corpus)
+    (tmp_path / "more/z.jsonl").write_text(FIRST + '\n{"prompt": "a"}')
+    with pytest.raises(FlashPipeError, match=r"more/z\.jsonl, line 2, has nothing in 'completion'"):
+        marked(tmp_path)
+
+
+def test_a_folder_s_card_may_declare_its_subsets(tmp_path):
+    (tmp_path / "one.csv").write_text(CSV)
+    (tmp_path / "two.csv").write_text("text\nother")
+    subsets = [{"config_name": name, "data_files": f"{name}.csv"} for name in ("one", "two")]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(subsets)}\n---\n")
+    assert marked(tmp_path, subset="one") == MARKED
+
+
+def random_table(seed):
+    chance = random.Random(seed)
+    atoms = [*'",;\t|\n \\[]{}', "007", "2.50", "NA", "true", "é", "\U0001f600", "\u2028", "word", '""']
+    cells = ["".join(chance.choices(atoms, k=chance.randrange(6))) + "." for _ in range(2 * chance.randint(1, 6))]
+    return chance, [pair(*cells[index : index + 2]) for index in range(0, len(cells), 2)]
+
+
+def read_cells(path):
+    return [cells for _, _, cells in open_sources(DataSettings(str(path)))["train"][0].rows()]
+
+
+def saved(chance, rows, folder):
+    if chance.random() < 0.3:
+        name, dump = "rows.json", functools.partial(json.dumps, ensure_ascii=chance.random() < 0.5)
+        text = chance.choice([dump(rows, indent=chance.choice([None, 2])), "\n".join(map(dump, rows))])
+    else:
+        delimiter, quoting, file = (
+            chance.choice(",;\t|"),
+            chance.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+            io.StringIO(),
+        )
+        writer = csv.DictWriter(file, list(rows[0]), delimiter=delimiter, quoting=quoting, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        name, text = "rows.tsv" if delimiter == "\t" else "rows.csv", file.getvalue()
+    encoding, newline = chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"]), chance.choice(["\n", "\r\n"])
+    (folder / name).write_text(text, encoding, newline=newline)
+    return folder / name
+
+
+def test_random_rows_are_read_as_they_were_written(tmp_path):
+    for seed in range(500):
+        chance, rows = random_table(seed)
+        try:
+            assert read_cells(saved(chance, rows, tmp_path)) == rows, seed
+        except FlashPipeError as error:
+            assert "opens a quote" in str(error), seed
+
+
+def test_a_file_that_is_damaged_at_random_gives_rows_or_names_a_line(tmp_path):
+    refused = 0
+    for seed in range(500):
+        chance, rows = random_table(seed)
+        content = bytearray((path := saved(chance, rows, tmp_path)).read_bytes())
+        content[(start := chance.randrange(len(content))) : start + chance.randrange(9)] = chance.randbytes(2)
+        path.write_bytes(content)
+        try:
+            read_cells(path)
+        except FlashPipeError as error:
+            refused += 1
+            assert ", line " in str(error), seed
+    assert refused > 100

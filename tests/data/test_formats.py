@@ -4,7 +4,9 @@ import pytest
 from datasets import Dataset
 
 from hf_flashpipe import FlashPipeError
-from tests.data.marked import call, chat, marked, pair, write_jsonl
+from hf_flashpipe.data.preview import summarise
+from hf_flashpipe.limits import MAX_TURNS
+from tests.data.marked import call, chat, corpus_of, marked, pair, write_jsonl
 
 EXCHANGES = (
     "<s>### System:\nS\n\n### User:\nQ\n\n### Assistant:\n⟦A</s>⟧\n\n### User:\nR\n\nI\n\n### Assistant:\n⟦4</s>⟧\n\n"
@@ -28,8 +30,19 @@ def sharegpt(*turns):
             {},
         ),
         ({"instruction": "R", "input": "I", "output": 4, "system": "S", "history": [["Q", "A"]], "text": "no"}, {}),
+        (chat("Q", {"role": "assistant", "content": [{"type": "text", "value": "A"}]}, *TURNS[2:], system="S"), {}),
+        ({"messages": str(TURNS), "system": "S"}, {}),
     ],
-    ids=["messages", "JSON in a cell", "named columns", "parts", "ShareGPT", "Alpaca"],
+    ids=[
+        "messages",
+        "JSON in a cell",
+        "named columns",
+        "parts",
+        "ShareGPT",
+        "Alpaca",
+        "parts with a value",
+        "as pandas writes it",
+    ],
 )
 def test_every_form_of_a_chat_gives_the_same_tokens(row, settings, tmp_path):
     assert marked(write_jsonl(tmp_path, row), **settings) == [EXCHANGES]
@@ -53,6 +66,8 @@ def test_turns_of_weight_zero_and_those_in_a_prompt_are_context(tmp_path):
     expected = [EXCHANGES.replace("⟦A</s>⟧", "A</s>")]
     assert marked(write_jsonl(tmp_path, chat("Q", TURNS[1] | {"weight": 0}, *TURNS[2:], system="S"))) == expected
     assert marked(write_jsonl(tmp_path, pair(TURNS[:3], TURNS[3:]) | {"system": "S"})) == expected
+    for completion in (json.dumps(TURNS[3:]), "4"):
+        assert marked(write_jsonl(tmp_path, pair(json.dumps(TURNS[:3]), completion) | {"system": "S"})) == expected
 
 
 def test_ready_ids_keep_their_labels_and_lose_their_padding(tmp_path):
@@ -91,6 +106,13 @@ def test_tool_calls_render_alike_however_they_are_stored(tmp_path):
         (chat("Q", {"role": "assistant"}), "nothing in 'content'"),
         (chat("Q", {"role": "assistant", "content": "A", "weight": 0.5}), "weight is 0.5"),
         (chat({"role": "user", "content": [{"type": "image"}]}, "A"), "part of type 'image'"),
+        (chat("Q", "A", images=["kite.png"]), "'images' is not empty"),
+        (chat({"role": "user", "content": "Q", "images": ["a"]}, "A"), "message whose 'images' is not empty"),
+        (chat("Q", "A", weight=2), "weight is 2.*data.ignore_columns"),
+        (chat("Q", "A", label=0), "label of 0.*data.ignore_columns"),
+        (chat("Q", "A", "R", chosen="B", rejected="C"), "preference data"),
+        ({"text": json.dumps(TURNS)}, "has messages in 'text'"),
+        (chat(*"Q" * (MAX_TURNS + 1)), "limit of 20,000"),
         (chat("Q", call("add", "{x: 1}")), "'arguments' that is not valid JSON"),
         (chat("Q", call(None, {})), "tool call with no name"),
         ({"messages": ["Q", "A"]}, "'Q' in the list 'messages'"),
@@ -105,3 +127,66 @@ def test_tool_calls_render_alike_however_they_are_stored(tmp_path):
 def test_a_bad_row_is_named_with_its_line(row, message, tmp_path):
     with pytest.raises(FlashPipeError, match=rf"rows\.jsonl, line 1, .*{message}"):
         marked(write_jsonl(tmp_path, row))
+
+
+@pytest.mark.parametrize(
+    "mark", [{"label": False}, {"Label": "FALSE"}, {"weight": 0}, {"loss_weight": "0"}, {"train": False}], ids=str
+)
+def test_a_row_that_is_marked_as_unwanted_is_left_out_and_counted(mark, tmp_path):
+    path = write_jsonl(tmp_path, pair("a", "b") | dict.fromkeys(mark, True), pair("a", "wrong") | mark)
+    assert marked(path) == ["<s>a\n⟦b</s>⟧"]
+    [warning] = corpus_of(path).warnings
+    assert warning.startswith("1 of 2 rows") and "line 2: their own label or weight" in warning
+    assert "not used" not in summarise(corpus_of(path)) and len(marked(path, ignore_columns=list(mark))) == 2
+
+
+@pytest.mark.parametrize("mark", [{"loss_weight": 0.0}, {"train": False}, {"training": "false"}], ids=str)
+def test_a_turn_that_is_marked_as_unwanted_is_context(mark, tmp_path):
+    path = write_jsonl(tmp_path, chat("Q", TURNS[1] | mark, *TURNS[2:], system="S"))
+    assert marked(path) == [EXCHANGES.replace("⟦A</s>⟧", "A</s>")]
+
+
+def test_a_class_label_and_a_copy_of_the_chosen_answer_change_nothing(tmp_path):
+    assert marked(write_jsonl(tmp_path, {"text": "a", "label": 0, "images": []})) == ["<s>⟦a</s>⟧"]
+    path = write_jsonl(tmp_path, chat(*TURNS, system="S", chosen=TURNS, rejected=[], label="maths"))
+    assert marked(path) == marked(path, messages="chosen") == [EXCHANGES]
+
+
+def test_the_summary_names_every_column_and_key_that_was_not_used(tmp_path):
+    rows = chat("Q", "A", id=1), chat("Q", TURNS[1] | {"name": "Al"}, late={"x": 1}, id=2)
+    summary = summarise(corpus_of(write_jsonl(tmp_path, *rows)))
+    assert "Columns not used: 'id', 'late'\n" in summary and "template doesn't use: 'name'\n" in summary
+
+
+def test_a_system_column_joins_the_chat_s_own_system_turn(tmp_path):
+    own = {"role": "system", "content": "T"}
+    both, same = marked(write_jsonl(tmp_path, chat(own, *TURNS, system="S"), chat(own, *TURNS, system="T")))
+    assert (both, same) == (EXCHANGES.replace("\nS\n", "\nS\n\nT\n"), EXCHANGES.replace("\nS\n", "\nT\n"))
+
+
+def test_functions_are_tools(tmp_path):
+    rows = (chat("Q", call("add", {}), **{column: [{"name": "add"}]}) for column in ("tools", "functions"))
+    first, second = marked(write_jsonl(tmp_path, *rows))
+    assert first == second and "### Tools:" in second
+
+
+def test_each_item_of_a_list_can_be_a_row(tmp_path):
+    items = [{"input": "I", "output": "A"}, {"input": "", "output": "B"}]
+    expected = marked(write_jsonl(tmp_path, *({"instruction": "Q"} | item for item in items)))
+    assert marked(write_jsonl(tmp_path, {"instruction": "Q", "instances": items})) == expected
+    path = write_jsonl(tmp_path, {"prompt": "q", "refs": ["a", "b"]})
+    assert marked(path, each="refs", completion="refs") == ["<s>q\n⟦a</s>⟧", "<s>q\n⟦b</s>⟧"]
+
+
+def test_a_column_may_be_nested_or_built_from_several(tmp_path):
+    path = write_jsonl(tmp_path, {"title": "T", "q": 7, "answers": {"text": ["a", "b"], "start": [0]}})
+    columns = {"prompt": "{Title}: {{{q}}}", "completion": "answers.text.0"}
+    assert marked(path, **columns) == ["<s>T: {7}\n⟦a</s>⟧"]
+    assert "not used: 'answers.text.1', 'answers.start'" in summarise(corpus_of(path, **columns))
+    for prompt, message in [
+        ("{title} {body}", "no column 'body'"),
+        ("{title", "not valid"),
+        ("{q.x}", "nothing in 'q.x'"),
+    ]:
+        with pytest.raises(FlashPipeError, match=message):
+            marked(path, **columns | {"prompt": prompt})

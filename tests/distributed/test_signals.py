@@ -13,12 +13,13 @@ from hf_flashpipe.checkpoints import atomic_folder, result_folder
 from hf_flashpipe.checkpoints.atomic_folder import verified
 from hf_flashpipe.checkpoints.series import Series
 from hf_flashpipe.commands.finetune import main
+from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.signals import ECHO_SECONDS
-from hf_flashpipe.models import saving
-from hf_flashpipe.models.loading import Pretrained
-from hf_flashpipe.recipes import finetune
+from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.recipes.saving import Result
 from hf_flashpipe.runtime.runner import Runner
+from hf_flashpipe.weights import saving
+from hf_flashpipe.weights.loading import Pretrained
 from tests.checkpoints.test_interrupted_saves import model_files
 from tests.ranks import forking, free_port, join_launch
 from tests.recipes.runs import recipe_in, run_on
@@ -26,7 +27,7 @@ from tests.sweeps import sampled
 
 # The function that a phase's signal comes in, which call of it, and what is then left.
 PHASES = {
-    "reading the data": (finetune, "load_corpus", 1, "the earlier run"),
+    "reading the data": (Recipe, "load_data", 1, "the earlier run"),
     "loading the weights": (Pretrained, "empty_model", 1, "the earlier run"),
     "rehearsing the save": (Result, "rehearse", 1, "the earlier run"),
     "the first evaluation": (Runner, "evaluate", 1, "the earlier run"),
@@ -127,3 +128,14 @@ def test_a_signal_leaves_a_checkpoint_or_the_result(phase, name, hearers, runs, 
 def test_a_second_ctrl_c_exits_at_once(runs, tmp_path):
     assert runs.signalled(tmp_path, "the first step", [[signal.SIGINT] * 2] * 2) == [130, 130]
     assert model_files(tmp_path / "out") == model_files(runs.earlier) and not list(tmp_path.glob("out/checkpoint-*"))
+
+
+def test_a_signal_that_comes_while_the_ranks_agree_counts_for_all_the_next_time(monkeypatch):
+    def gather_then_signal(number):
+        signal.raise_signal(signal.SIGTERM)
+        return [number, 0]
+
+    monkeypatch.setattr(signals, "gather_objects", gather_then_signal)
+    with pytest.raises(SystemExit), signals.deferring():
+        answers = [signals.agreed(), signals.agreed()]
+    assert answers == [0, signal.SIGTERM]

@@ -82,7 +82,7 @@ def compile_launches(arch, dtype, dim, features, lengths=((300, 300),)):
 
 
 def compile_loss(arch, dtype):
-    """With and without a cap, for several numbers of tokens and weights."""
+    """With and without a cap and measures, for several numbers of tokens."""
     compiled = []
     triton.runtime.driver.set_active(AbsentGpu(arch))
     with mock.patch.object(
@@ -90,7 +90,8 @@ def compile_loss(arch, dtype):
     ):
         for tokens, softcap in itertools.product((1, 16, 21), (None, 30.0)):
             logits, targets = torch.empty(tokens, 128256, dtype=getattr(torch, dtype)), torch.zeros(tokens).long()
-            triton_loss.cross_entropy_(logits, targets, 1 / tokens, softcap, True)
+            measures = softcap and torch.empty(tokens, 3)
+            triton_loss.cross_entropy_(logits, targets, torch.ones(tokens), softcap, True, measures)
     return list(dict.fromkeys(compiled))
 
 

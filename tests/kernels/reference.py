@@ -13,11 +13,13 @@ BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def random_inputs(queries, keys=None, *, batch=1, heads=2, key_heads=1, dim=16, dtype=torch.float32, seed=0):
+def random_inputs(
+    queries, keys=None, *, batch=1, heads=2, key_heads=1, dim=16, value_dim=None, dtype=torch.float32, seed=0
+):
     """Query, key, value and a gradient for the output."""
     generator = torch.Generator().manual_seed(seed)
     query_shape, key_shape = (batch, heads, queries, dim), (batch, key_heads, keys or queries, dim)
-    shapes = (query_shape, key_shape, key_shape, query_shape)
+    shapes = (query_shape, key_shape, *((*shape[:3], value_dim or dim) for shape in (key_shape, query_shape)))
     return [torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes]
 
 

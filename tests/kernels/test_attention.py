@@ -10,7 +10,7 @@ from hf_flashpipe.kernels import ops
 from hf_flashpipe.kernels.backends import choose_backend
 from hf_flashpipe.kernels.blocks import STRIP, cut_blocks
 from hf_flashpipe.kernels.mask import build_mask
-from hf_flashpipe.kernels.reference import output_and_gradients
+from hf_flashpipe.kernels.reference import output_and_gradients, plain_attention
 from tests.kernels.reference import (
     BACKENDS,
     DEVICE,
@@ -24,6 +24,7 @@ from tests.sweeps import sampled
 PADDED = documents([(-1, 70), (0, 90)], [(0, 45), (-1, 115)])
 PACKED = documents([(0, 1), (1, 100), (4, 33), (5, 26)], [(0, 160)])
 HOLES = documents([(0, 10), (-1, 80), (0, 40), (-1, 3), (1, 27)], [(-1, 160)])
+SINKS = torch.tensor([2.5, -1.0], device=DEVICE)
 
 CASES = {
     "one token": ({"queries": 1}, {"causal": True}),
@@ -48,6 +49,10 @@ CASES = {
     "cap and scale": ({"queries": 70}, {"causal": True, "softcap": 2.0, "scale": 0.7}),
     "negative scale": ({"queries": 40}, {"causal": True, "scale": -0.3}),
     "zero scale": ({"queries": 40}, {"causal": True, "scale": 0.0}),
+    "narrow values": ({"queries": 70, "dim": 24, "value_dim": 16}, {"causal": True}),
+    "wide values": ({"queries": 40, "dim": 8, "value_dim": 16}, {}),
+    "sinks": ({"queries": 160, "batch": 2}, {"causal": True, "window": 30, "document_ids": PADDED, "sinks": SINKS}),
+    "decoding with sinks": ({"queries": 1, "keys": 700}, {"causal": True, "sinks": SINKS + 4}),
     "dim 8": ({"queries": 40, "dim": 8}, {"causal": True}),
     "dim 80": ({"queries": 70, "dim": 80}, {}),
     "dim 96": ({"queries": 270, "heads": 1, "dim": 96}, {"causal": True}),
@@ -64,6 +69,18 @@ def test_output_and_gradients_match_float64(case, dtype, backend, true_bfloat16)
     inputs = random_inputs(**shape, dtype=dtype)
     assert_exact(output_and_gradients(flash_attention, inputs, backend=backend, **options), inputs, **options)
     assert (backend, dtype) != ("triton", torch.bfloat16) or true_bfloat16()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_gradient_of_the_sinks_matches_float64_whatever_the_padding_holds(backend):
+    inputs, options = random_inputs(160, batch=2), {"causal": True, "document_ids": PADDED}
+    *poisoned, output_grad = (t.masked_fill((PADDED < 0).to(DEVICE)[:, None, :, None], torch.nan) for t in inputs)
+    ours, exact = SINKS.clone().requires_grad_(), SINKS.double().requires_grad_()
+    flash_attention(*poisoned, sinks=ours, backend=backend, **options).backward(output_grad)
+    plain_attention(*(t.double() for t in inputs[:3]), sinks=exact, **options).backward(inputs[3].double())
+    torch.testing.assert_close(ours.grad, exact.grad.float(), rtol=1e-5, atol=1e-5)
+    with pytest.raises(FlashPipeError, match=r"sinks has the shape \(1,\)"):
+        flash_attention(*inputs[:3], sinks=SINKS[:1])
 
 
 @needs_triton
@@ -176,7 +193,7 @@ def test_the_operator_passes_opcheck(backend):
     mask = build_mask(torch.arange(24, device=DEVICE)[None], 24, causal=True, real_keys=real, real_queries=real)
     inputs = [tensor.requires_grad_() for tensor in random_inputs(24)[:3]]
     report = torch.library.opcheck(
-        ops.attention, (*inputs, *mask.tensors, 0.25, None, 0.1, torch.tensor(7, device=DEVICE), backend)
+        ops.attention, (*inputs, *mask.tensors, 0.25, None, 0.1, torch.tensor(7, device=DEVICE), backend, SINKS)
     )
     assert set(report.values()) == {"SUCCESS"}
 

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -141,7 +142,7 @@ def test_auto_takes_cudnn_only_where_it_won_and_only_for_plain_causal_documents(
         batch = split_documents(ragged_batch(lengths), VOCABULARY).pack([[*range(len(lengths))]], 1.0, CPU)[0]
         inputs = random_inputs(sum(lengths), dtype=dtype)[:3]
         with mock.patch("hf_flashpipe.kernels.attention.attend", return_value=inputs[0]) as attended:
-            masked_attention(*inputs, batch.mask_spec.mask(True, window, None, None), **options)
+            masked_attention(*inputs, replace(batch.mask_spec, window=window).mask(True, None, None), **options)
         return attended.call_args.kwargs["backend"] == "cudnn"
 
     monkeypatch.setattr("hf_flashpipe.kernels.attention.choose_backend", lambda *_: "triton")

@@ -75,3 +75,12 @@ def test_a_float32_gradient_is_summed_with_no_temporary_of_its_size():
             output.sum().backward()
     made = [name for name, shape in seen.made if shape.numel() == linear.weight.numel()]
     assert made == ["_to_copy", "zeros_like", "_to_copy"]  # the weight in bf16, and `.grad` itself
+
+
+def test_layers_that_read_one_input_keep_one_cast_of_it_until_it_changes():
+    linears, x, saved = nn.ModuleList(nn.Linear(4, 4) for _ in range(3)), torch.randn(5, 4, requires_grad=True) * 1, []
+    WeightGradientRouter().take_over(linears)
+    with torch.autocast("cpu", torch.bfloat16), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
+        linears[0](x), linears[1](x), linears[2](x.mul_(2))
+    first, second, third = saved
+    assert first.data_ptr() == second.data_ptr() and torch.equal(third, 2 * first)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from hf_flashpipe.models.families import CLASSES
+from hf_flashpipe.models.liger import TESTED_TYPES
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 from tests.observers import Operators, PeakBytes
@@ -29,7 +29,7 @@ def selective_steps(cases):
 
 
 def test_every_family_gets_the_unsplit_model_s_gradients(ranks):
-    ranks(2).run(selective_steps, [(family, lora, "1f1b") for family in CLASSES for lora in (None, ALL_LINEAR)])
+    ranks(2).run(selective_steps, [(family, lora, "1f1b") for family in TESTED_TYPES for lora in (None, ALL_LINEAR)])
 
 
 def test_so_does_every_schedule_that_flushes_and_every_kind_of_adapter(ranks):

@@ -8,7 +8,7 @@ from hf_flashpipe.layers import slow_bfloat16
 from hf_flashpipe.layers.linear import WeightGradientRouter
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.families import Family
-from tests.tiny import tiny_model
+from tests.tiny import accepted, tiny_model
 
 
 @pytest.fixture
@@ -52,5 +52,5 @@ def test_a_copy_that_is_trained_in_float32_uses_its_own_weight(linear):
 def test_compiling_keeps_the_wrappers_only_where_they_widen(dtype, wrapped, linear):
     model = tiny_model(num_hidden_layers=1).to(dtype)
     WeightGradientRouter().take_over(model)
-    ModelChunk(model, Family.of(model.config).modules(), model.device).compile_layers(backend="eager")
+    ModelChunk(accepted(model), Family.of(model).modules(), model.device).compile_layers(backend="eager")
     assert ("forward" in vars(model.model.layers[0].mlp.up_proj)) == wrapped

@@ -21,6 +21,7 @@ FAMILIES = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 5},
     "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "phi3": {"sliding_window": 6},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},  # with sinks
 }
 PADDING = torch.tensor([[1] * 14, [1] * 9 + [0] * 5, [0] * 4 + [1] * 10, [1] * 3 + [0] * 4 + [1] * 7], device=DEVICE)
 
@@ -154,8 +155,8 @@ def test_what_it_cannot_compute_is_refused_by_name():
     (ours, _), input_ids = ours_and_eager(), token_ids(1, 6)
     with pytest.raises(FlashPipeError, match="attention weights"):
         ours(input_ids, output_attentions=True)
-    with pytest.raises(FlashPipeError, match="sinks"):
-        ours(input_ids, s_aux=torch.zeros(2))
+    with pytest.raises(FlashPipeError, match="sinks under a 4D mask"):
+        ours(input_ids, s_aux=torch.zeros(2), attention_mask=torch.zeros(1, 1, 6, 6, device=DEVICE))
     with pytest.raises(FlashPipeError, match="continuous batching"):
         ours(input_ids, read_index=[])
     for overlay in ({"or_mask_function": lambda *_: True}, {"block_sequence_ids": torch.zeros(1, 6).long()}):
@@ -166,8 +167,7 @@ def test_what_it_cannot_compute_is_refused_by_name():
 def test_a_model_with_another_kind_of_attention_is_refused_and_gets_no_other_kernel():
     with pytest.raises(FlashPipeError, match="BloomForCausalLM"):
         tiny_model("bloom", attention="flashpipe")
-    with pytest.raises(FlashPipeError, match="sinks"):
-        tiny_model("gpt_oss", attention="flashpipe", num_local_experts=4)(token_ids(1, 6).cpu())
+    assert tiny_model("gpt_oss", attention="flashpipe", num_local_experts=4).config._attn_implementation == "flashpipe"
 
 
 def test_a_whole_model_compiles_as_one_graph(backend):
@@ -182,6 +182,6 @@ def test_describing_the_mask_never_reads_a_tensor_on_the_host():
     meta = torch.device("meta")
     padding, positions = torch.ones(2, 9, device=meta).bool(), torch.zeros(2, 5, device=meta).long()
     mask_spec = masks.describe_tokens(
-        2, 5, 20, device=meta, q_offset=torch.tensor(4, device=meta), attention_mask=padding
+        2, 5, 20, device=meta, q_offset=torch.tensor(4, device=meta), attention_mask=padding, local_size=3
     )
-    assert mask_spec.mask(True, 3, positions, None).keys_of_query.shape == (2, 2, 5)
+    assert mask_spec.mask(True, positions, None).keys_of_query.shape == (2, 2, 5)

@@ -179,9 +179,9 @@ def test_recomputation_replays_dropout_exactly(ranks):
     assert len({next_draw for _, next_draw in kept}) == 1, "the ranks' generators must stay in step for the data"
 
 
-def mixed_precision_step(folder, capability):
+def mixed_precision_step(folder, has_bf16):
     accelerator = accelerator_for(num_microbatches=3, accelerate={"mixed_precision": "bf16"})
-    with mock.patch("torch.backends.cpu.get_cpu_capability", return_value=capability):
+    with mock.patch("torch.cpu.get_capabilities", return_value={"avx512_bf16": has_bf16}):
         stage = accelerator.prepare(accelerator.load_model(folder, dtype=torch.bfloat16))
     assert {parameter.dtype for parameter in stage.parameters()} == {torch.float32}
 
@@ -200,6 +200,6 @@ def mixed_precision_step(folder, capability):
     return computed
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [("AVX512", torch.bfloat16), ("AVX2", torch.float32)])
-def test_bf16_keeps_float32_master_weights_and_errs_like_stock_autocast(capability, dtype, ranks, checkpoints):
-    assert ranks(2).run(mixed_precision_step, checkpoints[True], capability) == [{dtype}] * 2
+@pytest.mark.parametrize(("has_bf16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_bf16_keeps_float32_master_weights_and_errs_like_stock_autocast(has_bf16, dtype, ranks, checkpoints):
+    assert ranks(2).run(mixed_precision_step, checkpoints[True], has_bf16) == [{dtype}] * 2

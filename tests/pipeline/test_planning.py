@@ -26,7 +26,7 @@ from hf_flashpipe.runtime.runner import Runner
 from hf_flashpipe.training.setup import load_stage, prepare_launch, trainer_cutter
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole
 from tests.profiling.test_survey import placed
-from tests.tiny import LAYERS, ragged_batch, rows, tiny_config, tiny_model
+from tests.tiny import LAYERS, empty_model, ragged_batch, rows, tiny_config, tiny_model
 
 
 @contextlib.contextmanager
@@ -36,7 +36,9 @@ def slowed(factor):
 
     def timed(profile):
         costs = {"forward_ms": factor * profile.tokens, "backward_ms": 2 * factor * profile.tokens}
-        layers = (replace(layer, **costs, weight_backward_ms=factor * profile.tokens) for layer in profile.layers)
+        layers = (
+            replace(layer, **costs, weight_backward_ms=factor * profile.tokens, halves=()) for layer in profile.layers
+        )
         return replace(profile, layers=tuple(layers), longer=tuple(map(timed, profile.longer)))
 
     no_cache = mock.patch.dict(os.environ, FLASHPIPE_CACHE="")
@@ -55,7 +57,9 @@ def planned(factors, layers=LAYERS, **plugin):
 
 def test_a_slower_rank_gets_fewer_layers(ranks):
     (plan, _), (other, _) = ranks(2).run(planned, [300, 100], layers=8)
-    assert plan == other and layer_counts(plan, 8, Family.of(tiny_config(num_hidden_layers=8)).modules) == (2, 6)
+    assert plan == other and layer_counts(
+        plan, 8, Family.of(empty_model(tiny_config(num_hidden_layers=8))).modules, False
+    ) == (2, 6)
 
 
 def test_each_auto_is_decided_and_the_gradients_stay_those_of_one_batch(ranks):
@@ -80,11 +84,17 @@ def predicted_and_measured_peak(rows=3, vocabulary=512, **plugin):
     stage = accelerator.prepare(tiny_model(**WIDE | {"vocab_size": vocabulary}, tie_word_embeddings=True))
     optimizer = accelerator.prepare(torch.optim.AdamW(stage.parameters(), fused=True))
     measured = peak_bytes(train) + sum(parameter.nbytes for parameter in stage.parameters())
-    return Pipeline.of(stage).plan.stages[own_rank()].peak_bytes, measured
+    return Pipeline.of(stage).plan.stages[Pipeline.of(stage).network.own_chunks[0]].peak_bytes, measured
 
 
 @pytest.mark.parametrize(
-    "plugin", [{}, {"recompute": "selective"}, {"recompute": "layer"}, {"schedule": "zero_bubble_v"}]
+    "plugin",
+    [
+        *({}, {"recompute": "selective"}, {"recompute": "layer"}, {"schedule": "zero_bubble_v"}),
+        *({"schedule": "zero_bubble_v_half", "partition": [1.5, 2.5, 2.5, 1.5]}, {"num_stages": 1}),
+        {"dtype": "bfloat16", "recompute": "layer", "vocabulary": 8192},
+    ],
+    ids=str,
 )
 def test_predicted_peak_memory_is_within_a_tenth_of_the_real_one(plugin, ranks):
     for predicted, measured in ranks(2).run(predicted_and_measured_peak, **plugin):

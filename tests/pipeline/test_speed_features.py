@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 from transformers.models.llama import modeling_llama
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
-from hf_flashpipe.models.families import CLASSES
+from hf_flashpipe.models.liger import TESTED_TYPES
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.planner.estimate import Method, estimate_profile
@@ -28,7 +28,7 @@ from tests.distributed.wire import recording_calls
 from tests.kernels.reference import interpreted, needs_triton
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole
 from tests.ranks import Ranks
-from tests.tiny import VOCABULARY, assert_same_gradients, ragged_batch, tiny_model
+from tests.tiny import VOCABULARY, accepted, assert_same_gradients, ragged_batch, tiny_model
 
 
 class ReadsOfTheDevice(TorchDispatchMode):
@@ -95,9 +95,11 @@ def test_the_first_stage_sends_only_the_rows_of_a_tied_embedding_that_it_used(ra
     assert first <= (9 + 5) * 32 and last == VOCABULARY * 32
 
 
-def graphs_after_each_step(recompute):
+def graphs_after_each_step(recompute, schedule):
     torch.compiler.reset()
-    accelerator = accelerator_for(num_microbatches=2, recompute=recompute, accelerate={"dynamo_backend": "eager"})
+    accelerator = accelerator_for(
+        num_microbatches=2, recompute=recompute, schedule=schedule, accelerate={"dynamo_backend": "eager"}
+    )
     stage, whole = stage_and_whole(accelerator, "mistral", sliding_window=6)
     counts = []
     with mock.patch.dict(torch._dynamo.utils.counters, clear=True) as counters:
@@ -108,9 +110,38 @@ def graphs_after_each_step(recompute):
     return counts
 
 
-@pytest.mark.parametrize("recompute", ["selective", "layer"])
-def test_all_layers_share_one_compiled_graph_for_every_length(recompute, ranks):
-    assert ranks(2).run(graphs_after_each_step, recompute) == [[1, 1, 1]] * 2
+@pytest.mark.parametrize(
+    ("recompute", "schedule"), [("selective", "1f1b"), ("layer", "1f1b"), ("layer", "zero_bubble")]
+)
+def test_all_layers_share_one_compiled_graph_for_every_length(recompute, schedule, ranks):
+    assert ranks(2).run(graphs_after_each_step, recompute, schedule) == [[1, 1, 1]] * 2
+
+
+def compiled_and_split(backend, recompute, partition):
+    torch.compiler.reset()
+    settings = {"schedule": "zero_bubble", "partition": partition, "num_microbatches": 3, "recompute": recompute}
+    stage, whole = stage_and_whole(accelerator_for(**settings, accelerate={"dynamo_backend": backend}))
+    deferred, stock = [], Executor._weight_backward
+
+    def counting(executor, action, state):
+        deferred.append(len(state.deferred[action.chunk]))
+        stock(executor, action, state)
+
+    with mock.patch.object(Executor, "_weight_backward", counting):
+        assert_same_step(stage, whole, ragged_batch())
+    return deferred
+
+
+@pytest.mark.parametrize(
+    ("backend", "recompute"),
+    [
+        ("aot_eager", "none"),
+        *(pytest.param("inductor", mode, marks=pytest.mark.exhaustive) for mode in ("none", "selective", "layer")),
+    ],
+)
+def test_a_compiled_layer_defers_every_weight_gradient(backend, recompute, ranks):
+    partition, linears = ([2.5, 2.5], [18, 17]) if backend == "inductor" else ([3, 2], [21, 14])
+    assert ranks(2).run(compiled_and_split, backend, recompute, partition) == [[count] * 3 for count in linears]
 
 
 def profiled_layer(**accelerate):
@@ -128,7 +159,7 @@ def saved_layer(stage):
 
 def test_the_profile_is_of_the_compiled_layer(ranks):
     [eager], [compiled] = (ranks(1).run(profiled_layer, dynamo_backend=name) for name in ("no", "aot_eager"))
-    assert compiled.deferred_bytes == 0 < eager.deferred_bytes  # its backward can't be split
+    assert compiled.deferred_bytes == 0 < eager.deferred_bytes  # under 1F1B its backward is left whole
     assert compiled.selectively_saved < compiled.saved != eager.saved
 
 
@@ -198,7 +229,11 @@ def selective_step_with_liger(target, family, config, profiled):
     assert_same_gradients(stage, whole)
     if profiled:
         method = Method(4, 4, lora_rank=2, layer_kernels="liger")
-        estimate = estimate_profile(shape_of(whole.config), method, DEVICES["l40s"], Workload(1, 4)).at(4).layers[0]
+        estimate = (
+            estimate_profile(shape_of(accepted(whole.get_base_model())), method, DEVICES["l40s"], Workload(1, 4))
+            .at(4)
+            .layers[0]
+        )
         return estimate.saved, saved_layer(stage).saved
 
 
@@ -209,7 +244,7 @@ def selective_step_with_liger(target, family, config, profiled):
     [
         ("llama", {"hidden_size": 64, "intermediate_size": 224, "head_dim": 16}, True),
         ("llama", {"hidden_act": "relu"}, False),
-        *(pytest.param(family, {}, False, marks=pytest.mark.exhaustive) for family in CLASSES),
+        *(pytest.param(family, {}, False, marks=pytest.mark.exhaustive) for family in TESTED_TYPES),
         pytest.param("phi3", {"partial_rotary_factor": 0.5}, False, marks=pytest.mark.exhaustive),
     ],
     ids=str,

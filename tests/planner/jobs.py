@@ -1,6 +1,7 @@
 """Small made-up models and machines."""
 
 import itertools
+from dataclasses import replace
 
 from hf_flashpipe.planner.hardware import Cluster, Link
 from hf_flashpipe.planner.job import Job
@@ -17,6 +18,19 @@ def transformer(layers=12, head_ms=0.0, slowdown=1.0, tied=False):
     costs = {"weight_backward_ms": 10 * slowdown, "saved_bytes": 20 * MB, "deferred_bytes": 10 * MB}
     body = (Layer(f"layers.{index}", 10 * slowdown, 20 * slowdown, MB, 10 * MB, **costs) for index in range(layers))
     return Profile(tuple(body), (embedding,), (head,), tied=tied, tokens=100)
+
+
+def in_halves(profile):
+    """Attention takes a third of each layer."""
+
+    def halved(layer):
+        third = {name: getattr(layer, name) / 3 for name in ("forward_ms", "backward_ms", "weight_backward_ms")}
+        sizes = {name: getattr(layer, name) // 3 for name in ("parameter_bytes", "saved_bytes", "deferred_bytes")}
+        return layer.in_halves(replace(layer, **third, **sizes)).named(
+            layer.name, [f"{layer.name}.a", f"{layer.name}.m"]
+        )
+
+    return replace(profile, layers=tuple(map(halved, profile.layers)))
 
 
 def job_on(workers, profile=None, *, memory=None, link=FAST, nodes=None, documents=16, **settings):

@@ -6,7 +6,7 @@ from hf_flashpipe import FlashPipePlugin
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.pipeline.settings import Settings
 from hf_flashpipe.planner.microbatches import balance
-from tests.tiny import tiny_config
+from tests.tiny import empty_model, tiny_config
 
 
 def test_costs_differ_by_less_than_any_document_that_could_move():
@@ -22,7 +22,7 @@ def test_costs_differ_by_less_than_any_document_that_could_move():
 def test_a_long_document_counts_for_more_than_its_tokens():
     lengths = [1000, *[100] * 20]
     assert list(map(len, balance(lengths, 2))) == [6, 15]
-    assert list(map(len, balance(list(map(shape_of(tiny_config()).document_cost, lengths)), 2))) == [1, 20]
+    assert list(map(len, balance(list(map(shape_of(empty_model(tiny_config())).document_cost, lengths)), 2))) == [1, 20]
 
 
 @pytest.mark.parametrize(

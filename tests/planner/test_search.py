@@ -6,11 +6,12 @@ import pytest
 from hf_flashpipe.planner.advice import explain_misfit
 from hf_flashpipe.planner.costs import CostTable, Recomputation
 from hf_flashpipe.planner.hardware import USABLE_SHARE, Link
+from hf_flashpipe.planner.partition import shares_a_layer
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.planner.search import search
 from hf_flashpipe.planner.summary import summarize
 from hf_flashpipe.reports.plan_table import format_forecast
-from tests.planner.jobs import FAST, MB, divisions, job_on, lengths, transformer
+from tests.planner.jobs import FAST, MB, divisions, in_halves, job_on, lengths, transformer
 
 
 def memory_of(job):
@@ -51,7 +52,10 @@ def test_only_as_many_layers_are_recomputed_as_must_be_and_later_stages_need_few
 )
 def test_activations_are_those_of_the_micro_batches_that_the_schedule_has_in_flight(schedule, in_flight):
     held = memory_of(job_on(4, schedule=schedule, partition="even", recompute="none"))
-    assert [memory.activations for memory in held] == [count * 61 * MB for count in in_flight]
+    each = [60 * MB] * 3 + [61 * MB]  # the last also keeps the loss's gradient
+    assert [memory.activations for memory in held] == [
+        count * size for count, size in zip(in_flight, each, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +129,7 @@ def test_the_report_says_when_plain_data_parallelism_would_be_faster():
 
 def test_traffic_counts_activations_both_ways_the_replicas_sum_and_the_tie():
     plan = summarize(search(job_on(4, transformer(tied=True), num_stages=2, replicas="equal")), "")
-    assert plan.traffic.pipeline == (2 * 16 + 2 * 120 + 2 * 3 * 10) * MB
+    assert plan.traffic.pipeline == (2 * 16 + 3 * 120 + 2 * 3 * 10 + 2 * 10) * MB
     assert (plan.traffic.ddp, plan.traffic.fsdp) == (2 * 3 * 130 * MB, 3 * 3 * 130 * MB)
 
 
@@ -185,7 +189,7 @@ def test_each_level_of_recomputation_costs_what_its_layers_add_up_to():
     for level, (whole, selective) in enumerate(cost.levels):
         kept = [MB] * whole + [9 * MB] * selective + [20 * MB] * (6 - whole - selective)
         revived = [sum(kept[:layer]) + 20 * MB for layer in range(whole + selective)]
-        assert cost.kept[level] == sum(kept) + MB and cost.backward_start[level] == max([sum(kept) + MB, *revived])
+        assert cost.kept[level] == sum(kept) and cost.backward_start[level] == max([sum(kept), *revived])
         assert cost.recompute[level] == pytest.approx(0.01 * whole + 0.001 * selective)
 
 
@@ -202,3 +206,43 @@ def test_casts_are_kept_where_they_fit_and_paid_for_in_time_where_they_do_not():
 def test_a_plan_file_s_whole_layers_do_not_displace_the_selective_ones_that_a_batch_needs():
     assert Recomputation(1, 0).at_least(Recomputation(0, 10)) == (1, 9)
     assert Recomputation(0, 3).at_least(Recomputation(5, 11)) == (5, 11)
+
+
+def test_a_layer_is_cut_in_half_only_where_that_pays():
+    def modules(head_ms):
+        plan = summarize(search(job_on(2, in_halves(transformer(4, head_ms)), documents=64)), "")
+        return plan.stages[0].modules[-1], plan.stages[1].modules[0]
+
+    assert modules(head_ms=20) == ("layers.2.a", "layers.2.m")  # 70 ms each
+    assert modules(head_ms=0) == ("layers.1", "layers.2")
+
+
+@pytest.mark.parametrize("schedule", ["zero_bubble_v", "zero_bubble_v_half"])
+def test_a_v_is_cut_within_a_percent_of_the_best_of_all_cuts(schedule):
+    chosen = search(job_on(2, in_halves(transformer(5, head_ms=50)), schedule=schedule, partition=(1.5, 1.5, 1, 1)))
+    cuts = (cut for cut in divisions(10, 4) if not shares_a_layer(cut, chosen.placement, 2))
+    best = min(replace(chosen, cut=tuple(cut)).step_seconds for cut in cuts)
+    assert best <= search(replace(chosen.predictor.job, partition=None)).step_seconds <= 1.01 * best
+
+
+def test_zero_bubble_fits_wherever_1f1b_does_and_defers_as_much_as_is_left():
+    def planned(schedule, memory):
+        return search(job_on(4, transformer(16), memory=memory, schedule=schedule, partition="even", recompute="layer"))
+
+    least = max(fit.memory.total for fit in planned("1f1b", 1000).fits) / USABLE_SHARE / MB + 0.01
+    tight, roomier, roomy = (planned("zero_bubble", memory) for memory in (least, least + 70, 1000))
+    assert [[fit.most_deferred for fit in one.fits] for one in (tight, roomier, roomy)] == [
+        [0, 1, 1, 0],  # the two in the middle hold no table
+        [None, None, 2, 1],
+        [None] * 4,
+    ]
+    assert tight.excess <= 0 and roomier.excess <= 0
+    assert planned("1f1b", least).step_seconds >= tight.step_seconds > roomier.step_seconds > roomy.step_seconds
+
+
+def test_a_layer_is_recomputed_selectively_where_that_makes_room_for_dearer_casts():
+    profile = selective_transformer(4)
+    profile = replace(profile, layers=tuple(replace(layer, cast_bytes=MB, cast_ms=2) for layer in profile.layers))
+    just_short = (search(job_on(1, profile, memory=1000)).fits[0].memory.total - MB) / USABLE_SHARE / MB
+    tight = search(job_on(1, profile, memory=just_short))
+    assert tight.fits[0].keeps_casts and tight.recomputed == [Recomputation(selective=1)]

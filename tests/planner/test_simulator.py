@@ -68,3 +68,11 @@ def test_one_copy_of_a_large_pipeline_stands_for_all(replicas, tolerance, monkey
     whole = simulate(prediction.schedule, prediction.placement, 240, prediction.times)
     assert prediction.timeline.placement.workers <= 4 and prediction.least_seconds <= whole.step_seconds
     assert prediction.step_seconds == pytest.approx(whole.step_seconds, rel=tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name, schedule in SCHEDULES.items() if schedule.flushes])
+@pytest.mark.parametrize("replicas", [(4,), (2, 2), (1, 1, 1)])
+@pytest.mark.parametrize("bandwidth", [1e7, 1e11])
+def test_the_bound_that_spares_a_simulation_is_never_above_it(name, replicas, bandwidth):
+    prediction = search(job_on(sum(replicas), link=Link(bandwidth), documents=24, replicas=replicas, schedule=name))
+    assert prediction.update_seconds < prediction.least_seconds <= prediction.step_seconds * (1 + 1e-9)

@@ -26,7 +26,7 @@ def measure(monkeypatch):
     def measure(slowness, uses):
         chunk = ClockedChunk(slowness)
         monkeypatch.setattr(profiler, "now_ms", lambda _: chunk.now)
-        layers = profiler.ChunkProfiler(chunk, nn.Identity(), is_first=True).measure([10, 30], uses)
+        layers = profiler.ChunkProfiler(chunk, nn.Identity(), is_first=True, uses=uses).measure([10, 30])
         return [layer.forward_ms for layer in layers], chunk.now
 
     return measure
@@ -44,3 +44,16 @@ def test_a_slow_spell_counts_by_its_share_and_alike_for_every_size(measure):
 
 def test_one_stall_is_left_out(measure):
     assert measure(lambda now: 50 if now == 400 else 1, uses=200)[0] == [10, 30]
+
+
+def test_a_slow_spell_leaves_the_ratio_of_chunks_that_take_turns(monkeypatch):
+    class Head(ClockedChunk):
+        def forward(self, rows, *_):
+            layer.forward(8 * rows)
+            return torch.zeros(rows)
+
+    layer = ClockedChunk(lambda now: 2 if now > 3000 else 1)
+    monkeypatch.setattr(profiler, "now_ms", lambda _: layer.now)
+    both = [profiler.ChunkProfiler(chunk, nn.Identity(), True, uses=100) for chunk in (layer, Head(None))]
+    [of_layer], [of_head] = profiler.measure_in_turns(both, [10])
+    assert of_layer.forward_ms > 12 and of_head.forward_ms / of_layer.forward_ms == pytest.approx(8, rel=0.03)

@@ -2,14 +2,13 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from hf_flashpipe.models.empty import build_empty_model
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.profiling import model as profiling
 from hf_flashpipe.profiling.model import ModelProfiler
-from tests.tiny import tiny_config, tiny_model
+from tests.tiny import accepted, empty_model, tiny_config, tiny_model
 
 CPU, WORKLOAD = torch.device("cpu"), Workload(4, 32, 0.5)
 
@@ -23,22 +22,23 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-def test_one_kind_of_part_is_held_at_a_time_and_the_weights_and_random_state_are_kept(monkeypatch):
-    held, earlier, stock = [], [], profiling.ChunkProfiler
+def test_the_head_is_timed_beside_a_layer_and_the_weights_and_random_state_are_kept(monkeypatch):
+    held, earlier, stock = [], [], profiling.measure_in_turns
 
-    def observed(chunk, module, *options):
+    def observed(profilers, microbatches):
         assert not any(parameter.numel() for parameter in earlier)
-        earlier.extend(module.parameters())
-        held.append({".".join(name.split(".")[:3]).removesuffix(".weight") for name in module.state_dict()})
-        return stock(chunk, module, *options)
+        earlier.extend(parameter for profiler in profilers for parameter in profiler.parameters)
+        names = (name for profiler in profilers for name in profiler.module.state_dict())
+        held.append({".".join(name.split(".")[:3]).removesuffix(".weight") for name in names})
+        return stock(profilers, microbatches)
 
-    monkeypatch.setattr(profiling, "ChunkProfiler", observed)
+    monkeypatch.setattr(profiling, "measure_in_turns", observed)
     model = tiny_model("qwen2", use_sliding_window=True, max_window_layers=4)
     weights, state = {name: value.clone() for name, value in model.state_dict().items()}, torch.get_rng_state()
-    profile = ModelProfiler(model, WORKLOAD, CPU).measure()
+    profile = ModelProfiler(accepted(model), WORKLOAD, CPU).measure()
 
-    layers = [{"model.layers.0", "model.layers.1"}, {"model.layers.4"}]
-    assert held == [{"model.embed_tokens"}, *layers, {"model.norm"}, {"lm_head"}]
+    together = {"model.layers.0", "model.layers.1", "lm_head"}
+    assert held == [together, {"model.layers.4"}, {"model.embed_tokens"}, {"model.norm"}]
     assert (profile.tokens, profile.longer[0].tokens) == (32, 96)
     assert all(0 < layer.weight_backward_ms < layer.backward_ms for layer in profile.layers)
     assert profile.layers[0].forward_ms == profile.layers[3].forward_ms != profile.layers[4].forward_ms
@@ -63,12 +63,12 @@ def test_the_estimate_has_the_sizes_that_are_measured(family, dtype, autocast, r
     monkeypatch.setattr("hf_flashpipe.profiling.chunk._LEAST_REPEATS", 1)  # only sizes are compared
     monkeypatch.setattr("hf_flashpipe.profiling.chunk._MOST_MS", 0)
     config = tiny_config(family, hidden_size=64, intermediate_size=224, head_dim=16, vocab_size=2000)
-    model, workload = build_empty_model(config, dtype), Workload(1, 128)
+    model, workload = empty_model(config, dtype), Workload(1, 128)
     if rank:
         model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear")).get_base_model()
     measured = ModelProfiler(model, workload, CPU, autocast).measure().at(128)
     method = Method(dtype.itemsize, (autocast or dtype).itemsize, rank, triton_loss=False)
-    estimate = estimate_profile(shape_of(config), method, DEVICES["a100-40gb"], workload).at(128)
+    estimate = estimate_profile(shape_of(model), method, DEVICES["a100-40gb"], workload).at(128)
 
     for ours, real in zip(estimate.parts(), measured.parts(), strict=True):
         assert (ours.name, ours.parameter_bytes, ours.trained) == (real.name, real.parameter_bytes, real.trained)
@@ -82,7 +82,7 @@ def test_the_estimate_has_the_sizes_that_are_measured(family, dtype, autocast, r
 
 def test_the_description_changes_with_all_that_the_profile_depends_on():
     def describe(model=None, workload=WORKLOAD, **options):
-        return repr(ModelProfiler(model or tiny_model(), workload, CPU, **options).describe())
+        return repr(ModelProfiler(accepted(model or tiny_model()), workload, CPU, **options).describe())
 
     partly_frozen = tiny_model()
     partly_frozen.model.layers[2].requires_grad_(False)
@@ -98,3 +98,13 @@ def test_the_description_changes_with_all_that_the_profile_depends_on():
         describe(compiling={}),
     ]
     assert describe() == describe(tiny_model(seed=1)) and len({describe(), *others}) == 1 + len(others)
+
+
+def test_the_halves_of_a_layer_are_measured_as_they_are_estimated():
+    model = empty_model(tiny_config(hidden_size=64, intermediate_size=224, head_dim=16))
+    measured = ModelProfiler(model, WORKLOAD, CPU, with_halves=True).measure().layers[2]
+    estimated = estimate_profile(shape_of(model), Method(4, 4), DEVICES["a100-40gb"], WORKLOAD).at(32).layers[2]
+    assert [half.name for half in measured.halves] == ["model.layers.2.self_attn", "model.layers.2.mlp"]
+    for ours, theirs in zip(measured.halves, estimated.halves, strict=True):
+        assert (ours.name, ours.parameter_bytes) == (theirs.name, theirs.parameter_bytes)
+        assert (ours.saved, ours.deferred_bytes) == pytest.approx((theirs.saved, theirs.deferred_bytes), rel=0.1)

@@ -27,3 +27,9 @@ def run_on(ranks, folder, model, *overrides):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def loaded_as_the_card_says(folder):
+    code, scope = (folder / "README.md").read_text().split("```python\n")[1].split("```")[0], {}
+    exec(code.replace("path/to/this/folder", str(folder)), scope)
+    return scope["model"]

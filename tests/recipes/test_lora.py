@@ -4,13 +4,14 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainingArguments
 
-from hf_flashpipe import FlashPipeError
-from hf_flashpipe.models.adapters import add_adapters
+from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.recipes.finetune import finetune
-from hf_flashpipe.recipes.lora import find_untrained
 from hf_flashpipe.schedules.catalogue import SCHEDULES
+from hf_flashpipe.training.untrained_tokens import find_untrained
+from hf_flashpipe.weights.adapters import add_adapters
+from hf_flashpipe.weights.loading import Pretrained
 from tests.data.marked import chat, write_jsonl
 from tests.pipelines import accelerator_for, assert_same_step
 from tests.recipes.runs import read_lines, recipe_in, run_on
@@ -95,7 +96,7 @@ def test_a_merged_model_loads_without_peft(tied, override, dtype, tolerance, ran
 def test_adapters_that_cannot_work_are_refused_from_the_config(overrides, message, checkpoints, tmp_path):
     lora = recipe_in(tmp_path, checkpoints[True], *overrides).lora
     with pytest.raises(FlashPipeError, match=message):
-        lora.check(tiny_model(tie_word_embeddings=True).config)
+        lora.check(Pretrained(checkpoints[True]))
 
 
 def test_an_untrained_token_is_near_zero_or_like_another():
@@ -125,8 +126,29 @@ def test_lora_warns_of_template_tokens_that_a_base_model_never_trained(ranks, tm
         return ranks(2).run(warnings_of, recipe_in(tmp_path, tmp_path / "base", "overwrite=true", *common, *overrides))
 
     [warning], [] = run("lora.r=2")
-    assert "<|eot|>" in warning and f"{{embed_tokens: [{token}], lm_head: [{token}]}}" in warning
+    assert "<|eot|>" in warning and str({"embed_tokens": [token], "lm_head": [token]}) in warning
     assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, token]
     assert run(f"lora.trainable_token_indices={{embed_tokens: [{token}], lm_head: [{token}]}}") == [[], []]
     assert run("lora.r=2", "data.chat_template=default") == [[], []]
     assert run("lora.modules_to_save=[embed_tokens]") == [[], []]
+
+
+def trainer_warnings(folder):
+    rows, config = [{"input_ids": [1, 9, 2], "labels": [1, 9, 2]}], LoraConfig(r=2)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        FlashPipeTrainer(
+            folder,
+            TrainingArguments(folder / "out"),
+            train_dataset=rows,
+            processing_class=tiny_tokenizer(),
+            peft_config=config,
+            flashpipe=FlashPipePlugin(partition="even"),
+        )
+    return [str(warning.message) for warning in caught if "untrained" in str(warning.message)]
+
+
+def test_a_trainer_warns_of_an_end_token_that_is_untrained_in_the_head_alone(ranks, tmp_path):
+    (model := tiny_model()).lm_head.weight.data[2] = 0
+    model.save_pretrained(tmp_path)
+    [warning], [] = ranks(2).run(trainer_warnings, tmp_path)
+    assert "</s>" in warning and "'lm_head': [2]" in warning

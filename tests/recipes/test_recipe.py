@@ -58,7 +58,7 @@ def test_an_empty_lora_section_means_its_defaults_and_only_null_means_none(recip
         ("flashpipe.vertical_sync=true", "Set flashpipe.schedule to pipedream"),
         ("flashpipe.num_chunks=3", "Set flashpipe.schedule to interleaved"),
         ("flashpipe.replicas=[2, 1, 1]", "one number for each of the 2 stages"),
-        ("flashpipe.partition=[3, 0]", "at least one layer"),
+        ("flashpipe.partition=[3, 0]", "each at least 0.5"),
     ],
 )
 def test_a_bad_setting_is_named(override, message, recipe):

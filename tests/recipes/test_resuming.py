@@ -102,7 +102,7 @@ def test_a_run_that_diverges_fails_and_keeps_its_last_good_checkpoint(ranks, che
     overrides = "training.learning_rate=1e30", "training.max_steps=9", "training.save_total_limit=1"
     recipe = recipe_in(tmp_path, checkpoints[True], "training.save_steps=1", *overrides)
     for message in ranks(2).run(refusal, recipe):
-        assert "not been finite for 3 update(s) in a row, first at step 2, in model.embed_tokens.weight" in message
+        assert "not been finite for 3 update(s) in a row, first at step 2, in model.layers.0.self_attn" in message
     assert all(line["loss"] != 0 for line in read_lines(tmp_path / "out/metrics.jsonl"))
     assert names(tmp_path / "out")[0] == "checkpoint-1" and not (tmp_path / "out/config.json").exists()
 

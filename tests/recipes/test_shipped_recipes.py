@@ -5,23 +5,29 @@ from huggingface_hub import ModelCard
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.schedules.catalogue import SCHEDULES
 from scripts import planned_card
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 HARDWARE = {
     "llama-3-8b-lora-2x24gb.yaml": (2, "--device rtx-4090"),
+    "llama-3-8b-qlora-2x12gb.yaml": (2, "--device rtx-3060"),
+    "llama-3-70b-qlora-4x24gb.yaml": (4, "--device rtx-4090"),
+    "llama-3-8b-full-4x24gb.yaml": (4, "--device rtx-4090"),
     "llama-3-8b-full-4x80gb.yaml": (4, "--device a100-80gb"),
     "llama-3-8b-full-8x40gb.yaml": (8, "--device a100-40gb"),
     "llama-3-8b-full-2-nodes.yaml": (8, "--device a100-40gb --workers_per_node 4 --node_link ethernet-25g"),
 }
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("llama-3-8b-*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("llama-3-*.yaml")), ids=lambda path: path.name)
 def test_the_planner_confirms_that_each_llama_recipe_fits_its_cards(path):
     cards, flags = HARDWARE[path.name]
     plan = planned_card.plan_recipe(Recipe.from_file(path), flags.split())
-    assert Recipe.from_file(path).training["optim"] == "adamw_torch_fused"
-    assert sum(stage.replicas for stage in plan.stages) == cards
+    assert Recipe.from_file(path).training["optim"] in ("adamw_torch_fused", "adamw_8bit")  # with no temporaries
+    assert sum(stage.replicas for stage in plan.stages) == cards * (
+        1 if SCHEDULES[plan.schedule].shape == "straight" else 2
+    )
     assert all(0 < stage.peak_bytes <= stage.device_bytes for stage in plan.stages)
 
 

@@ -9,8 +9,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import default_data_collator
 
 from hf_flashpipe import FlashPipeError
+from hf_flashpipe.distributed.ranks import own_rank
+from hf_flashpipe.pipeline.batch_planner import LanguageModelPlanner
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.runtime import gradient_sync
+from hf_flashpipe.runtime.executor import Executor
 from tests.distributed.wire import recording_calls, replay
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
 from tests.schedules.test_schedules import FLUSHING
@@ -82,11 +85,48 @@ def test_every_gradient_matches_the_unsplit_model(schedule, processes, settings,
         {"num_stages": 2, "schedule": "interleaved", "num_chunks": 3},
         {"num_stages": 2, "schedule": "zero_bubble_v", "partition": [5, 3]},
         {"schedule": "zero_bubble_v", "partition": "profile"},
+        {"partition": [1.5, 0.5, 3.5, 2.5], "recompute": "layer"},
+        {"partition": [0.5, 1, 6, 0.5], "recompute": "selective", "schedule": "zero_bubble", "tied": False},
+        {"num_stages": 2, "schedule": "zero_bubble_v_half", "partition": [1.5, 2.5, 1.5, 2.5], "recompute": "stage"},
+        {"num_stages": 2, "schedule": "interleaved", "partition": [0.5, 3, 2, 2.5], "recompute": "layer"},
     ],
     ids=str,
 )
 def test_unequal_replicas_and_other_cuts_match_too(plugin, ranks):
     check(ranks(4).run(step, **plugin))
+
+
+def step_with_little_room(limits, **plugin):
+    """Only this rank knows its limit, as only it knows its memory."""
+    stock, waiting = LanguageModelPlanner.memory_use, [0]
+
+    def limited(planner, *arguments):
+        return stock(planner, *arguments)._replace(most_deferred=limits[own_rank()])
+
+    def counting(executor, action, state, backward=Executor._backward):
+        backward(executor, action, state)
+        live[id(state)] = state
+        waiting.append(sum(len(one.deferred) for one in live.values()))
+
+    live = {}
+    with (
+        mock.patch.object(LanguageModelPlanner, "memory_use", limited),
+        mock.patch.object(Executor, "_backward", counting),
+    ):
+        return step(num_microbatches=9, **plugin), max(waiting)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "limits", "expected"),
+    [
+        ({"schedule": "zero_bubble"}, [None, 0, 1, None], [1, 0, 1, 4]),
+        ({"schedule": "zero_bubble_v", "num_stages": 2}, [0, None, 2, 1], [0, 0, 1, 1]),
+    ],
+)
+def test_each_stage_defers_what_it_has_room_for_and_the_gradients_stay_exact(plugin, limits, expected, ranks):
+    results, most = zip(*ranks(4).run(step_with_little_room, limits, **plugin), strict=True)
+    check(results)
+    assert list(most) == expected
 
 
 def test_the_replay_catches_what_gloo_forgives():
@@ -198,6 +238,7 @@ def plan_again(folder, first, second):
     [
         ({"replicas": [3, 1], "partition": [6, 2]}, {}, [(7, 3), (4, 1)]),
         ({"num_stages": 2, "schedule": "interleaved"}, {"schedule": "interleaved"}, [(3, 2), (2, 2), (2, 2), (4, 2)]),
+        ({"partition": [1.5, 0.5, 5.5, 0.5]}, {}, [(3, 1), (1, 1), (6, 1), (3, 1)]),
         ({"num_stages": 2, "partition": [6, 2]}, {"schedule": "zero_bubble_v"}, [(4, 2), (1, 2), (1, 2), (5, 2)]),
     ],
 )
@@ -213,6 +254,7 @@ def impossible_combinations():
         ({"schedule": "pipedream_2bw", "num_microbatches": 3}, "Set it to 4 or more, or use the pipedream schedule"),
         ({"schedule": "zero_bubble_v"}, "Use the zero_bubble schedule"),
         ({"schedule": "interleaved", "num_stages": 2, "num_chunks": 3}, "num_chunks to 2"),
+        ({"schedule": "zero_bubble_v", "num_stages": 2, "partition": [1, 1.5, 1.5, 1]}, "to the end of a layer"),
         ({"schedule": "pipedream", "accelerate": {"gradient_accumulation_steps": 2}}, "Multiply the batch size"),
     ]:
         with pytest.raises(FlashPipeError, match=nearest):

@@ -13,9 +13,9 @@ from hf_flashpipe.schedules.verifier import verify
 FLUSHING = [name for name, schedule in SCHEDULES.items() if schedule.flushes]
 
 
-def step(name, replicas, microbatches, chunks=2):
+def step(name, replicas, microbatches, chunks=2, deferrals=()):
     placement = SCHEDULES[name].placement(replicas, chunks)
-    return build_program(SCHEDULES[name], placement, Window.step(placement.chunks, microbatches))
+    return build_program(SCHEDULES[name], placement, Window.step(placement.chunks, microbatches), deferrals)
 
 
 def computes(program, rank):
@@ -32,8 +32,8 @@ def ticks(program):
     free, ends = [0] * len(left), {None: 0}
     while any(left):
         for rank, actions in enumerate(left):
-            while actions and (source := producer(actions[0], program.placement.chunks)) in ends:
-                whole_backward = not (program.splits_backward or isinstance(actions[0], Forward))
+            while actions and (source := producer(actions[0], program.placement.chunks, program.split)) in ends:
+                whole_backward = not (actions[0].chunk in program.split or isinstance(actions[0], Forward))
                 free[rank] = ends[actions.pop(0)] = max(free[rank], ends[source]) + 1 + whole_backward
     return max(free)
 
@@ -74,6 +74,9 @@ def test_random_layouts_pass_the_verifier(name, large):
         placement = schedule.placement(replicas, chunks=draw.randint(2, 4))
         for window in (Window.step, Window.evaluation):
             verify(build_program(schedule, placement, window(placement.chunks, count)))
+        if schedule.splits_backward:
+            deferrals = tuple(draw.choice([0, 0, 1, 2, None]) for _ in range(depth))
+            verify(build_program(schedule, placement, Window.step(placement.chunks, count), deferrals))
 
 
 @pytest.mark.parametrize(("depth", "count"), [(2, 4), (3, 7), (4, 8), (4, 10), (8, 32)])
@@ -95,6 +98,25 @@ def test_zero_bubble_holds_no_more_micro_batches_than_1f1b():
     assert held["zero_bubble_v"] == [8] * depth  # half-sized chunks
 
 
+@pytest.mark.parametrize("depth", [2, 3, 4, 7, 8, 16])
+def test_the_steeper_v_holds_about_half_as_much_for_less_than_1f1b_s_bubble(depth):
+    program = step("zero_bubble_v_half", [1] * depth, 4 * depth)
+    assert max(most_alive(program, rank) for rank in range(depth)) == depth + 2
+    assert ticks(program) - 6 * 4 * depth == 3.5 * depth - (4.5 if depth % 2 else 2) < 6 * (depth - 1)  # 1F1B's
+
+
+@pytest.mark.parametrize(
+    ("most", "expected"),
+    [
+        (0, "F0 B0 F1 B1 F2 B2 F3 B3"),
+        (2, "F0 I0 F1 I1 F2 W0 I2 F3 W1 I3 W2 W3"),
+        (None, "F0 I0 F1 I1 F2 I2 F3 I3 W0 W1 W2 W3"),
+    ],
+)
+def test_a_stage_defers_no_more_weight_gradients_than_it_has_room_for(most, expected):
+    assert spelled(step("zero_bubble", [1] * 4, 4, deferrals=(None, 1, 0, most)), 3) == expected
+
+
 def test_each_activation_but_the_first_arrives_during_the_compute_before_its_own():
     actions = step("1f1b", [1] * 4, 12).actions[1]
     for receive in (Receive(Forward(0, index), Forward(1, index)) for index in range(1, 12)):
@@ -111,7 +133,7 @@ def test_gradient_sync_overlaps_each_stage_s_last_backward(name):
             assert sum(isinstance(action, Compute) and action.chunk == chunk for action in after) == 1
 
 
-@pytest.mark.parametrize("name", ["interleaved", "zero_bubble", "zero_bubble_v"])
+@pytest.mark.parametrize("name", ["interleaved", "zero_bubble", "zero_bubble_v", "zero_bubble_v_half"])
 def test_unequal_replicas_are_refused_with_the_schedule_that_takes_them(name):
     with pytest.raises(FlashPipeError, match="Use the 1f1b schedule"):
         SCHEDULES[name].placement([3, 1])

@@ -7,11 +7,11 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel, default_data_collator
+from transformers import AutoModelForCausalLM, OPTConfig, OPTForCausalLM, default_data_collator
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.models import saving
 from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.weights import saving
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole, with_lora
 from tests.tiny import assert_same_weights, ragged_batch, rows, tiny_model
 
@@ -139,6 +139,9 @@ def test_all_ranks_end_with_one_plan_and_its_file_gives_it_again(ranks, tmp_path
     assert ranks(3).run(plan_for, tmp_path / "plan.json") == [first] * 3
 
 
+SKIPS_LAYERS = {"layerdrop": 0.1, "num_hidden_layers": 2, "hidden_size": 12, "ffn_dim": 12, "vocab_size": 16}
+
+
 def misuses(folder):
     accelerator = accelerator_for()
     stage = accelerator.prepare(accelerator.load_model(folder))
@@ -147,10 +150,9 @@ def misuses(folder):
         (lambda: stage.push_to_hub("unused"), "accelerator.save_model"),
         (lambda: stage.save_pretrained("unused", variant="fp16"), "can't honour variant"),
         (lambda: copy.deepcopy(stage), "copy.deepcopy can't work"),
-        (lambda: stage.generate(), "from_pretrained"),
         (lambda: accelerator.save_state("unused", safe_serialization=False), "safe_serialization"),
         (lambda: accelerator.get_state_dict(stage), "save_model"),
-        (lambda: accelerator.prepare(GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=12))), "GPT2LMHeadModel"),
+        (lambda: accelerator.prepare(OPTForCausalLM(OPTConfig(**SKIPS_LAYERS))), "OPTForCausalLM"),
         (lambda: accelerator.prepare(tiny_model(num_hidden_layers=1)), "only 1 layers"),
         (lambda: accelerator_for(num_stages=4), "num_stages is 4, but 2 processes"),
         (lambda: accelerator_for(partition=[1, 1]).load_model(folder), "add up to 5"),

@@ -86,11 +86,8 @@ def test_cpu_processes_find_each_other_though_the_arguments_came_first(checkpoin
 @pytest.mark.parametrize(
     ("arguments", "keywords", "name"),
     [
-        ({"label_smoothing_factor": 0.1}, {}, "label_smoothing_factor"),
-        ({"neftune_noise_alpha": 5}, {}, "neftune_noise_alpha"),
         ({"fp16": True}, {}, "fp16"),
         ({"optim": "lomo"}, {}, "optim"),
-        ({}, {"compute_metrics": print}, "compute_metrics"),
         ({}, {"model_init": print}, "model_init"),
     ],
 )

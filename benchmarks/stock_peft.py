@@ -1,0 +1,82 @@
+"""Runs a LoRA recipe in a pipeline, then with the stock Trainer and PEFT in one process, and compares their logs.
+
+Both get the same rows, the same base weights, quantized if the recipe says so, and the same initial adapters.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model
+from transformers import AutoModelForCausalLM, Trainer, set_seed
+
+from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.tokenizer import load_tokenizer
+from hf_flashpipe.recipes.padding import pad_rows
+from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.reports.console import format_table
+
+Log = list[dict[str, Any]]
+
+
+def train_in_stages(path: str, overrides: Sequence[str]) -> Log:
+    subprocess.run([Path(sys.executable).with_name("flashpipe"), "train", path, *overrides], check=True)
+    folder = Path(Recipe.from_file(path, overrides).training["output_dir"])
+    files = (folder / "metrics.jsonl", folder / "eval_metrics.jsonl")
+    return [json.loads(line) for file in files if file.exists() for line in file.read_text("utf-8").splitlines()]
+
+
+def train_stock(recipe: Recipe) -> Log:
+    assert recipe.lora is not None
+    args, tokenizer = recipe.training_arguments(), load_tokenizer(recipe.model, recipe.trust_remote_code)
+    base = AutoModelForCausalLM.from_pretrained(recipe.model, **recipe.loading_options(args.bf16))
+    parts = load_corpus(recipe.data, tokenizer, base.config.get_text_config().vocab_size).parts
+    set_seed(args.seed)
+    trainer = Trainer(
+        get_peft_model(base, recipe.lora.config()),
+        args,
+        data_collator=pad_rows,
+        train_dataset=parts["train"].tokens,
+        eval_dataset=parts["eval"].tokens if "eval" in parts else None,
+    )
+    trainer.train()
+    if "eval" in parts:
+        trainer.evaluate()
+    return trainer.state.log_history
+
+
+def compare(ours: Log, stock: Log) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for key in ("loss", "eval_loss"):
+        values, expected = ({line["step"]: line[key] for line in log if key in line} for log in (ours, stock))
+        rows += [
+            (key, step, f"{values[step]:.4f}", f"{loss:.4f}", f"{values[step] / loss - 1:+.2%}")
+            for step, loss in expected.items()
+        ]
+    return rows
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    arguments = parser.parse_args(argv)
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = Recipe.from_file(arguments.recipe, [*arguments.overrides, f"training.output_dir={folder}"])
+        if recipe.lora is None:
+            parser.error("the recipe needs a lora section")
+        start = time.perf_counter()
+        ours, middle = train_in_stages(arguments.recipe, arguments.overrides), time.perf_counter()
+        stock, end = train_stock(recipe), time.perf_counter()
+    print(format_table(("", "step", "pipeline", "stock", "difference"), compare(ours, stock)))
+    print(f"From start to end, the pipeline took {middle - start:.0f} s and the stock Trainer {end - middle:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Messages, and the text that a chat template makes of them."""

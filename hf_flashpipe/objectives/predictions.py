@@ -1,0 +1,67 @@
+"""Evaluation that also returns what a function makes of each row's logits."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from accelerate.utils import concatenate, send_to_device
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_flashpipe.distributed.ranks import gather_objects
+from hf_flashpipe.kernels.loss import capped
+from hf_flashpipe.models.batches import NO_LABEL, Documents, Microbatch
+from hf_flashpipe.models.head import logit_cap
+from hf_flashpipe.objectives.rows import RowScores
+from hf_flashpipe.objectives.tokens import TokenObjective
+from hf_flashpipe.runtime.batch import Score
+
+Reduction = Callable[[Tensor, Any], Any]  # of logits and labels, as `preprocess_logits_for_metrics` is
+
+
+class PredictingObjective(TokenObjective):
+    """The device holds one row's logits at a time. Those of padding are 0."""
+
+    reports = True
+    predictions: Any = None  # for this rank's rows, after the step
+
+    def __init__(self, labels: Tensor, reduce: Reduction | None) -> None:
+        super().__init__()
+        self.given, self._reduce = labels.cpu(), reduce or (lambda logits, _: logits)
+        self._predictions: dict[int, Any] = {}
+
+    def start(self, model: PreTrainedModel, documents: Documents, given: Sequence[Any], device: torch.device) -> None:
+        super().start(model, documents, given, device)
+        self._labels, self._width = [row for labels in given for row in labels], max(len(labels.T) for labels in given)
+
+    def groups(self) -> list[list[int]]:
+        rows = self._documents.rows
+        return [list(group) for _, group in itertools.groupby(range(len(rows)), rows.__getitem__)]
+
+    def score(self, head: nn.Module, output: Tensor, microbatch: Microbatch, autocast: torch.autocast) -> Score:
+        rows = microbatch.rows.repeat_interleave(torch.tensor(microbatch.lengths, device=output.device))
+        for row in dict.fromkeys(microbatch.rows.tolist()):
+            own = capped(autocast(head.__call__)(output[0, rows == row]).float(), logit_cap(self._model))
+            self._predict(row, microbatch.columns[rows == row], own)
+        return super().score(head, output, microbatch, autocast)
+
+    def collect(self, rows: slice) -> RowScores:
+        if self._predictions:  # a row of padding alone has run nowhere
+            columns, vocabulary = (
+                self._sums.new_empty(0, dtype=torch.long),
+                self._model.config.get_text_config().vocab_size,
+            )
+            for row in set(range(len(self._labels))).difference(self._documents.rows):
+                self._predict(row, columns, self._sums.new_empty(0, vocabulary))
+        found = {row: value for held in gather_objects(self._predictions) for row, value in held.items()}
+        self.predictions = concatenate([found[row] for row in range(len(found))[rows]])
+        return super().collect(rows)
+
+    def _predict(self, row: int, columns: Tensor, own: Tensor) -> None:
+        """As in the Trainer, rows that are shorter than another rank's are filled up with -100."""
+        labels = self._labels[row].to(own.device)
+        logits = own.new_zeros(self._width, own.shape[1]).index_copy_(0, columns, own)
+        logits[len(labels) :] = NO_LABEL
+        labels = nn.functional.pad(labels, (0, self._width - len(labels)), value=NO_LABEL)
+        self._predictions[row] = send_to_device(self._reduce(logits[None], labels[None]), "cpu")

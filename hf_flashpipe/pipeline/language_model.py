@@ -1,0 +1,159 @@
+"""Cuts the model that transformers built down to one rank's chunks, in place.
+
+Modules of other ranks become placeholders. The model's own forward still runs, so rotary embeddings, windows and
+parameter names stay the family's.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_flashpipe.distributed.ranks import draw_seed, gather_objects, gather_scalars
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.balancing import BalancingLoss
+from hf_flashpipe.models.batches import Documents, Microbatch, split_documents
+from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.models.families import RANDOMNESS, Family, embedding_weight, refuse_own_loss
+from hf_flashpipe.models.placeholders import keep_only
+from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
+from hf_flashpipe.models.shape import position_limit, shape_of
+from hf_flashpipe.models.transformers_private import count_layers_across_stages
+from hf_flashpipe.objectives.rows import RowObjective
+from hf_flashpipe.objectives.tokens import TokenObjective
+from hf_flashpipe.planner.microbatches import balance
+from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.cut_model import BatchSplitter
+
+
+class CutLanguageModel:
+    """`chunks` gives the modules of each chunk that this rank runs, by the chunk's number."""
+
+    neftune_noise_alpha = 0.0
+
+    def __init__(self, model: PreTrainedModel, chunks: Mapping[int, Sequence[str]], device: torch.device) -> None:
+        self.model, self.device, self.arguments = model, device, list(inspect.signature(model.forward).parameters)
+        family, held = Family.of(model), {name for modules in chunks.values() for name in modules}
+        self._embedding, self._shape, self._has_dropout = family.embedding, shape_of(model), False
+        self._config, self._rotaries = model.config.get_text_config(), rotaries_that_follow_the_batch(model)
+        self._position_limit = position_limit(model)
+        self._shares_embedding = family.is_tied(model) and (family.embedding in held) != (family.head in held)
+        self.chunks = {number: ModelChunk(model, modules, device, held) for number, modules in chunks.items()}
+        keep_only(model, held)
+        count_layers_across_stages(model, family.layers)
+
+    @property
+    def tied_parameters(self) -> list[nn.Parameter]:
+        return list(self.model.get_submodule(self._embedding).parameters()) if self._shares_embedding else []
+
+    @property
+    def can_lend_rows(self) -> bool:
+        embedding = self.model.get_submodule(self._embedding)
+        return len(self.tied_parameters) == 1 and isinstance(embedding, nn.Embedding)
+
+    def sync_model_changes(self) -> None:
+        rates = [rate for name, rate in vars(self._config).items() if RANDOMNESS.search(name)]
+        rates += [module.p for module in self.model.modules() if isinstance(module, nn.Dropout)]
+        drops = any(rates) or Family.of(self.model).is_random
+        dtype = embedding_weight(self.model).dtype if 0 in self.chunks else None
+        tied = tuple((parameter.shape, parameter.requires_grad) for parameter in self.tied_parameters)
+        all_drops, dtypes, all_tied = zip(*gather_objects((drops, dtype, tied)), strict=True)
+        if len(set(all_tied) - {()}) > 1:
+            raise FlashPipeError(
+                "The tied embedding is frozen or adapted on only one of the first and last stage. Do the same on both."
+            )
+        self._has_dropout = any(all_drops)
+        for chunk in self.chunks.values():
+            chunk.activation_dtype = dtypes[0]
+
+    def split(self, inputs: dict[str, Any], splitter: BatchSplitter) -> Batch:
+        """The documents of all pipelines are shared out together, so replicas get equal work whatever their rows."""
+        refuse_own_loss(self.model)
+        objective: RowObjective = inputs.pop("objective", None) or TokenObjective(inputs.pop("token_loss", None))
+        count, noise_alpha = inputs.pop("num_items_in_batch", None), self.neftune_noise_alpha * self.model.training
+        balancing = BalancingLoss.asked_of(self.model, inputs)
+        own = split_documents(inputs, self._config.vocab_size)
+        gathered = splitter.gather((own, None if count is None else float(count), objective.given))
+        batches, counts, given = zip(*gathered, strict=True)
+        documents = Documents.join(batches)
+        if self._position_limit is not None and (last := int(documents.tokens[1].max())) >= self._position_limit:
+            raise FlashPipeError(
+                f"A row reaches position {last + 1:,}, but the model has learned {self._position_limit:,} positions. "
+                "Truncate the rows to that."
+            )
+        objective.reports |= splitter.as_ddp or objective.measures
+        objective.start(self.model, documents, given, self.device)
+        groups, lengths = objective.groups(), documents.lengths
+        costs = [sum(self._shape.document_cost(lengths[index]) for index in group) for group in groups]
+        shares = balance(costs, min(len(groups), splitter.count(len(lengths), sum(lengths))))
+        members = [[index for group in share for index in groups[group]] for share in shares]
+        divisors = _divisors(objective.counts().split(documents.batch_rows), counts, splitter.as_ddp)
+        by_batch = 1 / divisors.where(divisors > 0, 1) / (len(batches) if splitter.as_ddp else 1)
+        weights = by_batch[documents.batch_of_row] if splitter.as_ddp else by_batch[0]
+        like = torch.empty(0, dtype=next(iter(self.chunks.values())).activation_dtype, device=self.device)
+        tables = {
+            name: RotaryTable(self.model.get_submodule(name), like, documents.positions) for name in self._rotaries
+        }
+        microbatches = [
+            replace(one, rotary_tables=tables, balancing=balancing, noise=self._noise(noise_alpha, documents, one))
+            for one in documents.pack(members, weights, self.device)
+        ]
+        first_row = sum(documents.batch_rows[: splitter.index])
+
+        def conclude(loss: Tensor) -> dict[str, Any]:
+            scores = objective.collect(slice(first_row, first_row + own.row_count))
+            if splitter.as_ddp:
+                value = (scores.loss.sum() / divisors[splitter.index]).to(loss)
+                loss = _as_own(loss, value + balancing.coefficient * balancing.value if balancing else value)
+            return {"loss": loss, "rows": scores}
+
+        return Batch(
+            microbatches,
+            objective,
+            documents.fingerprint(),
+            seed=draw_seed() if noise_alpha or (self._has_dropout and self.model.training) else None,
+            tokens=documents.real_tokens,
+            looked_up=self._looked_up(documents),
+            has_a_mean=count is not None or bool(divisors.any()),
+            auxiliary_loss=balancing,
+            conclude=conclude if objective.reports else None,
+        )
+
+    def _noise(self, alpha: float, documents: Documents, microbatch: Microbatch) -> Tensor | None:
+        """NEFTune's (Jain et al., 2023), which goes by the padded length of each token's batch."""
+        if not alpha:
+            return None
+        widths = torch.tensor([width for _, width in documents.shapes])[documents.batch_of_row[microbatch.rows.cpu()]]
+        by_document = alpha * (widths * self._config.hidden_size).rsqrt()
+        return by_document.repeat_interleave(torch.tensor(microbatch.lengths))[:, None].to(self.device)
+
+    def _looked_up(self, documents: Documents) -> dict[Tensor, Tensor]:
+        return {self.tied_parameters[0]: documents.tokens[0].unique().to(self.device)} if self.can_lend_rows else {}
+
+
+def _divisors(counts: Sequence[Tensor], given: Sequence[float | None], as_ddp: bool) -> Tensor:
+    """What each batch's summed loss is divided by: its own count under DDP, and else that of all."""
+    own = torch.stack([count.sum() for count in counts]).double()
+    if not as_ddp:
+        return torch.full_like(own, float(own.sum()) if given[0] is None else given[0])
+    return torch.tensor([own[batch] if count is None else count for batch, count in enumerate(given)]).double()
+
+
+def _as_own(loss: Tensor, value: Tensor) -> Tensor:
+    """A rank's own loss, whose backward gives the mean gradient of all ranks' losses, as DDP's does."""
+    if not loss.requires_grad:
+        return value
+    loss.register_hook(_require_one_scale)
+    return value + (loss - loss.detach())
+
+
+def _require_one_scale(scale: Tensor) -> None:
+    if len(set(scales := gather_scalars(scale.nan_to_num()).tolist())) > 1:
+        raise FlashPipeError(
+            f"The processes multiply their losses by different numbers, {scales}, but a pipeline has summed their "
+            "gradients by then. Pass the divisor to the model as num_items_in_batch instead."
+        )

@@ -1,0 +1,60 @@
+"""A recipe's prompts, and the model's answers to them as it trains."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from hf_flashpipe.data.corpus import Corpus
+from hf_flashpipe.data.tokenizer import start_tokens
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.reports.console import report
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str
+    step: int
+    text: str
+
+
+class ShowAnswers(TrainerCallback):
+    """Greedy ones, at each evaluation. A prompt gets the form that the data's have."""
+
+    def __init__(
+        self, prompts: list[str], max_new_tokens: int, corpus: Corpus, model: Any, positions: int | None
+    ) -> None:
+        self.answers: list[Answer] = []
+        self._model, self._corpus, self._most = model, corpus, max_new_tokens
+        self._prompts = {prompt: self._encode(prompt) for prompt in prompts}
+        if positions and max(map(len, self._prompts.values()), default=0) + max_new_tokens * bool(prompts) > positions:
+            raise FlashPipeError(f"A prompt and max_new_tokens pass the model's {positions:,} positions. Shorten one.")
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.show(state.global_step, args.should_save)
+
+    def show(self, step: int, speaks: bool) -> bool:
+        """Collective. Whether there was anything new."""
+        if not self._prompts or (self.answers and self.answers[-1].step == step):
+            return False
+        tokenizer = self._corpus.encoder.tokenizer
+        options = {"max_new_tokens": self._most, "do_sample": False, "pad_token_id": tokenizer.eos_token_id}
+        for prompt, ids in self._prompts.items():
+            row = torch.tensor([ids], device=self._model.device)
+            generated = self._model.generate(input_ids=row, attention_mask=torch.ones_like(row), **options)
+            self.answers.append(
+                Answer(prompt, step, tokenizer.decode(generated[0, len(ids) :], skip_special_tokens=True))
+            )
+            if speaks:
+                report(f"\nStep {step}, prompt: {prompt!r}\nAnswer: {self.answers[-1].text!r}")
+        return True
+
+    def _encode(self, prompt: str) -> list[int]:
+        corpus, tokenizer = self._corpus, self._corpus.encoder.tokenizer
+        if corpus.template is not None:
+            chat, keywords = [{"role": "user", "content": prompt}], corpus.settings.template_keywords
+            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **keywords)
+            return tokenizer(text, add_special_tokens=False)["input_ids"]
+        text = prompt + corpus.settings.separator * corpus.has_plain_prompts
+        return start_tokens(tokenizer) + tokenizer(text, add_special_tokens=False)["input_ids"]

@@ -1,0 +1,91 @@
+"""Who updates which weight. Replicas share them out, so each holds only its part of the optimizer's state.
+
+That is the first stage of ZeRO (Rajbhandari et al., 2020), with whole tensors as the shards.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hf_flashpipe import trace
+from hf_flashpipe.distributed.network import Network
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.runtime.rounding import RoundedUpdates, parameters_of, without_gradients
+
+# Others may couple their parameters, as Prodigy does, or change them outside a step, as schedule-free ones do.
+_BY_PARAMETER = ("torch.optim.", "bitsandbytes.optim.", "torchao.optim.", "transformers.optimization")
+
+
+def treats_parameters_apart(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith(_BY_PARAMETER) and not isinstance(optimizer, torch.optim.LBFGS)
+
+
+class Updates:
+    """Of one model's weights on this rank. With `rounds`, those in bfloat16 are rounded stochastically."""
+
+    def __init__(self, network: Network, *, shards: bool = True, rounds: bool = False) -> None:
+        self.names: Mapping[Tensor, str] = {}
+        self._network, self._shards, self._rounds = network, shards and network.replica_count > 1, rounds
+        self._optimizers: dict[Optimizer, RoundedUpdates | None] = {}
+        self._owners: dict[Tensor, int] = {}  # as replicas
+        self._step = contextlib.ExitStack()
+
+    def take_over(self, optimizer: Optimizer) -> None:
+        if self._rounds and not treats_parameters_apart(optimizer):
+            raise FlashPipeError(
+                "flashpipe.dtype is bfloat16, so weights are updated a few at a time, which "
+                f"{type(optimizer).__name__} may not allow. Use an optimizer from torch or bitsandbytes, or leave "
+                "dtype out."
+            )
+        self._optimizers[optimizer] = RoundedUpdates(optimizer, lambda: self.names) if self._rounds else None
+        if self._rounds or self._shards:
+            optimizer.register_step_pre_hook(self._before_step)
+            optimizer.register_step_post_hook(self._after_step)
+        if self._shards and self._network.placement.stages == 1 and treats_parameters_apart(optimizer):
+            optimizer.register_state_dict_pre_hook(_warn_of_a_shard)
+
+    def owners(self) -> Mapping[Tensor, int]:
+        """The replica that updates each shared-out weight. The largest go first, each to the one with the least."""
+        sharded = list(filter(treats_parameters_apart, self._optimizers if self._shards else ()))
+        trained = [p for optimizer in sharded for p in parameters_of(optimizer) if p.requires_grad and p in self.names]
+        if new := [parameter for parameter in trained if parameter not in self._owners]:
+            loads = [0] * self._network.replica_count
+            for parameter in [*self._owners, *sorted(new, key=lambda parameter: -parameter.numel())]:
+                owner = self._owners.setdefault(parameter, loads.index(min(loads)))
+                loads[owner] += parameter.numel()
+                for optimizer in sharded if owner != self._network.replica else ():
+                    optimizer.state.pop(parameter, None)
+        return self._owners
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if closure := (args[1] if len(args) > 1 else kwargs.get("closure")):  # its gradients are needed now
+            with torch.enable_grad():
+                loss = closure()
+        owners, own = self.owners(), self._network.replica
+        self._step = contextlib.ExitStack()
+        self._step.enter_context(without_gradients(p for p in parameters_of(optimizer) if owners.get(p, own) != own))
+        if rounding := self._optimizers[optimizer]:
+            self._step.enter_context(without_gradients(rounding.apply(optimizer)))
+        return ((optimizer,), kwargs | {"closure": lambda: loss}) if closure else None
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._step.close()
+        shared, group = [p for p in parameters_of(optimizer) if p in self._owners], self._network.replicas
+        with trace.span("sync", "updated weights"):
+            for work in [dist.broadcast(p.data, group=group, group_src=self._owners[p], async_op=True) for p in shared]:
+                work.wait()
+
+
+def _warn_of_a_shard(optimizer: Optimizer) -> None:
+    if optimizer.state:
+        warnings.warn(
+            "Replicas share out the optimizer's state, so this state_dict has this process's part alone. Save with "
+            "accelerator.save_state, or set flashpipe.shard_optimizer to false.",
+            stacklevel=3,
+        )

@@ -1,0 +1,267 @@
+"""Reads a pretrained model one stage at a time."""
+
+import contextlib
+import copy
+import functools
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError
+from safetensors import SafetensorError, safe_open
+from torch import nn
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.exactness.check import find_family
+from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.models.empty import build_empty_model, use_attention
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.transformers_private import load_tensors, quantize_layers
+from hf_flashpipe.weights.classes import model_class, require_known
+from hf_flashpipe.weights.hub import find_file
+from hf_flashpipe.weights.quantization import settings_to_load_with, stored_settings
+from hf_flashpipe.weights.resizing import with_rows
+
+PLACEMENT_OPTIONS = ("device_map", "max_memory", "offload_folder", "offload_state_dict")
+
+_VALUES_PER_READ = 2**24
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# What these ask for is what happens anyway.
+_ALWAYS_SATISFIED = {"use_safetensors": (True,), "low_cpu_mem_usage": (True, False)}
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_FLOATING = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """In the place of a safetensors slice, whose shard would have to be downloaded first."""
+
+    read: Callable[[], torch.Tensor]
+    get_dtype: Callable[[], str]
+
+    def __getitem__(self, _: object) -> torch.Tensor:
+        return self.read()
+
+
+class Pretrained:
+    """A model's folder or hub name, with `from_pretrained`'s keywords. Building one reads the config alone."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        *,
+        kind: type[PreTrainedModel] | None = None,
+        is_placed: bool = False,
+        **options: Any,
+    ) -> None:
+        """`kind` is its class, if that is known. With `is_placed`, keywords that would place it are dropped."""
+        self.name = os.fspath(name)
+        self._paths: dict[str, str | None] = {}
+        options = {
+            key: value
+            for key, value in options.items()
+            if value is not None
+            and value not in _ALWAYS_SATISFIED.get(key, ())
+            and not (is_placed and key in PLACEMENT_OPTIONS)
+        }
+        self._hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+        self._is_trusted = options.pop("trust_remote_code", False)
+        quantization = options.pop("quantization_config", None)
+        dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
+        vocabulary = options.pop("vocabulary", None)
+        if (attention := options.pop("attn_implementation", NAME)) != NAME:
+            warnings.warn(f"A pipeline packs documents, so it uses {NAME} attention, not {attention}.", stacklevel=3)
+
+        self.config = options.pop("config", None)
+        if self.config is None:
+            self.config, options = self._read_config(options)
+        else:
+            self.config = copy.deepcopy(self.config)
+            self.config.update({key: options.pop(key) for key in list(options) if hasattr(self.config, key)})
+        if options:
+            raise FlashPipeError(
+                f"load_model can't honour {', '.join(options)}. Leave that out, or load the whole model with "
+                "from_pretrained and pass it to prepare."
+            )
+        self.kind = kind or model_class(self.name, self.config, self._is_trusted, **self._hub_options)
+        self.dtype = _resolve_dtype((self.config.dtype or self._dtype_of_the_weights()) if dtype == "auto" else dtype)
+        self.quantization = settings_to_load_with(self.config, quantization)
+        if self.kind.config_class is type(text := self.config.get_text_config()):
+            self.config = text
+        self._stored_vocabulary = self.vocabulary
+        self.resize(vocabulary)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def resize(self, vocabulary: int | None) -> None:
+        """The embedding and the head will be loaded with this many rows. New ones are the mean of the others."""
+        if vocabulary not in (None, self.vocabulary):
+            self.config = copy.deepcopy(self.config)
+            self.config.get_text_config().vocab_size = vocabulary
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization or stored_settings(self.config))
+
+    @functools.cached_property
+    def family(self) -> Family:
+        return find_family(self.kind, self.config)
+
+    def require_loadable(self) -> None:
+        """Reads no weights."""
+        assert self.family and self._files_by_tensor()
+
+    def empty_model(self, device: torch.device = _CPU, *, quantized: bool = True) -> PreTrainedModel:
+        """`device` is where its weights will go."""
+        family, model = self.family, build_empty_model(self.kind, self.config, self.dtype)
+        family.attach_to(model)
+        use_attention(model)
+        if quantized and self.is_quantized:
+            quantize_layers(model, copy.deepcopy(self.quantization), device)
+        model.name_or_path = self.name
+        if self._find(GENERATION_CONFIG_NAME) is not None:
+            model.generation_config = GenerationConfig.from_pretrained(self.name, **self._hub_options)
+        return model
+
+    def load_into(self, model: PreTrainedModel, device: torch.device) -> None:
+        """Fill the parameters that `model` still has. No other tensor is read, and no other shard downloaded."""
+        family, retie = self.family, self.family.is_tied(model)
+        tensors = {
+            name: _Unread(
+                functools.partial(self._read, file, name, device), functools.partial(self._stored_dtype, file, name)
+            )
+            for name, file in self._files_by_tensor().items()
+        }
+        embedding, head = f"{family.embedding}.weight", f"{family.head}.weight"
+        is_stored = any(name.endswith(f"{family.embedding.rpartition('.')[2]}.weight") for name in tensors)
+        if not is_stored and head in tensors and self.config.tie_word_embeddings:
+            tensors[embedding] = tensors.pop(head)
+
+        for name, stored, expected in sorted(load_tensors(model, tensors, self.dtype, device)):
+            raise FlashPipeError(
+                f"{name} is {tuple(stored)} in {self.name}, but the config makes it {tuple(expected)}. "
+                "Check that the config fits the weights."
+            )
+        if retie:
+            shared, second = model.get_parameter(embedding), model.get_parameter(head)
+            if not (shared.is_meta or second.is_meta or torch.equal(shared, second)):
+                raise FlashPipeError(
+                    f"The config of {self.name} ties the head to the embedding, but their weights differ. "
+                    "Set tie_word_embeddings to false."
+                )
+            model.get_submodule(family.head).weight = shared
+        for name, parameter in model.named_parameters():
+            if parameter.is_meta:
+                raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
+        nn.Module.to(model, device)
+        found = filter(None, map(self._find, _PROCESSOR_FILES if family.idle else ()))
+        vars(model)["flashpipe_processor_files"] = {Path(path).name: Path(path).read_bytes() for path in found}
+
+    def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
+        try:
+            if not (stored := PreTrainedConfig.get_config_dict(self.name, **self._hub_options)[0]):
+                raise FlashPipeError(
+                    f"{self.name} has no config.json. Give a folder that save_pretrained wrote. To go on from an "
+                    "adapter, give its base model here, and the adapter in a recipe's lora.adapter."
+                )
+            require_known(self.name, stored, self._is_trusted)
+            config, unused = AutoConfig.from_pretrained(
+                self.name,
+                return_unused_kwargs=True,
+                trust_remote_code=self._is_trusted,
+                **self._hub_options,
+                **overrides,
+            )
+        except FlashPipeError:
+            raise
+        except Exception as error:  # a bad field raises whatever its check does
+            raise self._unreadable(error, "Give a valid config.json, its folder, or a hub name open to you") from error
+        return config, {key: value for key, value in unused.items() if key in overrides}
+
+    def _find(self, file: str) -> str | None:
+        """The file's local path, after downloading it if need be, or None if the model has no such file."""
+        if file not in self._paths:
+            try:
+                self._paths[file] = find_file(self.name, file, **self._hub_options)
+            except OSError as error:
+                raise self._unreadable(error, f"Check the connection and the free space for {file}") from error
+        return self._paths[file]
+
+    def _unreadable(self, error: Exception, advice: str) -> FlashPipeError:
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            return FlashPipeError(
+                f"{self.name} is gated, and you have no access yet. Accept its licence at "
+                f"https://huggingface.co/{self.name} and wait for the approval. Then run `hf auth login`, or set "
+                "HF_TOKEN, on every machine. A fine-grained token must allow reading gated repositories."
+            )
+        return FlashPipeError(f"Can't read the model {self.name}. {advice}. The cause: {' '.join(str(error).split())}")
+
+    def _files_by_tensor(self) -> dict[str, str]:
+        if self._find(SAFE_WEIGHTS_NAME) is not None:
+            with self._open(SAFE_WEIGHTS_NAME) as tensors:
+                return dict.fromkeys(tensors.keys(), SAFE_WEIGHTS_NAME)
+        if (index := self._find(SAFE_WEIGHTS_INDEX_NAME)) is not None:
+            return json.loads(Path(index).read_text("utf-8"))["weight_map"]
+        raise FlashPipeError(
+            f"Found neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME} in {self.name}. If its weights are "
+            "in another format, convert them with from_pretrained and save_pretrained."
+        )
+
+    def _read(self, file: str, name: str, device: torch.device) -> torch.Tensor:
+        values, tables = self._read_stored(file, name, device), (self.family.embedding, self.family.head)
+        is_a_table = name.split(".")[-2:-1] in [table.split(".")[-1:] for table in tables]
+        if self.vocabulary == self._stored_vocabulary or not is_a_table or len(values) != self._stored_vocabulary:
+            return values
+        return with_rows(values, self.vocabulary)
+
+    def _read_stored(self, file: str, name: str, device: torch.device) -> torch.Tensor:
+        with self._open(file) as tensors:
+            if math.prod(shape := tensors.get_slice(name).get_shape()) <= _VALUES_PER_READ:
+                return tensors.get_tensor(name).clone()  # transformers knows which dtype each is to have
+            dtype = tensors.get_tensor(name).dtype if stored_settings(self.config) else self.dtype
+        values = torch.empty(shape, dtype=dtype, device=device)
+        rows = max(1, _VALUES_PER_READ * len(values) // values.numel())
+        for start in range(0, len(values), rows):
+            # Opened anew each time, so that the pages already copied don't stay mapped: 1 GB for Llama-3's head.
+            with self._open(file) as tensors:
+                values[start : start + rows] = tensors.get_tensor(name)[start : start + rows]
+        return values
+
+    def _dtype_of_the_weights(self) -> str:
+        """As `from_pretrained` finds it: that of the first shard's first floating tensor."""
+        stored = (
+            self._stored_dtype(file, name) for file, name in sorted((f, n) for n, f in self._files_by_tensor().items())
+        )
+        return next(filter(None, map(_FLOATING.get, stored)), "float32")
+
+    def _stored_dtype(self, file: str, name: str) -> str:
+        with self._open(file) as tensors:
+            return tensors.get_slice(name).get_dtype()
+
+    @contextlib.contextmanager
+    def _open(self, file: str) -> Iterator[Any]:
+        if (path := self._find(file)) is None:
+            raise FlashPipeError(f"{self.name} lacks {file}, which its index names. Download or copy it again.")
+        try:
+            with safe_open(path, framework="pt") as tensors:
+                yield tensors
+        except SafetensorError as error:
+            raise FlashPipeError(f"{path} is damaged ({error}). Download or copy it again.") from error
+
+
+def _resolve_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    resolved = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(resolved, torch.dtype) or not resolved.is_floating_point:
+        raise FlashPipeError(f'dtype is {dtype!r}. Use a floating type such as torch.float32, or "auto".')
+    return resolved
