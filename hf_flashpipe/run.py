@@ -33,13 +33,21 @@ def checked_plugin(arguments: argparse.Namespace) -> FlashPipePlugin:
     return FlashPipePlugin.from_yaml(arguments.config) if arguments.config else FlashPipePlugin.or_default(None)
 
 
+def _run_to_its_end(script: str) -> None:
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            raise
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = argument_parser().parse_args(argv)
     script = arguments.script
     try:
         take_over(checked_plugin(arguments))
         sys.argv, sys.path[0] = [script, *arguments.arguments], str(Path(script).resolve().parent)
-        runpy.run_path(script, run_name="__main__")
+        _run_to_its_end(script)
         serve_errands()
     except FlashPipeError as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script]

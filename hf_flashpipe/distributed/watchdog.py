@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import psutil
 import torch.distributed as dist
+from torch.distributed import destroy_process_group  # by name, as a launched script gets another
 
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
 from hf_flashpipe.errors import FlashPipeError
@@ -36,7 +37,7 @@ class Watchdog:
     """
 
     def __init__(self) -> None:
-        self.timeout_seconds = float("inf")
+        self.timeout_seconds, self.destroys_group = float("inf"), False
         self._rank, self._next = own_rank(), (own_rank() + 1) % count_ranks()
         world: Any = dist.group.WORLD
         attempt = gather_objects(uuid.uuid4().hex)[0]  # a launcher that restarts the ranks may keep its store
@@ -147,6 +148,8 @@ class Watchdog:
     def _leave(self) -> None:
         self._stopping.set()
         self._threads[0].join(2 * _GRACE_TICKS * _TICK_SECONDS)
+        if self.destroys_group and dist.is_initialized() and not hasattr(sys, "last_value"):
+            destroy_process_group()
 
 
 def _find_siblings() -> dict[int, psutil.Process]:
@@ -164,6 +167,14 @@ def _find_siblings() -> dict[int, psutil.Process]:
 def watchdog() -> Watchdog:
     """The first call is collective."""
     return _watchdog(dist.group.WORLD)
+
+
+def destroy_group_at_exit() -> None:
+    """A save needs every stage, and may come as late as that. A lone process has nobody to stay for."""
+    if count_ranks() > 1:
+        watchdog().destroys_group = True
+    elif dist.is_initialized():
+        destroy_process_group()
 
 
 def count_step() -> None:

@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.ranks import gather_objects
+from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import count_step, watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.layers.fused_lora import fuse_lora
@@ -155,6 +155,7 @@ class Pipeline:
 
     def drain(self) -> None:
         """Collective. The batches in flight finish as they began, though the user may have called `eval` since."""
+        self._require_other_stages()
         present = {module: module.training for module in self._modes_in_flight}
         _set_modes(self._modes_in_flight)
         try:
@@ -164,11 +165,20 @@ class Pipeline:
             _set_modes(present)
         self._modes_in_flight = {}
 
+    def _require_other_stages(self) -> None:
+        """Without its group, a process takes itself for the only one, and its stage for the model."""
+        if count_ranks() < self.settings.placement.stages:
+            raise FlashPipeError(
+                "The process group was destroyed, so this stage can't reach the others. Call destroy_process_group "
+                "after the model's last use, or call accelerator.end_training() in its place."
+            )
+
     def _forward(
         self, model: nn.Module, stock: object, /, *args: Any, return_dict: bool | None = None, **inputs: Any
     ) -> PipelineOutput | tuple[Tensor, ...]:
         if len(args) > len(names := self.cut.arguments):
             raise FlashPipeError(f"The model was given {len(args)} arguments, but takes {', '.join(names)}.")
+        self._require_other_stages()
         if self.settings.as_ddp:
             serve_errands()  # a script may have saved on the first rank alone since its last step
         count_step()

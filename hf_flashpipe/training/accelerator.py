@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from hf_flashpipe import trace
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.watchdog import watched
+from hf_flashpipe.distributed.watchdog import destroy_group_at_exit, watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.pipeline import saving
@@ -226,9 +226,13 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
             pipeline.drain()
 
     def end_training(self) -> None:
-        serve_errands()
-        self.drain()
-        super().end_training()
+        """Drain, and finish the trackers. The processes stay joined until they exit, so a save may follow."""
+        if not self.cutter.settings.as_ddp:  # a DDP script may call it on one process, and has nothing in flight
+            serve_errands()
+            self.drain()
+        for tracker in self.trackers:
+            tracker.finish()
+        destroy_group_at_exit()
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Write the steps inside as a Chrome or Perfetto trace, and report where each rank's time went."""

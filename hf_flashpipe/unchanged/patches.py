@@ -12,8 +12,10 @@ import accelerate.data_loader
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
+from torch.distributed import destroy_process_group
 
 from hf_flashpipe.distributed.errands import serve_errands
+from hf_flashpipe.distributed.watchdog import destroy_group_at_exit
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
@@ -47,7 +49,8 @@ def take_over(plugin: FlashPipePlugin) -> None:
 
     # Where the others wait for a first rank that may be saving alone.
     accelerate.data_loader.synchronize_rng_states = _after_errands(accelerate.data_loader.synchronize_rng_states)
-    dist.barrier, dist.destroy_process_group = _after_errands(dist.barrier), _after_errands(dist.destroy_process_group)
+    dist.barrier = _after_errands(dist.barrier)
+    dist.destroy_process_group = _destroy_world_at_exit
 
 
 def _replace_trl_trainers() -> None:
@@ -68,6 +71,13 @@ def _refuse_stock_accelerator(*_: Any, **__: Any) -> NoReturn:
         "This trainer prepares its model for DDP. On a pipeline, a script may use Trainer, SFTTrainer, DPOTrainer, "
         "its own subclasses of those, or Accelerator."
     )
+
+
+def _destroy_world_at_exit(group: dist.ProcessGroup | None = None) -> None:
+    if group in (None, dist.group.WORLD):
+        destroy_group_at_exit()
+    else:
+        destroy_process_group(group)
 
 
 def _after_errands(collective: Callable[..., Any]) -> Any:

@@ -102,28 +102,58 @@ def test_a_save_on_the_first_rank_alone_works_or_fails_but_never_hangs(ranks, tm
     assert not (tmp_path / "never").exists()
 
 
-def script_that_ends_with_a_save(rank, port, folder):
+def script_that_ends_with_a_save(rank, port, folder, ends_training):
     join_launch(rank, 2, port)
     with mock.patch("atexit.register") as at_exit:  # multiprocessing's children don't run those
         trainer = trainer_in(folder)
         trainer.train()
+    if ends_training:
+        trainer.accelerator.trackers = [tracker := mock.Mock()]
+        trainer.accelerator.end_training()
+        tracker.finish.assert_called_once()
     if rank == 0:
         trainer.save_model()
     del trainer
     for call in reversed(at_exit.call_args_list):
         call.args[0](*call.args[1:], **call.kwargs)
+    assert torch.distributed.is_initialized() != ends_training
 
 
-def test_the_other_ranks_stay_for_a_save_that_ends_the_script(tmp_path):
+def run_to_the_end(script, *arguments):
     port = free_port()
-    processes = [forking().Process(target=script_that_ends_with_a_save, args=(r, port, tmp_path)) for r in (0, 1)]
+    processes = [forking().Process(target=script, args=(rank, port, *arguments)) for rank in (0, 1)]
     for process in processes:
         process.start()
     for process in processes:
         process.join(60)
         process.kill()
     assert [process.exitcode for process in processes] == [0, 0]
+
+
+@pytest.mark.parametrize("ends_training", [False, True])
+def test_the_other_ranks_stay_for_a_save_that_ends_the_script(ends_training, tmp_path):
+    run_to_the_end(script_that_ends_with_a_save, tmp_path, ends_training)
     assert weight_bytes(tmp_path) == weight_bytes(tmp_path / "checkpoint-2")
+
+
+def script_that_destroys_its_group(rank, port, folder):
+    join_launch(rank, 2, port)
+    accelerator = accelerator_for()
+    model = accelerator.prepare(tiny_model())
+    torch.distributed.destroy_process_group()
+    for use in (
+        lambda: model.save_pretrained(folder / "model"),
+        lambda: accelerator.save_state(folder / "state"),
+        lambda: model.generate(torch.tensor([[1, 9]])),
+        lambda: model(**ragged_batch()),
+    ):
+        with pytest.raises(FlashPipeError, match="process group was destroyed"):
+            use()
+
+
+def test_one_stage_never_passes_for_the_model_once_the_group_is_destroyed(tmp_path):
+    run_to_the_end(script_that_destroys_its_group, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def log_to_a_mock_of_wandb(folder):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from hf_flashpipe import FlashPipeError, FlashPipePlugin
+from hf_flashpipe import FlashPipeError, FlashPipePlugin, run
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.unchanged.patches import take_over
@@ -96,6 +96,31 @@ def test_a_script_means_what_it_does_under_ddp(name, variant, source, under_ddp,
         assert log == [pytest.approx(entry, rel=2e-5) for entry in expected]
     ours, stock = saved_tensors(tmp_path / "ours"), saved_tensors(tmp_path / "ddp")
     assert ours.keys() == stock.keys() and max(relative_error(ours[key], stock[key]) for key in stock) <= 2e-5
+
+
+ENDS_BEFORE_IT_SAVES = """
+import sys, accelerate, torch, transformers
+accelerator = accelerate.Accelerator(cpu=True)
+model = accelerator.prepare(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]))
+if accelerator.is_main_process:
+    accelerator.end_training()
+    model.save_pretrained(sys.argv[2])
+else:
+    torch.distributed.destroy_process_group()
+sys.exit(0)
+"""
+
+
+def end_and_then_save(source, folder):
+    as_launched()
+    with mock.patch.object(run, "take_over"), mock.patch("sys.argv"), mock.patch("sys.path", sys.path[:]):
+        return run.main([str(folder / "script.py"), str(source), str(folder / "saved")])
+
+
+def test_a_script_may_save_after_it_has_left_the_process_group(source, launched, tmp_path):
+    (tmp_path / "script.py").write_text(ENDS_BEFORE_IT_SAVES)
+    assert launched.run(end_and_then_save, source, tmp_path) == [0, 0]
+    torch.testing.assert_close(saved_tensors(tmp_path / "saved"), saved_tensors(source), rtol=0, atol=0)
 
 
 def mistakes(source, folder):
