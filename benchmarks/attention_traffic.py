@@ -37,7 +37,7 @@ def count_bytes(case: Case, architecture: str) -> int:
         create_masked_store=counting(InterpreterBuilder.create_masked_store, 1),
     ):
         tiles = choose_tiles(architecture, case.dim, case.dtype)
-        triton_backend.forward(query, key, value, case.mask(), Scoring(case.dim**-0.5), tiles._asdict())
+        triton_backend.forward(query, key, value, case.mask(), Scoring(case.dim**-0.5), tiles.by_kernel())
     return sum(moved)
 
 

@@ -25,7 +25,7 @@ from benchmarks.processes import run_on_processes
 from benchmarks.race.job import ADAMW, Clock, Result
 from hf_flashpipe import FlashPipeDPOTrainer, FlashPipePlugin
 from hf_flashpipe.distributed.ranks import count_ranks
-from hf_flashpipe.reports.console import format_table
+from hf_flashpipe.reports.tables import format_table
 
 _OURS, _ALONE, _DDP = "flashpipe", "TRL, one process", "TRL under DDP"
 

@@ -20,7 +20,7 @@ from hf_flashpipe.data.corpus import load_corpus
 from hf_flashpipe.data.tokenizer import load_tokenizer
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.reports.console import format_table
+from hf_flashpipe.reports.tables import format_table
 
 Log = list[dict[str, Any]]
 

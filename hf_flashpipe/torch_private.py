@@ -23,6 +23,10 @@ fused_cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attentio
 cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
 cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
 
+# And these where it chooses FlashAttention, which also take packed documents.
+flash_attention = torch.ops.aten._flash_attention_forward.default
+flash_attention_backward = torch.ops.aten._flash_attention_backward.default
+
 # Fails on the device, so the host need not wait for the value.
 assert_on_device = torch._assert_async
 
@@ -64,6 +68,13 @@ def innermost_saved_tensors_hooks() -> tuple[Callable[[Tensor], Any], Callable[[
 def allowing_side_effects(compiled: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Inside a traced checkpoint. The `kernels` package sets and resets a global around each attention module."""
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)(compiled)
+
+
+def inductor_options(mode: str | None) -> dict[str, Any]:
+    """What one of `torch.compile`'s modes stands for, with the one default that the environment can change."""
+    from torch._inductor import config, list_mode_options  # slow
+
+    return {"triton.cudagraphs": config.triton.cudagraphs, **list_mode_options(mode or "default")}
 
 
 def configure_allocator(settings: str) -> None:

@@ -11,8 +11,9 @@ import torch
 
 from hf_flashpipe.distributed.gpus import refuse_unbuilt_gpu, refuse_unusable_gpu
 from hf_flashpipe.kernels.attention import flash_attention
-from hf_flashpipe.kernels.backends import CUDNN_LENGTH_STEP, choose_backend, where_cudnn_wins
+from hf_flashpipe.kernels.backends import choose_backend
 from hf_flashpipe.kernels.choices import choices_for
+from hf_flashpipe.kernels.cudnn_backend import LENGTH_STEP
 from hf_flashpipe.kernels.reference import deviations, output_and_gradients
 from hf_flashpipe.kernels.tiles import active_table, read_table
 from hf_flashpipe.models.liger import liger_can_run
@@ -40,13 +41,12 @@ def _describe_choices(device: torch.device) -> Iterator[tuple[str, str]]:
     for size in active_table()[architecture]:
         sources = {"from FLASHPIPE_TILES": own, "tuned": choices.tiles}
         source = next((name for name, table in sources.items() if size in table.get(architecture, {})), "built in")
-        tiles = tiles_for(device, size, torch.bfloat16)._asdict()
+        tiles = tiles_for(device, size, torch.bfloat16).by_kernel()
         yield f"tiles, {size}", f"{source}: {', '.join(f'{kernel} {tuple(tile)}' for kernel, tile in tiles.items())}"
     for launch, tile in choices.smaller.items():
         yield "smaller tile", f"{tuple(tile)}, in place of {launch}"
-    for size in choices.cudnn_wins:
-        won = [f"{length:,}" for length, wins in where_cudnn_wins("auto", device, torch.bfloat16, size) if wins]
-        yield f"cuDNN, {size}", f"used for causal documents, as timed at {', '.join(won)} tokens" if won else "not used"
+    for problem, names in sorted(choices.rankings.items()):
+        yield "fastest first", f"{', '.join(names)}: {problem}"
     yield "tuning", f"in {choices.folder}" if choices.tiles else "none yet: run `flashpipe tune`"
     yield "Liger", "used by recipes" if liger_can_run(device) else "not used"
 
@@ -67,7 +67,7 @@ def run_doctor() -> int:
 
     documents = torch.bucketize(torch.arange(_KEYS), torch.tensor([20, 150, 170]))[None] - 1
     cases: dict[str, tuple[int, dict[str, Any]]] = {
-        "causal": (CUDNN_LENGTH_STEP, {}),  # which cuDNN takes, where it is in use
+        "causal": (LENGTH_STEP, {}),  # which every candidate takes
         "packed, padded": (_KEYS, {"document_ids": documents}),
         "window": (_KEYS, {"window": 100}),
         "decoding": (1, {}),

@@ -1,4 +1,4 @@
-"""`flashpipe tune`: finds this card's fastest attention once, and keeps that for every later run."""
+"""`flashpipe tune`: sweeps the tiles of our kernels on this card, and keeps the fastest for every later run."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from hf_flashpipe.kernels.backends import choose_backend
 from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.kernels.tiles import MAX_HEAD_DIM
 from hf_flashpipe.kernels.tuning.cases import Case
-from hf_flashpipe.kernels.tuning.cudnn_trial import try_cudnn
 from hf_flashpipe.kernels.tuning.timing import DEVICE
 
 _TOKENS, _TOY_TOKENS = (2048, 8192), (32,)
@@ -41,13 +40,27 @@ def run_tune(head_dims: Sequence[int], tokens: Sequence[int] | None, rounds: int
         print(f"Head size {dim}", flush=True)
         for architecture, found in sweep_tiles(cases, rounds).items():
             choices.tiles.setdefault(architecture, {}).update(found)
-        choices.cudnn_wins[dim] = {}
-        for length, wins, reason in try_cudnn(cases, rounds):
-            choices.cudnn_wins[dim][length] = wins
-            print(f"cuDNN is {'' if wins else 'not '}used for causal documents of {length:,} tokens: {reason}")
         choices.save_tuning()
+        for case in cases:
+            _rank_kernels(case, rounds)
     print(f"Kept in {choices.folder}. Every run on such a card now uses it; `flashpipe doctor` shows it.")
     return 0
+
+
+def _rank_kernels(case: Case, rounds: int) -> None:
+    """With the new tiles. A run with other heads or lengths ranks them for its own."""
+    from hf_flashpipe.kernels.selection import Problem, describe, sample  # needs triton
+    from hf_flashpipe.kernels.tuning.trial import Heads, try_candidates
+
+    if case.lengths is None:
+        return
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter lacks the first
+    heads = Heads(DEVICE, dtype, case.heads, case.key_heads, case.dim)
+    for direction in ("forward", "backward"):
+        problem = Problem.of(direction, heads, case.lengths)
+        outcome = try_candidates(direction, heads, sample(problem, case.lengths), rounds)
+        choices_for(DEVICE).remember_ranking(problem.key, list(outcome.seconds))
+        print(f"{problem}: {describe(outcome)}", flush=True)
 
 
 def _cases(dim: int, tokens: Sequence[int] | None) -> list[Case]:

@@ -30,6 +30,17 @@ def gather_objects(value: Value) -> list[Value]:
     return values
 
 
+def first_proposal(topic: str, proposal: str) -> str:
+    """What the first rank to come proposed on this topic. It waits for no other, and not every rank need come."""
+    if count_ranks() == 1:
+        return proposal
+    world: Any = dist.group.WORLD
+    try:
+        return world.get_group_store().compare_set(f"flashpipe {topic}", "", proposal).decode()
+    except dist.DistError:  # the process that served the store has ended
+        return proposal
+
+
 def gather_scalars(value: Tensor) -> Tensor:
     """Every rank's value, in rank order, without leaving the device."""
     values = value.new_zeros(count_ranks(), *value.shape)

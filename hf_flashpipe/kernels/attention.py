@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import ops
-from hf_flashpipe.kernels.backends import choose_backend, suits_cudnn, triton_is_interpreted, where_cudnn_wins
+from hf_flashpipe.kernels.backends import choose_backend, takes_the_fastest, triton_is_interpreted
 from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.mask import Mask, build_mask
 from hf_flashpipe.torch_private import assert_on_device
@@ -48,7 +48,7 @@ def flash_attention(
         window: the number of keys that a causal query sees, its own included.
         document_ids: (batch, keys), ascending, with -1 for padding. A query sees its own document only.
         sinks: (heads,), a score that joins each softmax and has no value.
-        backend: "triton", "torch", or "auto" for `FLASHPIPE_BACKEND` if set, else Triton on a GPU.
+        backend: "triton", "torch", or "auto" for `FLASHPIPE_BACKEND` if set, else the fastest kernels on a GPU.
 
     Returns:
         (batch, heads, queries, the value's dim). A query that sees no key, such as padding, gets zeros.
@@ -74,8 +74,9 @@ def flash_attention(
         documents=documents,
         real_keys=real_keys,
         real_queries=real_queries,
-        causal_length=keys if causal and window is None and documents is None and queries == keys else None,
     )
+    if causal and window is None and documents is None and queries == keys:
+        mask = mask._replace(whole_rows=True)
     return masked_attention(
         query, key, value, mask, scale=scale, softcap=softcap, dropout_p=dropout_p, sinks=sinks, backend=backend
     )
@@ -115,10 +116,8 @@ def masked_attention(
     if value_dim != query.shape[3]:  # the backends take one size, and zeros add nothing to a product
         dim = max(value_dim, query.shape[3])
         query, key, value = (_padded(tensor, dim) for tensor in (query, key, value))
-    problem = backend, query.device, dtype, operator.index(query.shape[3])  # which the compiler makes a constant
-    backend = choose_backend(*problem)
-    if backend == "triton" and softcap is None and not dropout_p and (verdicts := where_cudnn_wins(*problem)):
-        backend = "cudnn" if suits_cudnn(mask.causal_length, verdicts) else backend
+    is_timed = takes_the_fastest(backend)
+    backend = choose_backend(backend, query.device, dtype, operator.index(query.shape[3]))  # a constant when compiled
     # Triton's interpreter gets bfloat16 arithmetic silently wrong.
     widen = backend == "triton" and dtype == torch.bfloat16 and triton_is_interpreted()
     inputs = [tensor.to(dtype).float() if widen else tensor.to(dtype) for tensor in (query, key, value)]
@@ -130,34 +129,14 @@ def masked_attention(
         dropout_p=float(dropout_p),
         seed=torch.randint(2**62, (), device=query.device) if dropout_p else None,
     )
-    output = attend(*inputs, mask=mask, scoring=scoring, backend=backend, keep=keep, sinks=sinks).to(dtype)
-    return output if value_dim == output.shape[3] else output[..., :value_dim]
-
-
-def attend(
-    *inputs: Tensor,
-    mask: Mask,
-    scoring: Scoring,
-    backend: str,
-    keep: ops.Keep | None = None,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    """On a query, key and value that are known to suit `backend`."""
-    batch = len(inputs[0])
-    if backend == "cudnn":  # which takes a document for each row
-        inputs = tuple(_in_rows(tensor, -1, mask.causal_length) for tensor in inputs)
-    arguments = (*inputs, *mask.tensors, *scoring, backend, sinks)
+    arguments = (*inputs, *mask, *scoring, "fastest" if backend == "triton" and is_timed else backend, sinks)
     output, _ = ops.attention(*arguments) if keep is None else ops.KeptAttention.apply(keep, *arguments)
-    return _in_rows(output, batch, -1) if backend == "cudnn" else output
+    output = output.to(dtype)
+    return output if value_dim == output.shape[3] else output[..., :value_dim]
 
 
 def _padded(heads: Tensor, dim: int) -> Tensor:
     return heads if heads.shape[3] == dim else torch.nn.functional.pad(heads, (0, dim - heads.shape[3]))
-
-
-def _in_rows(heads: Tensor, rows: int, tokens: int | None) -> Tensor:
-    assert tokens is not None
-    return heads.transpose(1, 2).reshape(rows, tokens, heads.shape[1], heads.shape[3]).transpose(1, 2)
 
 
 def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Chooses between the Triton kernels, cuDNN and the torch path."""
+"""Chooses between the Triton kernels and the torch path, as the device allows and the user asks."""
 
 import functools
 import importlib.util
@@ -12,17 +12,15 @@ from pathlib import Path
 import torch
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.kernels.tiles import MAX_HEAD_DIM
 
-Verdicts = tuple[tuple[int, bool], ...]  # whether cuDNN won, at rising lengths of a causal document
-
 _NAMES = ("auto", "triton", "torch")
-CUDNN_LENGTH_STEP = 256  # cuDNN builds a plan for each new shape, so it is given few
+_BACKWARDS = ("auto", "atomic", "split")
 
 
 @torch.compiler.assume_constant_result
 def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int = 0) -> str:
+    _forced_backward()  # so that a wrong value is refused at the start, and not in a backward
     source = "backend"
     if requested == "auto":
         source, requested = "FLASHPIPE_BACKEND", os.environ.get("FLASHPIPE_BACKEND") or "auto"
@@ -43,20 +41,26 @@ def choose_backend(requested: str, device: torch.device, dtype: torch.dtype, hea
 
 
 @torch.compiler.assume_constant_result
-def where_cudnn_wins(requested: str, device: torch.device, dtype: torch.dtype, head_dim: int) -> Verdicts:
-    """`flashpipe tune`'s verdicts. Empty if cuDNN is not to be used at all."""
+def takes_the_fastest(requested: str) -> bool:
+    """Whether timing decides among the kernels on a card. That varies from run to run, as do their sums' orders."""
     is_open = requested == "auto" and os.environ.get("FLASHPIPE_BACKEND", "") in ("", "auto")
-    if not is_open or dtype != torch.bfloat16 or torch.are_deterministic_algorithms_enabled():
-        return ()  # its backward adds in no fixed order
-    wins = choices_for(device).cudnn_wins.get(head_dim, {})
-    return tuple(sorted(wins.items())) if any(wins.values()) else ()
+    return is_open and _forced_backward() is None and not torch.are_deterministic_algorithms_enabled()
 
 
-def suits_cudnn(causal_length: int | None, verdicts: Verdicts) -> bool:
-    """The verdict at the longest length that was timed and is no longer, else at the shortest."""
-    if causal_length is None or causal_length % CUDNN_LENGTH_STEP:
-        return False
-    return [verdicts[0][1], *(wins for length, wins in verdicts if length <= causal_length)][-1]
+def untimed_backward() -> str:
+    """Which of ours runs where nothing is timed."""
+    forced = _forced_backward()
+    if forced == "atomic" and torch.are_deterministic_algorithms_enabled():
+        warnings.warn("torch is to be deterministic, so FLASHPIPE_BACKWARD=atomic gives way to split.", stacklevel=1)
+        return "split"
+    return forced or "split"
+
+
+def _forced_backward() -> str | None:
+    forced = os.environ.get("FLASHPIPE_BACKWARD") or "auto"
+    if forced not in _BACKWARDS:
+        raise FlashPipeError(f"FLASHPIPE_BACKWARD is {forced!r}. Use one of: {', '.join(_BACKWARDS)}.")
+    return None if forced == "auto" else forced
 
 
 @functools.cache

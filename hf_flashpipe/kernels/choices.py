@@ -15,16 +15,17 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.tiles import FORMAT_VERSION, Table, Tile, read_table, write_table
 from hf_flashpipe.user_cache import cache_folder, digest
 
-_TILES, _CUDNN, _SMALLER = "tiles.json", "cudnn.json", "smaller.json"
+_TILES, _RANKINGS, _SMALLER = "tiles.json", "rankings.json", "smaller.json"
+_DAMAGE = (ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass
 class Choices:
-    """The first two are `flashpipe tune`'s. The last grows whenever a launch finds that its tile doesn't fit."""
+    """The tiles are `flashpipe tune`'s. The others grow as runs meet new calls, or tiles that don't fit."""
 
     folder: Path | None  # None if the cache is off
     tiles: Table = field(default_factory=dict)
-    cudnn_wins: dict[int, dict[int, bool]] = field(default_factory=dict)  # by head size and causal document's length
+    rankings: dict[str, list[str]] = field(default_factory=dict)  # by kind of call: the exact kernels, fastest first
     smaller: dict[str, Tile] = field(default_factory=dict)  # by the launch, and the tile that didn't fit
 
     def save_tuning(self) -> None:
@@ -32,25 +33,32 @@ class Choices:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_table(self.tiles, self.folder / _TILES)
-            _write(self.folder / _CUDNN, {size: list(wins.items()) for size, wins in self.cudnn_wins.items()})
         except OSError as error:
             raise FlashPipeError(f"Can't write {self.folder}: {error}. Set FLASHPIPE_CACHE to another.") from error
 
+    def remember_ranking(self, problem: str, names: list[str]) -> None:
+        self.rankings[problem] = names
+        self._add(_RANKINGS, problem, names)
+
     def remember_smaller(self, launch: str, tile: Tile) -> None:
         self.smaller[launch] = tile
+        self._add(_SMALLER, launch, tile)
+
+    def _add(self, file: str, key: str, value: object) -> None:
+        """To what the file holds now, as other processes add to it too."""
         if self.folder is not None:
-            with contextlib.suppress(OSError):  # the next process then tries the large tile once more
+            with contextlib.suppress(OSError, *_DAMAGE):  # the next process then finds it out once more
                 self.folder.mkdir(parents=True, exist_ok=True)
-                _write(self.folder / _SMALLER, self.smaller)
+                _write(self.folder / file, {**_read(self.folder / file), key: value})
 
 
 def choices_for(device: torch.device) -> Choices:
     """On a CPU, those of Triton's interpreter."""
-    return _load(cache_folder(), _name(device))
+    return _load(cache_folder(), card_name(device))
 
 
 @functools.cache
-def _name(device: torch.device) -> str:
+def card_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
 
 
@@ -61,9 +69,9 @@ def _load(cache: str, card: str) -> Choices:
     folder = Path(cache, f"kernels-{digest((card, str(torch.__version__), _triton_version()))}")
     try:
         tiles = read_table(folder / _TILES) if (folder / _TILES).exists() else {}
-        wins = {int(size): dict(pairs) for size, pairs in _read(folder / _CUDNN).items()}
-        return Choices(folder, tiles, wins, {key: Tile(*tile) for key, tile in _read(folder / _SMALLER).items()})
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        rankings = {key: list(names) for key, names in _read(folder / _RANKINGS).items()}
+        return Choices(folder, tiles, rankings, {key: Tile(*tile) for key, tile in _read(folder / _SMALLER).items()})
+    except (OSError, *_DAMAGE):
         warnings.warn(f"{folder} is damaged, so built-in tiles are used. Delete it, and tune again.", stacklevel=1)
         return Choices(folder)
 

@@ -1,41 +1,49 @@
-"""Plain causal attention through cuDNN, in which each row is one document. The mask's tensors are not read."""
+"""Causal attention through cuDNN, in which each row is one document. The mask is not read."""
 
 import torch
 from torch import Tensor
 
 from hf_flashpipe import torch_private
-from hf_flashpipe.kernels.interface import Saved, Scoring, empty_heads
+from hf_flashpipe.kernels.interface import LOG2_E, Saved, Scoring, token_by_token
 from hf_flashpipe.kernels.mask import Mask
+
+LENGTH_STEP = 256  # cuDNN builds a plan for each new shape, so it is given few
+
+
+def padding_for(length: int) -> int:
+    """Zeros after a causal row change none of its results."""
+    return -length % LENGTH_STEP
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """The output, and each query's natural log-sum-exp."""
-    inputs = map(_token_by_token, (query, key, value))
+    length, inputs = query.shape[2], map(_padded, (query, key, value))
     output, log_sum_exp, *_ = torch_private.cudnn_attention(*inputs, None, True, is_causal=True, scale=scoring.scale)
-    return _token_by_token(output), log_sum_exp.reshape(query.shape[:3])
+    return token_by_token(output[:, :, :length]), log_sum_exp.flatten(2)[:, :, :length] * LOG2_E
 
 
 def backward(saved: Saved, mask: Mask, scoring: Scoring) -> tuple[Tensor, ...]:
-    output_grad, query, key, value, output, log_sum_exp = saved
-    unused_seed = query.new_empty((), dtype=torch.int64)
+    *heads, log_sum_exp = saved
+    length = log_sum_exp.shape[2]
+    unused_seed = log_sum_exp.new_empty((), dtype=torch.int64)
     grads = torch_private.cudnn_attention_backward(
-        *map(_token_by_token, (output_grad, query, key, value, output)),
-        log_sum_exp[..., None],
+        *map(_padded, heads),
+        torch.nn.functional.pad(log_sum_exp / LOG2_E, (0, padding_for(length)))[..., None],
         philox_seed=unused_seed,
         philox_offset=unused_seed,
         attn_bias=None,
         cum_seq_q=None,
         cum_seq_k=None,
-        max_q=query.shape[2],
-        max_k=key.shape[2],
+        max_q=length + padding_for(length),
+        max_k=length + padding_for(length),
         dropout_p=0.0,
         is_causal=True,
         scale=scoring.scale,
     )
-    return tuple(map(_token_by_token, grads))
+    return tuple(token_by_token(grad[:, :, :length]) for grad in grads)
 
 
-def _token_by_token(tensor: Tensor) -> Tensor:
-    """The one layout that `flashpipe tune` has checked, and the one that our results must have."""
-    is_ready = tensor.transpose(1, 2).is_contiguous() and tensor.storage_offset() == 0
-    return tensor if is_ready else empty_heads(tensor).copy_(tensor)
+def _padded(heads: Tensor) -> Tensor:
+    """And in the one layout that the trial has checked."""
+    if padding := padding_for(heads.shape[2]):
+        heads = torch.nn.functional.pad(heads.transpose(1, 2), (0, 0, 0, 0, 0, padding)).transpose(1, 2)
+    return token_by_token(heads)

@@ -13,7 +13,9 @@ Two packed causal documents, the second with a padding token (p) inside:
 Its size is linear in the length, and building it never waits for the device.
 """
 
-from typing import NamedTuple
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,17 +28,36 @@ class Mask(NamedTuple):
     queries_of_key: Tensor  # (batch, 2, keys): start, end
     hidden_keys_before: Tensor | None  # (batch, keys + 1): a running count, so any span is checked in O(1)
     hidden_queries_before: Tensor | None  # (batch, queries + 1)
-    causal_length: int | None = None  # where the host knows that all of it is causal documents of this one length
+    # Either tells the host that all of it is causal documents, with nothing hidden. Other kernels than ours need that.
+    boundaries: Tensor | None = None  # on the host, (documents + 1,): where each starts in the flattened rows
+    whole_rows: bool = False  # each row is one
 
-    @property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        return self.keys_of_query, self.queries_of_key, self.hidden_keys_before, self.hidden_queries_before
+    def document_lengths(self) -> list[int] | None:
+        """Where the host knows them."""
+        if self.whole_rows:
+            return [self.keys_of_query.shape[2]] * len(self.keys_of_query)
+        return None if self.boundaries is None else self.boundaries.diff().tolist()
 
     def to(self, device: torch.device) -> "Mask":
         """A model may be spread over devices, with one mask for all its layers."""
         if self.keys_of_query.device == device:
             return self
-        return Mask._make(part.to(device) if isinstance(part, Tensor) else part for part in self)
+        moved: list[Any] = [None if part is None else part.to(device) for part in self[:4]]
+        return Mask._make([*moved, self.boundaries, self.whole_rows])
+
+
+def boundaries_of(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device="cpu")
+
+
+def read_boundaries(mask: Mask) -> Tensor | None:
+    """From the device, for which the host waits. None unless the mask is causal documents with nothing hidden."""
+    start, end = mask.keys_of_query.cpu().unbind(1)
+    positions = torch.arange(start.shape[1], device="cpu")
+    begins = start == positions
+    if not ((end == positions + 1) & (start == (positions * begins).cummax(1).values)).all():
+        return None
+    return torch.nn.functional.pad(begins.flatten().nonzero()[:, 0], (0, 1), value=begins.numel()).int()
 
 
 def build_mask(
@@ -48,7 +69,6 @@ def build_mask(
     documents: Tensor | None = None,
     real_keys: Tensor | None = None,
     real_queries: Tensor | None = None,
-    causal_length: int | None = None,
 ) -> Mask:
     """Describe who sees whom.
 
@@ -60,7 +80,6 @@ def build_mask(
         documents: (batch, keys), never descending, padding included.
         real_keys: (batch, keys), false for keys that no query sees.
         real_queries: (batch, queries), false for queries that see no key.
-        causal_length: the caller's word for the field of that name.
     """
     start = torch.zeros_like(query_positions)
     end = query_positions + 1 if causal else torch.full_like(query_positions, keys)
@@ -83,7 +102,7 @@ def build_mask(
     queries_of_key, hidden_queries_before = _hide(
         first_query, end_query, real_owners=real_keys, real_members=real_queries
     )
-    return Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before, causal_length)
+    return Mask(keys_of_query, queries_of_key, hidden_keys_before, hidden_queries_before)
 
 
 def _hide(

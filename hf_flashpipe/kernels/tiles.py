@@ -31,9 +31,21 @@ class Tiles(NamedTuple):
     decode: Tile
     query_gradient: Tile
     key_value_gradient: Tile
+    # A stored table may lack these.
+    all_gradients: Tile | None = None  # the atomic backward's
+    specialised_forward: Tile | None = None  # only `flashpipe tune` sets it, once it has seen that kernel run
+
+    def by_kernel(self) -> dict[str, Tile]:
+        return {kernel: tile for kernel, tile in self._asdict().items() if tile is not None}
 
 
 Table = dict[str, dict[int, Tiles]]  # by architecture, then by the largest head size served
+
+# Those in which Triton gives warps roles of their own. Hopper's pass wants four warps, and adds two groups to them.
+SPECIALISED_TILES = {
+    "sm_90": (Tile(128, 128, 4, 2, True), Tile(128, 64, 4, 3, True), Tile(128, 64, 4, 2, True)),
+    "sm_100": (Tile(128, 128, 8, 2, True), Tile(128, 64, 8, 3, True), Tile(128, 128, 4, 2, True)),
+}
 
 
 def architecture_of(backend: str, arch: int | str) -> str:
@@ -48,8 +60,15 @@ def choose_tiles(architecture: str, head_dim: int, dtype: torch.dtype, tuned: Ta
     if dtype == torch.float32:
         # Exact float32 products can't use the matrix units, and large tiles of them take minutes to compile.
         tile = Tile(32, 32, 8, 1) if head_dim <= 128 else Tile(16, 16, 4, 1)
-        return Tiles(tile, tile._replace(outer=16, warps=4), tile, tile)
-    by_size = {size: tiles for table in _tables(tuned or {}) for size, tiles in table.get(architecture, {}).items()}
+        return Tiles(tile, tile._replace(outer=16, warps=4), tile, tile, tile)
+    tables = _tables(tuned or {})
+    tiles = _serving(head_dim, {size: own for table in tables for size, own in table.get(architecture, {}).items()})
+    if tiles.all_gradients is None:
+        return tiles._replace(all_gradients=_serving(head_dim, tables[0][architecture]).all_gradients)
+    return tiles
+
+
+def _serving(head_dim: int, by_size: dict[int, Tiles]) -> Tiles:
     return by_size[min(size for size in by_size if size >= head_dim)]
 
 
@@ -84,7 +103,7 @@ def read_table(path: Path) -> Table:
             raise ValueError(f"its format_version is {stored['format_version']}, not {FORMAT_VERSION}")
         table: Table = {}
         for entry in stored["entries"]:
-            tiles = Tiles(*(Tile(*entry[kernel]) for kernel in Tiles._fields))
+            tiles = Tiles(**{kernel: Tile(*entry[kernel]) for kernel in Tiles._fields if kernel in entry})
             table.setdefault(entry["architecture"], {})[entry["head_dim"]] = tiles
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise FlashPipeError(
@@ -96,7 +115,7 @@ def read_table(path: Path) -> Table:
 
 def write_table(table: Table, path: Path) -> None:
     entries = ",\n".join(
-        "  " + json.dumps({"architecture": name, "head_dim": size, **tiles._asdict()})
+        "  " + json.dumps({"architecture": name, "head_dim": size, **tiles.by_kernel()})
         for name, by_size in table.items()
         for size, tiles in by_size.items()
     )

@@ -1,6 +1,6 @@
 """What a model hands its layers in place of an attention mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels.mask import Mask, build_mask
+from hf_flashpipe.kernels import host_waits
+from hf_flashpipe.kernels.backends import takes_the_fastest
+from hf_flashpipe.kernels.mask import Mask, boundaries_of, build_mask, read_boundaries
 
 
 @dataclass(eq=False)
@@ -24,10 +26,15 @@ class MaskSpec:
     real_keys: Tensor | None = None  # (batch, keys)
     documents: Tensor | None = None  # (batch, keys); None to have them found from the layer's arguments
     window: int | None = None  # transformers' `local_size`
-    document_length: int | None = None  # where the host knows that all have this one, with no padding
+    lengths: Sequence[int] | None = None  # of the documents in the flattened rows, if the host knows of no padding
     _masks: dict[tuple[bool, int | None], Mask] = field(default_factory=dict)
 
     ndim: ClassVar[int] = 4  # with `shape`, lets it pass through transformers' mask preparation again
+
+    @classmethod
+    def of_whole_rows(cls, rows: int, tokens: int, device: torch.device) -> "MaskSpec":
+        positions = torch.arange(tokens, device=device).expand(rows, -1)
+        return cls(positions, tokens, documents=torch.zeros_like(positions), lengths=[tokens] * rows)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -41,17 +48,26 @@ class MaskSpec:
             documents = self.documents
             if documents is None and (causal or self.query_positions.shape[1] == self.keys):
                 documents = self._find_documents(position_ids, cu_seq_lens)
-            is_plain = causal and (window is None or window >= (self.document_length or 0))
-            self._masks[causal, window] = build_mask(
+            mask = build_mask(
                 self.query_positions,
                 self.keys,
                 causal=causal,
                 window=window,
                 documents=documents,
                 real_keys=self.real_keys,
-                causal_length=self.document_length if is_plain else None,
             )
+            self._masks[causal, window] = mask._replace(boundaries=self._boundaries(mask, window)) if causal else mask
         return self._masks[causal, window]
+
+    def _boundaries(self, mask: Mask, window: int | None) -> Tensor | None:
+        """Outside a pipeline only the card knows them. Reading them costs a forward one wait, as sdpa's mask does."""
+        device = self.query_positions.device
+        if torch.compiler.is_compiling() or device.type != "cuda":
+            return None
+        if self.lengths is not None:
+            return boundaries_of(self.lengths) if window is None or window >= max(self.lengths) else None
+        is_of_use = self.query_positions.shape[1] == self.keys and takes_the_fastest("auto")
+        return read_boundaries(mask) if is_of_use and host_waits.are_allowed(device) else None
 
     def _find_documents(self, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Tensor | None:
         positions = self.query_positions

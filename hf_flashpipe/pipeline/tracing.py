@@ -9,9 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from hf_flashpipe import trace
+from hf_flashpipe.console import report
 from hf_flashpipe.distributed import ranks
 from hf_flashpipe.reports.breakdown import format_breakdown, write_chrome_trace
-from hf_flashpipe.reports.console import report
 
 
 @contextlib.contextmanager

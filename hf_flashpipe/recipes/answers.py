@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_flashpipe.console import report
 from hf_flashpipe.data.corpus import Corpus
 from hf_flashpipe.data.tokenizer import start_tokens
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.reports.console import report
 
 
 @dataclass(frozen=True)

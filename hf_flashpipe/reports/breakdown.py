@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
-from hf_flashpipe.reports.console import format_table
+from hf_flashpipe.reports.tables import format_table
 from hf_flashpipe.trace import Span
 
 FORMAT_VERSION = 1

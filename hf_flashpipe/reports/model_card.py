@@ -11,9 +11,9 @@ import yaml
 from huggingface_hub import ModelCard, ModelCardData
 
 from hf_flashpipe.planner.plan import Plan
-from hf_flashpipe.reports.console import format_table
 from hf_flashpipe.reports.loss_curve import Curve, draw_losses
 from hf_flashpipe.reports.plan_table import format_plan
+from hf_flashpipe.reports.tables import format_table
 
 _PACKAGES = ("hf_flashpipe", "torch", "transformers", "accelerate", "datasets")
 _PICTURE = "loss.svg"

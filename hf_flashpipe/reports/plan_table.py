@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from hf_flashpipe.planner.advice import format_bytes
 from hf_flashpipe.planner.plan import Baseline, Plan, StagePlan
-from hf_flashpipe.reports.console import format_table
+from hf_flashpipe.reports.tables import format_table
 
 _HALF = re.compile(r"\.(\d+\.\w+)$")
 

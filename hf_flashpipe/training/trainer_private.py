@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers.training_args import ParallelMode
 
+from hf_flashpipe.console import report
 from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
-from hf_flashpipe.reports.console import report
 from hf_flashpipe.training.termination import VoteToStop
 from hf_flashpipe.training.trainer_checkpoints import SavesCheckpoints
 

@@ -10,11 +10,11 @@ from typing import Any
 from accelerate import PartialState
 from transformers import GenerationMixin, PreTrainedModel, TrainingArguments
 
+from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.reports.console import report
 from hf_flashpipe.weights.loading import PLACEMENT_OPTIONS, Pretrained
 
 # What the Auto classes add, and what older scripts pass to no effect.

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from hf_flashpipe.kernels.tuning.cudnn_trial import try_cudnn
 
 from hf_flashpipe import FlashPipeError, cli, flash_attention, torch_private
 from hf_flashpipe.kernels import backends, choices
@@ -15,7 +16,6 @@ from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.reference import output_and_gradients
 from hf_flashpipe.kernels.tiles import Tile, active_table, smaller_tiles
 from hf_flashpipe.kernels.tuning.cases import Case
-from hf_flashpipe.kernels.tuning.cudnn_trial import try_cudnn
 from hf_flashpipe.models.batches import split_documents
 from tests.kernels.reference import assert_exact, interpreted, random_inputs
 from tests.tiny import VOCABULARY, ragged_batch

@@ -1,6 +1,6 @@
 import logging
 
-from hf_flashpipe.reports.console import report
+from hf_flashpipe.console import report
 
 
 def test_a_report_is_printed_as_it_is_unless_its_logger_is_silenced(capsys, caplog):

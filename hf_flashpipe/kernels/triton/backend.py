@@ -1,6 +1,7 @@
 """Launches the Triton kernels."""
 
 import contextlib
+import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Mapping
@@ -14,17 +15,19 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.choices import choices_for
-from hf_flashpipe.kernels.interface import Saved, Scoring, empty_heads, empty_per_query
+from hf_flashpipe.kernels.interface import Saved, Scoring, empty_heads, empty_per_query, token_by_token
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.tiles import Tile, Tiles, architecture_of, choose_tiles, smaller_tiles
-from hf_flashpipe.kernels.triton.backward import key_value_gradient_kernel, query_gradient_kernel
+from hf_flashpipe.kernels.triton.backward import delta_kernel, key_value_gradient_kernel, query_gradient_kernel
 from hf_flashpipe.kernels.triton.forward import forward_kernel, merge_kernel
+from hf_flashpipe.kernels.triton.specialised import specialised_forward_kernel
 
 INTERPRETED = not isinstance(forward_kernel, triton.JITFunction)
 
 _MAX_TOKEN_STRIDE = 2**31 // 256  # offsets inside a tile are int32
-_MAX_DECODED_QUERIES = 16
+MAX_DECODED_QUERIES = 16
 _MIN_KEYS_PER_SHARE, _MAX_SHARES = 256, 64
+_DELTAS_PER_PROGRAM = 32
 _UNFORCED: Mapping[str, Tile] = {}
 
 
@@ -57,7 +60,7 @@ def forward(
 
     with _on_device_of(query):
         # Dropout is drawn by head and position, which decoding renumbers.
-        if query.shape[2] <= _MAX_DECODED_QUERIES and scoring.seed is None:
+        if query.shape[2] <= MAX_DECODED_QUERIES and scoring.seed is None:
             decode = functools.partial(_decode, query, key, value, output, log_sum_exp, mask, scoring)
             _fit_and_launch("decode", decode, query, scoring, forced)
         else:
@@ -65,25 +68,94 @@ def forward(
     return output, log_sum_exp
 
 
-def backward(saved: Saved, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED) -> tuple[Tensor, ...]:
-    (output_grad, query, key, value, output), log_sum_exp = map(_addressable, saved[:-1]), saved[-1]
-    query_grad, key_grad, value_grad = empty_heads(query), empty_heads(key), empty_heads(value)
-    per_query = [log_sum_exp, empty_per_query(query)]
+def specialised_forward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED
+) -> tuple[Tensor, Tensor]:
+    """As `forward`, where each row is one causal document and `scoring` only scales. The mask is not read."""
+    query, key, value = (tensor if _is_aligned(tensor) else token_by_token(tensor) for tensor in (query, key, value))
+    output, log_sum_exp = empty_heads(query), empty_per_query(query)
+    batch, heads, length, dim = query.shape
 
-    def launch_for_queries(tile: Tile) -> None:
+    def launch(tile: Tile) -> None:
+        # For the descriptors that the kernel makes.
+        triton.set_allocator(lambda size, *_: query.new_empty(size, dtype=torch.int8))
+        specialised_forward_kernel[(batch * heads * triton.cdiv(length, tile.outer),)](
+            *(item for tensor in (query, key, value, output) for item in (tensor, tensor.stride()[:3])),
+            log_sum_exp,
+            length,
+            heads,
+            heads // key.shape[1],
+            scoring.scale,
+            DIM=dim,
+            PADDED_DIM=_padded(dim),
+            OUTER=tile.outer,
+            INNER=tile.inner,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+    with _on_device_of(query):  # in a context of its own, so that the program's allocator stays as it is
+        contextvars.copy_context().run(_fit_and_launch, "specialised_forward", launch, query, scoring, forced)
+    return output, log_sum_exp
+
+
+def split_backward(
+    saved: Saved, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED
+) -> tuple[Tensor, ...]:
+    saved = _addressable_heads(saved)
+    output_grad, query, key, value, output, log_sum_exp = saved
+    query_grad, deltas = empty_heads(query), empty_per_query(query)
+
+    def launch(tile: Tile) -> None:
         heads = [query, key, value, output, output_grad, query_grad]
-        rest = [*per_query, mask.keys_of_query, mask.hidden_keys_before, *_describe(tile, key, value)]
+        rest = [log_sum_exp, deltas, mask.keys_of_query, mask.hidden_keys_before, *_describe(tile, key, value)]
         _launch(query_gradient_kernel, tile, query, heads, rest, scoring)
 
-    def launch_for_keys(tile: Tile) -> None:
-        heads = [query, key, value, output_grad, key_grad, value_grad]
-        rest = [*per_query, mask.queries_of_key, mask.hidden_queries_before, *_describe(tile, query, output_grad)]
-        _launch(key_value_gradient_kernel, tile, key, heads, rest, scoring)
-
     with _on_device_of(query):
-        _fit_and_launch("query_gradient", launch_for_queries, query, scoring, forced)
-        _fit_and_launch("key_value_gradient", launch_for_keys, query, scoring, forced)
-    return query_grad, key_grad, value_grad
+        _fit_and_launch("query_gradient", launch, query, scoring, forced)
+        return query_grad, *_walk_by_keys(saved, deltas, None, mask, scoring, forced)
+
+
+def atomic_backward(
+    saved: Saved, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED
+) -> tuple[Tensor, ...]:
+    saved = _addressable_heads(saved)
+    output_grad, query, _, _, output, _ = saved
+    batch, heads, queries, dim = query.shape
+    query_sums, deltas = query.new_zeros(query.shape, dtype=torch.float32), empty_per_query(query)
+    with _on_device_of(query):
+        delta_kernel[(batch * heads * triton.cdiv(queries, _DELTAS_PER_PROGRAM),)](
+            output,
+            output.stride()[:3],
+            output_grad,
+            output_grad.stride()[:3],
+            deltas,
+            mask.keys_of_query,
+            queries,
+            heads,
+            DIM=dim,
+            PADDED_DIM=_padded(dim),
+            OUTER=_DELTAS_PER_PROGRAM,
+        )
+        key_grad, value_grad = _walk_by_keys(saved, deltas, query_sums, mask, scoring, forced)
+    return torch.mul(query_sums, scoring.scale, out=empty_heads(query)), key_grad, value_grad
+
+
+def _walk_by_keys(
+    saved: Saved, deltas: Tensor, query_sums: Tensor | None, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile]
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the keys and the values. That of the queries is added to `query_sums`, if they are given."""
+    output_grad, query, key, value, _, log_sum_exp = saved
+    key_grad, value_grad = empty_heads(key), empty_heads(value)
+    sums = [None, None] if query_sums is None else [query_sums, query_sums.stride()[:3]]
+
+    def launch(tile: Tile) -> None:
+        heads = [query, key, value, output_grad, key_grad, value_grad]
+        rest = [*sums, log_sum_exp, deltas, mask.queries_of_key, mask.hidden_queries_before]
+        _launch(key_value_gradient_kernel, tile, key, heads, [*rest, *_describe(tile, query, output_grad)], scoring)
+
+    _fit_and_launch("key_value_gradient" if query_sums is None else "all_gradients", launch, query, scoring, forced)
+    return key_grad, value_grad
 
 
 def _fit_and_launch(
@@ -198,11 +270,18 @@ def _addressable(tensor: Tensor) -> Tensor:
     return empty_heads(tensor).copy_(tensor)
 
 
+def _addressable_heads(saved: Saved) -> Saved:
+    return [*map(_addressable, saved[:-1]), saved[-1]]
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """To the 16 bytes that TMA needs."""
+    has_aligned_strides = all(step and step * tensor.itemsize % 16 == 0 for step in tensor.stride()[:3])
+    return tensor.stride(3) == 1 and has_aligned_strides and tensor.data_ptr() % 16 == 0
+
+
 def _describe(tile: Tile, *tensors: Tensor) -> list[Any]:
-    """A TMA descriptor for each tensor, or Nones if the tile wants none or a tensor isn't aligned to 16 bytes."""
-    aligned = tile.tma and all(
-        tensor.data_ptr() % 16 == 0 and all(step and step * tensor.itemsize % 16 == 0 for step in tensor.stride()[:3])
-        for tensor in tensors
-    )
+    """A TMA descriptor for each tensor, or Nones if the tile wants none or a tensor isn't aligned."""
+    aligned = tile.tma and all(map(_is_aligned, tensors))
     block = [1, 1, tile.inner, _padded(tensors[0].shape[3])]
     return [TensorDescriptor.from_tensor(tensor, block) if aligned else None for tensor in tensors]

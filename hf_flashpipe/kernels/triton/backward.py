@@ -1,7 +1,10 @@
 """FlashAttention-2's backward, with the weights recomputed from the saved log-sum-exp.
 
-One kernel owns query tiles and one owns key tiles. Each gradient has a single writer, so there are no atomics and
-the result is the same on every run.
+Split, one kernel owns query tiles and one owns key tiles. Each gradient has a single writer, so the result is the
+same on every run, but both compute the scores and their gradient: seven products a tile.
+
+Atomic, the kernel that owns key tiles also adds its share of the queries' gradient to a float32 sum, in no fixed
+order: five products a tile.
 """
 
 import triton
@@ -9,6 +12,7 @@ import triton.language as tl
 
 from hf_flashpipe.kernels.triton.common import (
     SIZES,
+    add_tile,
     any_visible,
     count_edges,
     dropout_factor,
@@ -129,6 +133,32 @@ def query_gradient_kernel(
     store_tile(query_grads, query_grad_strides, first_query, query_length, grad * scale, DIM)
 
 
+@triton.jit(do_not_specialize=["query_length", "heads"])
+def delta_kernel(
+    outputs: tl.tensor,
+    output_strides: tl.tuple,
+    output_grads: tl.tensor,
+    output_grad_strides: tl.tuple,
+    deltas: tl.tensor,
+    keys_of_query: tl.tensor,
+    query_length: int,
+    heads: int,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    OUTER: tl.constexpr,
+) -> None:
+    """The `deltas` of the atomic backward, which has no query kernel to write them."""
+    row, head, first_query = locate_program(query_length, heads, OUTER, LAST_FIRST=False)
+    positions = first_query + tl.arange(0, OUTER)
+    start, end = load_ranges(keys_of_query, row, positions, query_length)
+    outputs = select_head(outputs, output_strides, row, head)
+    output_grads = select_head(output_grads, output_grad_strides, row, head)
+    output = load_tile(outputs, output_strides, first_query, start < end, OUTER, DIM, PADDED_DIM)
+    output_grad = load_tile(output_grads, output_grad_strides, first_query, start < end, OUTER, DIM, PADDED_DIM)
+    delta = tl.sum(output.to(tl.float32) * output_grad.to(tl.float32), 1)
+    tl.store(deltas + (row * heads + head) * query_length + positions, delta, mask=positions < query_length)
+
+
 @triton.jit
 def _add_key_value_gradient(
     grads: tl.tuple,
@@ -144,10 +174,10 @@ def _add_key_value_gradient(
     INNER: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tuple:
-    """Scores are (keys, queries) here, so neither product needs a transpose in registers."""
+    """Scores are (keys, queries) here, so only the queries' gradient needs a transpose."""
     key_grad, value_grad = grads
     key, value, key_positions = owned
-    queries, output_grads, log_sum_exps, deltas, row_and_head = walked
+    queries, output_grads, query_sums, log_sum_exps, deltas, row_and_head = walked
     query = load_inner(queries, first, wanted, INNER, DIM, key.shape[1])
     output_grad = load_inner(output_grads, first, wanted, INNER, DIM, key.shape[1])
     query_positions = first + tl.arange(0, INNER)
@@ -167,7 +197,12 @@ def _add_key_value_gradient(
         kept = dropout_factor(seed, dropout_p, row_and_head, query_positions[None, :], key_positions[:, None])
     value_grad = multiply(weights * kept, output_grad, value_grad)
     weight_grad = multiply(value, tl.trans(output_grad)) * kept
-    return multiply(weights * (weight_grad - delta[None, :]) * slope, query, key_grad), value_grad
+    score_grad = (weights * (weight_grad - delta[None, :]) * slope).to(query.dtype)
+    key_grad = multiply(score_grad, query, key_grad)
+    if query_sums[0] is not None:
+        head = select_head(query_sums[0], query_sums[1], query_sums[2], query_sums[3])
+        add_tile(head, query_sums[1], first, wanted, multiply(tl.trans(score_grad), key), DIM)
+    return key_grad, value_grad
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -184,6 +219,8 @@ def key_value_gradient_kernel(
     key_grad_strides: tl.tuple,
     value_grads: tl.tensor,
     value_grad_strides: tl.tuple,
+    query_sums: "tl.tensor | None",
+    query_sum_strides: "tl.tuple | None",
     log_sum_exps: tl.tensor,
     deltas: tl.tensor,
     queries_of_key: tl.tensor,
@@ -203,6 +240,7 @@ def key_value_gradient_kernel(
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
 ) -> None:
+    """Given `query_sums`, it adds the queries' gradient to them, without its scale."""
     row, key_head, first_key = locate_program(key_length, heads // group, OUTER, LAST_FIRST=False)
     positions = first_key + tl.arange(0, OUTER)
     start, end = load_ranges(queries_of_key, row, positions, key_length)
@@ -223,6 +261,7 @@ def key_value_gradient_kernel(
         walked = (
             (queries, query_strides, query_descriptor, row, head),
             (output_grads, output_grad_strides, output_grad_descriptor, row, head),
+            (query_sums, query_sum_strides, row, head),
             log_sum_exps + row_and_head * query_length,
             deltas + row_and_head * query_length,
             row_and_head,

@@ -88,6 +88,21 @@ def store_tile(
 
 
 @triton.jit
+def add_tile(
+    head: tl.tensor, strides: tl.tuple, first: tl.tensor, wanted: "tl.tensor | None", tile: tl.tensor, DIM: tl.constexpr
+) -> None:
+    """Atomically. Nothing reads the sums before the kernel has ended, so the adds need no order."""
+    pointers = _tile_pointers(head, strides, first, tile.shape[0], tile.shape[1])
+    in_head = tl.arange(0, tile.shape[1])[None, :] < DIM
+    if wanted is not None:
+        tl.atomic_add(pointers, tile, mask=wanted[:, None] & in_head, sem="relaxed")
+    elif tile.shape[1] > DIM:
+        tl.atomic_add(pointers, tile, mask=in_head, sem="relaxed")
+    else:
+        tl.atomic_add(pointers, tile, sem="relaxed")
+
+
+@triton.jit
 def load_ranges(ranges: tl.tensor, row: tl.tensor, tokens: tl.tensor, length: int) -> tl.tuple:
     starts = ranges + row * 2 * length + tokens
     return tl.load(starts, mask=tokens < length, other=0), tl.load(starts + length, mask=tokens < length, other=0)

@@ -1,1 +1,1 @@
-"""Finds, on the card at hand, its fastest tiles and where cuDNN beats them."""
+"""Finds, on the card at hand, its fastest tiles and kernels."""

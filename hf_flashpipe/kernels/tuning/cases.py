@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_flashpipe.kernels.mask import Mask, build_mask
+from hf_flashpipe.kernels.mask import Mask, boundaries_of, build_mask
 from hf_flashpipe.kernels.tuning.timing import DEVICE
 
 KINDS = ("dense", "packed", "window", "decode")
@@ -33,14 +33,19 @@ class Case:
         sizes = [(self.queries, self.heads), *[(self.tokens, self.key_heads)] * 2, (self.queries, self.heads)]
         return [torch.randn(1, *size, self.dim, device=DEVICE, dtype=self.dtype).transpose(1, 2) for size in sizes]
 
+    @property
+    def lengths(self) -> list[int] | None:
+        """Of its documents, if it is causal documents and no more."""
+        packed = [min(self.document, self.tokens - start) for start in range(0, self.tokens, self.document)]
+        return {"dense": [self.tokens], "packed": packed}.get(self.kind)
+
     def mask(self) -> Mask:
         positions = torch.arange(self.tokens, device=DEVICE)[None]
-        whole_documents = None if self.tokens % self.document else self.document
-        return build_mask(
+        mask = build_mask(
             positions[:, -self.queries :],
             self.tokens,
             causal=True,
             window=self.window if self.kind == "window" else None,
             documents=positions // self.document if self.kind == "packed" else None,
-            causal_length={"dense": self.tokens, "packed": whole_documents}.get(self.kind),
         )
+        return mask if self.lengths is None else mask._replace(boundaries=boundaries_of(self.lengths))

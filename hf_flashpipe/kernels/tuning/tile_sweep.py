@@ -12,7 +12,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.interface import Scoring
-from hf_flashpipe.kernels.tiles import Table, Tile, Tiles, active_table, smaller_tiles
+from hf_flashpipe.kernels.tiles import SPECIALISED_TILES, Table, Tile, Tiles, active_table, choose_tiles, smaller_tiles
 from hf_flashpipe.kernels.triton import backend as triton_backend
 from hf_flashpipe.kernels.tuning.cases import Case
 from hf_flashpipe.kernels.tuning.timing import DEVICE, LEAST_GAIN, median_seconds
@@ -23,15 +23,30 @@ def sweep_tiles(cases: Sequence[Case], rounds: int) -> Table:
     if DEVICE.type != "cuda" and not triton_backend.INTERPRETED:
         raise FlashPipeError("A sweep needs a GPU. To rehearse one at toy sizes, set TRITON_INTERPRET=1.")
     architecture = triton_backend.describe_card(DEVICE).architecture
-    by_size = active_table()[architecture]
-    size = min(size for size in by_size if size >= cases[0].dim)
+    size = min(size for size in active_table()[architecture] if size >= cases[0].dim)
     # The interpreter can't compute in bfloat16; tiles are the same for both half types.
-    dtype, found = torch.float16 if triton_backend.INTERPRETED else torch.bfloat16, {}
-    for kernel, tile in by_size[size]._asdict().items():
-        own = [replace(case, dtype=dtype) for case in cases if (case.kind == "decode") == (kernel == "decode")]
-        problems = [_Problem(case, kernel) for case in own]
+    dtype = torch.float16 if triton_backend.INTERPRETED else torch.bfloat16
+    cases = [replace(case, dtype=dtype) for case in cases]
+    found = choose_tiles(architecture, size, dtype)._replace(specialised_forward=None).by_kernel()
+    for kernel, tile in found.items():
+        problems = [_Problem(case, kernel) for case in cases if (case.kind == "decode") == (kernel == "decode")]
         found[kernel] = _fastest(problems, tile, architecture, rounds) if problems else tile
-    return {architecture: {size: Tiles(**found)}}
+    whole_rows = [_Problem(case, "specialised_forward") for case in cases if case.kind == "dense"]
+    specialised = _fastest_specialised(whole_rows, architecture, rounds) if whole_rows else None
+    return {architecture: {size: Tiles(**found, specialised_forward=specialised)}}
+
+
+def _fastest_specialised(problems: Sequence["_Problem"], architecture: str, rounds: int) -> Tile | None:
+    """Triton's passes for this are young, so a tile that fails to compile, or is wrong, is only passed over."""
+    seconds = {}
+    for tile in SPECIALISED_TILES.get(architecture, ()):
+        try:
+            seconds[tile] = statistics.geometric_mean(problem.seconds(tile, rounds) for problem in problems)
+        except (RuntimeError, AssertionError) as error:
+            print(f"specialised_forward: {tile} is left out: {str(error).strip().splitlines()[0]}", flush=True)
+    best = min((tile for tile in seconds if seconds[tile] < math.inf), key=seconds.__getitem__, default=None)
+    print(f"specialised_forward: {best or 'none for this card'}", flush=True)
+    return best
 
 
 def _fastest(problems: Sequence["_Problem"], start: Tile, architecture: str, rounds: int) -> Tile:
@@ -71,9 +86,12 @@ class _Problem:
         forward = functools.partial(triton_backend.forward, *inputs, *settings)
         self.kernel = kernel
         self.run: Callable[..., Sequence[Tensor]] = forward
-        if kernel.endswith("gradient"):
-            self.run = functools.partial(triton_backend.backward, [output_grad, *inputs, *forward()], *settings)
+        if "gradient" in kernel:
+            backward = triton_backend.atomic_backward if kernel == "all_gradients" else triton_backend.split_backward
+            self.run = functools.partial(backward, [output_grad, *inputs, *forward()], *settings)
         self.expected = self.run()
+        if kernel == "specialised_forward":
+            self.run = functools.partial(triton_backend.specialised_forward, *inputs, *settings)
 
     def seconds(self, tile: Tile, rounds: int) -> float:
         """Infinite for a tile that doesn't fit the card. One that changes the result is a bug, and stops the sweep."""
