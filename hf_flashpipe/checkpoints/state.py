@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hf_flashpipe.checkpoints.optimizer_state import flattened, load_optimizer
 from hf_flashpipe.checkpoints.parameter_groups import describe_groups, find_sources, regrouped, settings_of
 from hf_flashpipe.checkpoints.tensor_store import StoredTensors, write_tensors
 from hf_flashpipe.distributed.ranks import failing_together, gather_objects, own_rank
@@ -37,7 +38,7 @@ class TrainingState:
             if weight in self.written_here:
                 tensors[f"weights/{name}"] = weight.detach()
             for number, optimizer in enumerate(self.optimizers if weight in self.states_here else ()):
-                for key, value in optimizer.state.get(weight, {}).items():
+                for key, value in flattened(optimizer.state.get(weight, {})):
                     (tensors if isinstance(value, Tensor) else scalars)[f"optimizer{number}/{name}/{key}"] = value
 
         own = {name: part.state_dict() for name, part in self.per_rank.items()}
@@ -83,8 +84,11 @@ class TrainingState:
         with failing_together():
             groups, shared = self._by_parameter_name(folder, plain, rank)
         scalars = {name: value for rank in plain["ranks"] for name, value in rank["scalars"].items()}
-        for number, settings in enumerate(groups):
-            self._load_optimizer(number, settings, stored, scalars)
+        held = {weight: name for weight, name in self._names.items() if weight not in self.updated_elsewhere}
+        with failing_together():
+            for number, (optimizer, settings) in enumerate(zip(self.optimizers, groups, strict=True)):
+                names = {weight: f"optimizer{number}/{name}" for weight, name in held.items()}
+                load_optimizer(optimizer, settings, names, stored, scalars)
         for parts, states in ((self.shared, shared), (self.per_rank, own["parts"])):
             for name, part in parts.items():
                 part.load_state_dict(states[name])
@@ -134,24 +138,6 @@ class TrainingState:
                 f"{folder} holds the state of {', '.join(theirs) or 'the model alone'}, but this run has "
                 f"{', '.join(ours) or 'the model alone'}. Set it up as the run that saved it."
             )
-
-    def _load_optimizer(
-        self, number: int, groups: list[dict[str, Any]], stored: StoredTensors, scalars: dict[str, Any]
-    ) -> None:
-        optimizer, names = self.optimizers[number], self._names
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        own = {index: p for index, p in enumerate(parameters) if p in names and p not in self.updated_elsewhere}
-        places = {f"optimizer{number}/{names[parameter]}": index for index, parameter in own.items()}
-        values = stored.read([name for name in stored.index if name.rpartition("/")[0] in places]) | scalars
-        state: dict[int, dict[str, Any]] = {}
-        for name, value in values.items():
-            owner, _, key = name.rpartition("/")
-            if owner in places:
-                state.setdefault(places[owner], {})[key] = value
-        optimizer.state.clear()  # first, to make room
-        present = optimizer.state_dict()["param_groups"]
-        merged = [ours | theirs for ours, theirs in zip(present, groups, strict=True)]
-        optimizer.load_state_dict({"state": state, "param_groups": merged})
 
 
 def restore_random_state(saved: Mapping[str, Any]) -> None:

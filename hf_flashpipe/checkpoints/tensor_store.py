@@ -56,8 +56,14 @@ class StoredTensors:
             if isinstance(entry, TensorStorageMetadata)  # any other would be unpickled
         }
 
-    def read(self, names: list[str]) -> dict[str, Tensor]:
-        tensors = {name: torch.empty(self.index[name].size, dtype=self.index[name].properties.dtype) for name in names}
+    def read(self, devices: Mapping[str, torch.device]) -> dict[str, Tensor]:
+        """Each onto its device, a piece at a time. Scalars, such as an optimizer's step, stay on the host."""
+        tensors = {}
+        for name, device in devices.items():
+            entry = self.index[name]
+            tensors[name] = torch.empty(
+                entry.size, dtype=entry.properties.dtype, device=device if entry.size else "cpu"
+            )
         self.read_into(tensors)
         return tensors
 
@@ -66,7 +72,7 @@ class StoredTensors:
             dcp.load(tensors, storage_reader=self._reader, no_dist=True)
 
     def read_plain(self) -> Any:
-        return _decode(self.read([_OBJECT])[_OBJECT])
+        return _decode(self.read({_OBJECT: torch.device("cpu")})[_OBJECT])
 
 
 class _PiecePlanner(dcp.DefaultSavePlanner):
