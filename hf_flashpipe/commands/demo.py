@@ -53,7 +53,6 @@ def _recipe(folder: Path) -> dict[str, Any]:
             "max_steps": 24,
             "learning_rate": 2e-4,
             "logging_steps": 4,
-            "bf16": torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False),
         },
     }
 

@@ -43,7 +43,7 @@ class PlannedRecipe:
         if is_file := isinstance(plugin.partition, str | os.PathLike) and plugin.partition not in ("profile", "even"):
             print(f"This is a new plan, and not the one in {plugin.partition}.", file=sys.stderr)
         compiles, has_liger = setting("torch_compile"), recipe.training.get("use_liger_kernel", True)
-        is_half = recipe.training.get("bf16", recipe.lora is not None) or plugin.dtype == "bfloat16"
+        is_half = recipe.training.get("bf16", True) or plugin.dtype == "bfloat16"
         if plugin.fp8:
             print("This plan leaves out what fp8 would change.", file=sys.stderr)
         values = {

@@ -42,6 +42,12 @@ def refuse_unbuilt_gpu(device: torch.device) -> None:
         ) from error
 
 
+def cards_have_bfloat16() -> bool:
+    """Natively, and all that this machine shows, so that its ranks agree."""
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return all(capability >= (8, 0) for capability in capabilities)
+
+
 def use_expandable_segments() -> None:
     """Lengths that change with each micro-batch would strand gigabytes in fixed ones. The user's own choice stands.
 

@@ -1,9 +1,10 @@
 """Process groups beside the default one. Making one is collective, also for ranks that are not in it."""
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -63,9 +64,24 @@ def host_group(ranks: Sequence[int] | None = None) -> Any:
 @functools.cache
 def _host_group(world: object, ranks: tuple[int, ...]) -> Any:
     try:
-        return new_group(ranks, backend="gloo")
+        with _unbound(world):
+            return new_group(ranks, backend="gloo")
     except RuntimeError as error:
         raise FlashPipeError(
             f"The ranks can't reach each other over gloo, which carries all but tensors: {error}. Set "
             "GLOO_SOCKET_IFNAME to the network interface that joins the machines, such as eth0."
         ) from error
+
+
+@contextlib.contextmanager
+def _unbound(world: Any) -> Iterator[None]:
+    """In a world made with `device_id`, ranks outside a new group split its NCCL communicator, which takes all ranks.
+
+    Those inside a gloo group never join them. `use_local_synchronization` would stop that too, but names the group
+    by how many a rank already has, which differs.
+    """
+    device, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device

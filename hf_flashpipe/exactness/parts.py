@@ -39,8 +39,8 @@ def find_parts(tiny: PreTrainedModel, batch: Mapping[str, Tensor]) -> Family:
     with _watching(tiny, [*owners, *others, *layers]) as calls, torch.no_grad():
         tiny(**batch, use_cache=False)
         order, results = [name for name, _ in calls], dict(calls)
-        random_state, capped = torch.get_rng_state(), tiny(**batch, use_cache=False).logits
-        is_random = not torch.equal(random_state, torch.get_rng_state())
+        random_state, capped = _random_state(batch), tiny(**batch, use_cache=False).logits
+        is_random = not torch.equal(random_state, _random_state(batch))
         with overriding(tiny.config.get_text_config(), **{CAP: None}):
             caps_logits = not is_random and not torch.equal(capped, tiny(**batch, use_cache=False).logits)
     if [name for name in order if name in layers] != list(layers):
@@ -70,6 +70,11 @@ def find_parts(tiny: PreTrainedModel, batch: Mapping[str, Tensor]) -> Family:
     )
     _require_separate_parts(tiny, family)
     return family
+
+
+def _random_state(batch: Mapping[str, Tensor]) -> Tensor:
+    device = batch["input_ids"].device
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
 def _find_layers(model: PreTrainedModel) -> str:

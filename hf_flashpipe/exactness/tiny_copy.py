@@ -19,6 +19,10 @@ from hf_flashpipe.models.shape import layer_configs
 
 VOCABULARY = 64
 _HIDDEN, _HEADS, _MOST_WEIGHTS = 32, 4, 2**26
+_ALL_EXPERTS = r"(moe_)?(num|n)_(local_|routed_)?experts"
+_ALL_HEADS = r"(\w+_)?(heads|n_head)"
+_EXPERTS_PER_TOKEN = r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts"
+_RECURRENT_SIZES = r"\w*(d_state|state_size|dt_rank|time_step_rank|chunk_size)|linear_(\w+_)?head_dim"
 # The most that each field may be. Lengths are cut until a short document passes them.
 _LIMITS = {
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCABULARY,
@@ -26,29 +30,37 @@ _LIMITS = {
     r"index_n_heads": 64,  # with few, its scores would often tie at zero
     r"\w*(intermediate_size\w*|ffn_dim|ffn_hidden_size|lora_rank)|n_inner|dff|lru_width": 24,
     r"(\w+_)?(num|n)_(key_value|kv|key)_heads|num_query_groups|index_num_heads": 2,
-    r"(\w+_)?(heads|n_head)": _HEADS,
+    _ALL_HEADS: _HEADS,
     r"(\w+_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 4,
-    r"num_experts_per_tok(en)?|moe_k|moe_topk|top_k_experts|(mamba_)?n_groups?|num_expert_group": 2,
+    rf"{_EXPERTS_PER_TOKEN}|(mamba_)?n_groups?|num_expert_group": 2,
     r"topk_group": 1,
-    r"\w*(d_state|state_size|dt_rank|time_step_rank|chunk_size)|rotary_dim|linear_(\w+_)?head_dim": 8,
+    _RECURRENT_SIZES: 8,
+    r"rotary_dim": 8,
     r"sliding_window|\w*window_size|local_attention|index_topk|floor_scale": 4,
     r"max_position_embeddings|n_positions|max_seq_len": 64,
 }
+# A card's kernels want tiles of 16 and more, and strides that are multiples of 8.
+_KERNEL_HIDDEN, _KERNEL_LIMITS = 64, _LIMITS | {_ALL_HEADS: 8, _RECURRENT_SIZES: 64}
 _ROTARY_LENGTH = 8  # beyond which frequencies that follow the batch change
 
 
-def tiny_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+def tiny_configs(config: PreTrainedConfig, for_kernels: bool = False) -> Iterator[PreTrainedConfig]:
     """Fields constrain each other in ways that only the model knows, so each of these keeps more than the last."""
     text = config.get_text_config()
+    least_hidden, limits = (_KERNEL_HIDDEN, _KERNEL_LIMITS) if for_kernels else (_HIDDEN, _LIMITS)
     heads = getattr(layer_configs(text, 1)[0], "num_attention_heads", None)
-    by_heads = text.hidden_size // heads * min(heads, _HEADS) if isinstance(heads, int) else text.hidden_size
-    narrowest = [min(_HIDDEN, text.hidden_size)] if by_heads > _HIDDEN else []
+    by_heads = (
+        text.hidden_size // heads * min(heads, limits[_ALL_HEADS]) if isinstance(heads, int) else text.hidden_size
+    )
+    narrowest = [min(least_hidden, text.hidden_size)] if by_heads > least_hidden else []
     for hidden in (*narrowest, by_heads, None):
         tiny = copy.deepcopy(config)
         vars(tiny).pop("quantization_config", None)
         _calm(tiny.get_text_config())
         if hidden is not None:
-            _narrow(tiny.get_text_config(), hidden)
+            _narrow(tiny.get_text_config(), hidden, limits)
+        if for_kernels:
+            _route_to_all(tiny.get_text_config())
         yield tiny
 
 
@@ -78,16 +90,27 @@ def _calm(config: PreTrainedConfig) -> None:
     )
 
 
-def _narrow(config: PreTrainedConfig, hidden: int) -> None:
+def _route_to_all(config: PreTrainedConfig) -> None:
+    """In half precision, rounding would send some tokens to other experts."""
+    fields = vars(config)
+    counts = [value for name, value in fields.items() if re.fullmatch(_ALL_EXPERTS, name) and type(value) is int]
+    for name, value in fields.items():
+        if counts and type(value) is int and re.fullmatch(_EXPERTS_PER_TOKEN, name):
+            fields[name] = max(counts)
+    if fields.get("topk_group") and fields.get("n_group"):
+        fields["topk_group"] = fields["n_group"]
+
+
+def _narrow(config: PreTrainedConfig, hidden: int, limits: dict[str, int]) -> None:
     """Heads keep their size, on which the rotary settings depend."""
     by_layer, config.per_layer_config = config.to_dict().get("per_layer_config"), None
     fields, was_grouped = vars(config), _groups_heads(config)
-    fields.update(_limited(fields))
+    fields.update(_limited(fields, limits))
     config.hidden_size = hidden
     if not was_grouped and "num_key_value_heads" in fields:
         config.num_key_value_heads = config.num_attention_heads
     if by_layer:
-        config.per_layer_config = {layer: _limited(overrides) for layer, overrides in by_layer.items()}
+        config.per_layer_config = {layer: _limited(overrides, limits) for layer, overrides in by_layer.items()}
     if "mamba_n_heads" in fields:  # whose heads must fill the widened state
         inner = fields["mamba_d_ssm"] = fields.get("mamba_d_ssm") and hidden
         fields["mamba_d_head"] = (inner or hidden * fields["mamba_expand"]) // fields["mamba_n_heads"]
@@ -103,9 +126,9 @@ def _groups_heads(config: PreTrainedConfig) -> bool:
     return getattr(config, "num_key_value_heads", None) not in (None, getattr(config, "num_attention_heads", None))
 
 
-def _limited(fields: dict[str, Any]) -> dict[str, Any]:
+def _limited(fields: dict[str, Any], limits: dict[str, int]) -> dict[str, Any]:
     def limit(name: str) -> int | None:
-        return next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, name)), None)
+        return next((limit for pattern, limit in limits.items() if re.fullmatch(pattern, name)), None)
 
     return {name: _at_most(value, limit(name)) for name, value in fields.items()}
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.masks import MaskSpec, find_documents
+from hf_flashpipe.models.rows import Unpacking
 
 NO_LABEL = -100
 
@@ -35,6 +36,10 @@ class Microbatch:
     rows: Tensor
     label_counts: Tensor
     weights: Tensor  # one over what its loss is divided by
+    # Two of them again, on the host, which then need not wait for the device.
+    host_rows: Sequence[int]
+    host_label_counts: Sequence[int]
+    unpacking: Unpacking | None = None  # for a model that needs a row for each document
     # What depends on the whole batch.
     rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)  # by the module that each stands for
     balancing: BalancingLoss | None = None
@@ -98,14 +103,16 @@ class Documents:
     def fingerprint(self) -> int:
         return zlib.crc32(self.tokens[:4].numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
 
-    def pack(self, members: list[list[int]], weights: Tensor | float, device: torch.device) -> list[Microbatch]:
+    def pack(
+        self, members: list[list[int]], weights: Tensor | float, device: torch.device, *, in_rows: bool = False
+    ) -> list[Microbatch]:
         """One micro-batch for each list of document indices. `weights` are by row, or one for all."""
         documents, rows = self.tokens.split(self.lengths, dim=1), torch.tensor(self.rows)
         weights = torch.as_tensor(weights).float()
-        return [_pack([documents[index] for index in own], rows[own], weights, device) for own in members]
+        return [_pack([documents[index] for index in own], rows[own], weights, device, in_rows) for own in members]
 
 
-def _pack(documents: list[Tensor], rows: Tensor, weights: Tensor, device: torch.device) -> Microbatch:
+def _pack(documents: list[Tensor], rows: Tensor, weights: Tensor, device: torch.device, in_rows: bool) -> Microbatch:
     tokens = torch.cat(documents, dim=1)
     labelled = (tokens[2] != NO_LABEL).nonzero()[:, 0].to(device)
     lengths = [document.shape[1] for document in documents]
@@ -117,16 +124,23 @@ def _pack(documents: list[Tensor], rows: Tensor, weights: Tensor, device: torch.
         keys=len(numbers),
         real_keys=real.bool() if has_holes else None,
         documents=numbers.to(device)[None],
-        document_length=lengths[0] if len(set(lengths)) == 1 and not has_holes else None,
+        lengths=None if has_holes else lengths,
     )
     label_counts = numbers[tokens[2] != NO_LABEL].bincount(minlength=len(lengths))
     return Microbatch(
-        *(input_ids, position_ids, mask_spec, labelled, targets[0, labelled], columns[0], lengths),
-        *(
-            rows.to(device),
-            label_counts.to(device),
-            (weights[rows] if weights.ndim else weights).to(device).expand(len(rows)),
-        ),
+        input_ids=input_ids,
+        position_ids=position_ids,
+        mask_spec=mask_spec,
+        labelled=labelled,
+        targets=targets[0, labelled],
+        columns=columns[0],
+        lengths=lengths,
+        rows=rows.to(device),
+        label_counts=label_counts.to(device),
+        weights=(weights[rows] if weights.ndim else weights).to(device).expand(len(rows)),
+        host_rows=rows.tolist(),
+        host_label_counts=label_counts.tolist(),
+        unpacking=Unpacking.of(lengths, device) if in_rows else None,
     )
 
 

@@ -20,8 +20,8 @@ from hf_flashpipe.models.balancing import recording_logits
 from hf_flashpipe.models.batches import Microbatch
 from hf_flashpipe.models.families import Family, decoder_of, embedding_weight
 from hf_flashpipe.models.head import Head
+from hf_flashpipe.models.masks import MaskSpec
 from hf_flashpipe.models.placeholders import ChunkEnded, Entrance, Exit, placeholder, placeholders_beside, substituting
-from hf_flashpipe.models.rows import Unpacking
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.torch_private import allowing_side_effects
 
@@ -101,13 +101,7 @@ class ModelChunk:
             if self._family.packs:
                 output = self._run_decoder(microbatch, activation, positions, spec, spec.real_keys)
             else:
-                unpacking, outputs = Unpacking.of(microbatch.lengths, activation.device), []
-                for rows in unpacking.groups:
-                    real = rows.filled if spec.real_keys is None else rows.filled & rows.of(spec.real_keys)
-                    outputs.append(
-                        self._run_decoder(microbatch, rows.of(activation), rows.of(positions), real.long(), real)
-                    )
-                output = unpacking.pack(outputs)
+                output = self._run_in_rows(microbatch, activation)
         return output.to(self.activation_dtype) if self.head is None else output
 
     def infer(self, input_ids: Tensor, activation: Tensor | None, **options: Any) -> Tensor:
@@ -138,6 +132,18 @@ class ModelChunk:
         if stop < len(layers):
             self._placeholders[layers[stop]] = placeholder(self.model, layers[stop], Exit)
         return entrance
+
+    def _run_in_rows(self, microbatch: Microbatch, activation: Tensor) -> Tensor:
+        assert microbatch.unpacking is not None
+        real_keys, positions, outputs = microbatch.mask_spec.real_keys, microbatch.position_ids, []
+        for rows in microbatch.unpacking.groups:
+            real = rows.filled if real_keys is None else rows.filled & rows.of(real_keys)
+            # No real token sees padding on its right. With no mask for it, attention can take the kernels for whole
+            # rows, and transformers doesn't wait for the device to learn whether the mask is all ones.
+            is_masked = real_keys is not None or self._family.needs_padding_mask
+            mask = real.long() if is_masked else MaskSpec.of_whole_rows(len(real), real.shape[1], real.device)
+            outputs.append(self._run_decoder(microbatch, rows.of(activation), rows.of(positions), mask, real))
+        return microbatch.unpacking.pack(outputs)
 
     def _run_decoder(
         self, microbatch: Microbatch, hidden: Tensor, positions: Tensor, mask: object, real: Tensor | None

@@ -10,8 +10,10 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
+from transformers.integrations import hub_kernels
 from transformers.modeling_utils import LoadStateDictConfig, local_torch_dtype
 from transformers.quantizers.auto import get_hf_quantizer
+from transformers.utils import is_kernels_available
 from transformers.utils.logging import set_tqdm_hook
 
 from hf_flashpipe.errors import FlashPipeError
@@ -56,6 +58,35 @@ def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options
 
 def attention_of(model: PreTrainedModel) -> str | None:
     return model.config._attn_implementation
+
+
+def groups_its_products(module: Any) -> bool:
+    """Whether it is fused experts that run through a grouped product. Their other forwards follow autocast."""
+    is_experts = "is_transposed" in vars(module) and "config" in vars(module)
+    return is_experts and module.config._experts_implementation not in (None, "eager", "batched_mm")
+
+
+def default_hub_kernels() -> dict[str, Any]:
+    """transformers' choice of kernels, by the name of the layer that each replaces. Empty if they are switched off."""
+    switch: Any = hub_kernels._kernels_enabled  # in older releases a value
+    is_on = switch() if callable(switch) else switch
+    return hub_kernels.get_kernel_mapping_transformers() if is_on and is_kernels_available() else {}
+
+
+def takes_hub_kernels_unasked() -> bool:
+    """Whether `from_pretrained` does. Older releases, which also can't undo them, wait for `use_kernels=True`."""
+    return hasattr(PreTrainedModel, "reset_kernels") and is_kernels_available()
+
+
+def hub_layer_names(model: nn.Module) -> set[str]:
+    """Of its modules that a hub kernel may replace, and of the functions that they call."""
+    modules = [one for module in model.modules() for one in (module, *vars(module).get("_kernel_funcs", {}).values())]
+    return {name for module in modules if (name := getattr(type(module), "kernel_layer_name", None))}
+
+
+def stop_kernelizing(model: PreTrainedModel) -> None:
+    """`train` and `eval` would replace the layers' forwards again."""
+    vars(model)["_use_kernels"] = False
 
 
 def declared_routers(decoder: PreTrainedModel) -> dict[nn.Module, int]:

@@ -30,7 +30,7 @@ def from_loss_func(function: Callable[..., Tensor], vocabulary: int) -> TokenLos
 
     def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
         outputs = CausalLMOutput(logits=pad(logits, (0, 0, 0, 1))[None])
-        count = torch.tensor(len(targets), device=targets.device)
+        count = targets.new_full((), len(targets))
         mean = function(outputs, pad(targets, (1, 0), value=NO_LABEL)[None], num_items_in_batch=count)
         return mean.expand(len(targets))
 

@@ -30,8 +30,8 @@ class TokenObjective(RowObjective):
 
     def _labels_by_batch(self, microbatch: Microbatch) -> list[int]:
         """A function that gives only the sum over its tokens must not see those of two ranks' batches at once."""
-        batches = self._documents.batch_of_row[microbatch.rows.cpu()].tolist()
-        runs = itertools.groupby(zip(batches, microbatch.label_counts.tolist(), strict=True), lambda pair: pair[0])
+        batches = self._documents.batch_of_row[list(microbatch.host_rows)].tolist()
+        runs = itertools.groupby(zip(batches, microbatch.host_label_counts, strict=True), lambda pair: pair[0])
         return [sum(count for _, count in run) for _, run in runs]
 
 

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.layers.quantized import is_4bit, stored_bytes
 from hf_flashpipe.models.families import Family
-from hf_flashpipe.models.liger import liger_options
+from hf_flashpipe.models.layer_kernels import LayerKernels
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.pipeline.planning import layer_counts
 from hf_flashpipe.pipeline.settings import Settings
@@ -192,7 +192,7 @@ class LanguageModelPlanner(BatchPlanner):
             (autocast or stored).itemsize,
             max(ranks, default=None),
             triton_loss=self.device.type == "cuda",
-            layer_kernels="stock" if liger_options(self._model) is None else "liger",
+            layer_kernels="liger" if LayerKernels.of(self._model).liger else "stock",
             quantized_size=bytes_per_weight(stored_settings(self._model.config)),
         )
         estimate = estimate_profile(self._shape, method, DEVICES["a100-80gb"], Workload(1, tokens))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_flashpipe.console import report
 from hf_flashpipe.distributed import ranks
 from hf_flashpipe.distributed.devices import memory_by_rank
 from hf_flashpipe.distributed.gpus import refuse_unbuilt_gpu, use_expandable_segments
@@ -17,16 +18,17 @@ from hf_flashpipe.distributed.groups import wait_at_least
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.exactness.check import find_family
+from hf_flashpipe.exactness.check import agree_on_family
 from hf_flashpipe.kernels.backends import choose_backend
 from hf_flashpipe.layers.fp8 import require_fp8, use_fp8
 from hf_flashpipe.layers.quantized import is_4bit
 from hf_flashpipe.layers.slow_bfloat16 import cpu_lacks_bfloat16
 from hf_flashpipe.models.empty import use_attention
 from hf_flashpipe.models.families import Family, refuse_own_loss, without_adapters
-from hf_flashpipe.models.liger import liger_options, use_liger
+from hf_flashpipe.models.layer_kernels import LayerKernels
 from hf_flashpipe.pipeline.batch_planner import BatchPlanner, LanguageModelPlanner
 from hf_flashpipe.pipeline.language_model import CutLanguageModel
+from hf_flashpipe.pipeline.layer_kernels import settle_layer_kernels
 from hf_flashpipe.pipeline.out_of_memory import explaining_out_of_memory
 from hf_flashpipe.pipeline.pipeline import Pipeline, checkpointing_enabled, recompute_mode
 from hf_flashpipe.pipeline.planning import fixed_plan, for_model, searched_plan
@@ -37,8 +39,7 @@ from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.profiling.model import ModelProfiler
 from hf_flashpipe.profiling.sequential import profile_sequential
-from hf_flashpipe.profiling.survey import survey
-from hf_flashpipe.reports.console import report
+from hf_flashpipe.profiling.survey import survey, survey_file
 from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
 from hf_flashpipe.sequential.chunk import LossFunction, child_names
 from hf_flashpipe.sequential.cutting import CutSequential, check_sequential
@@ -96,6 +97,7 @@ class Cutter:
 
     def _load(self, pretrained: Pretrained, adapters: "PeftConfig | None") -> Pipeline:
         pretrained.dtype = self._weight_dtype or pretrained.dtype
+        pretrained.agree_on_family()
         model = pretrained.empty_model(self.device)
         pipeline = self._cut(model, adapted_for_planning(pretrained, adapters) if adapters else model)
         with ranks.failing_together(), explaining_out_of_memory("loading its weights", pipeline.expectation):
@@ -118,12 +120,12 @@ class Cutter:
             devices = {parameter.device for parameter in whole.parameters()} - {torch.device("cpu")}
             if len(devices) > 1 or torch.device("meta") in devices:
                 raise FlashPipeError("The model is spread over devices or has no weights. Load it without device_map.")
-            find_family(type(whole), whole.config).attach_to(whole)
+            agree_on_family(type(whole), whole.config).attach_to(whole)
             use_attention(whole)
             self._cast_weights(whole)
             pipeline = self._cut(whole, whole)
-        elif self.liger is not None and liger_options(pipeline.model) != self.liger:
-            use_liger(without_adapters(model), self.liger)
+        elif isinstance(pipeline.model, PreTrainedModel):  # a script's settings come after its model
+            self._settle_layer_kernels(pipeline.model)
         take_over_methods(model, pipeline)
         pipeline.wrapped = model
         pipeline.sync_model_changes(self._autocast_dtype(), master_weights=self._has_master_weights)
@@ -137,7 +139,7 @@ class Cutter:
         children, settings = child_names(model), self.settings
         plan = fixed_plan(settings, len(children), lambda span: tuple(children[int(span.start) : int(span.stop)]))
         if settings.needs_a_profile and example is not None:
-            cluster = survey(lambda: profile_sequential(model, example, self.device), None, self._memory, self.device)
+            cluster = survey(lambda: profile_sequential(model, example, self.device), self._memory, self.device)
             plan, settings = searched_plan(settings, cluster, None, warn=ranks.own_rank() == 0)
             settings = replace(settings, microbatches=plan.num_microbatches)
         elif settings.needs_a_profile:
@@ -158,15 +160,16 @@ class Cutter:
         if ranks.own_rank() == 0:
             warn_of_whole_experts(model)
         choose_backend("auto", self.device, torch.bfloat16)  # what stands in Triton's way is said before the wait
-        if self.liger is not None:
-            for whole in dict.fromkeys((model, as_trained)):
-                use_liger(whole, self.liger)  # before the profile, which copies these layers
+        self._settle_layer_kernels(model)  # before the profile, which copies these layers
+        if as_trained is not model:
+            LayerKernels.of(model).apply_to(as_trained, self.device)
         asked, family = self.settings.recompute, Family.of(model)
         for whole in dict.fromkeys((model, as_trained)):
             self._use_fp8(whole.get_submodule(family.layers[0].rpartition(".")[0]))
         recompute = recompute_mode(asked, self.gradient_checkpointing or checkpointing_enabled(model))
         settings = replace(self.settings, recompute=recompute)
         plan, cluster = fixed_plan(settings, len(family.layers), family.modules, bool(family.halves)), None
+        cache = None
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
         if settings.needs_a_profile or (self.workload and not settings.plan_file):
             workload = self.workload or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
@@ -178,7 +181,8 @@ class Cutter:
                 with_halves=ranks.count_ranks() > 1,
                 splits_backward=settings.may_split_backward,
             )
-            cluster = survey(profiler.measure, profiler.describe(), self._memory, self.device)
+            cache = survey_file(profiler.describe(), self.device)
+            cluster = survey(profiler.measure, self._memory, self.device, cache, profiler.confirms)
             warn = self.workload is not None and ranks.own_rank() == 0
             plan, settings = searched_plan(settings, cluster, workload, warn=warn)
 
@@ -188,10 +192,15 @@ class Cutter:
         )
         batch_planner = LanguageModelPlanner(plan, settings, self.device, model, self._memory(settings), cluster)
         pipeline = Pipeline(CutLanguageModel(model, self._announce(plan, settings), self.device), batch_planner)
+        pipeline.cached_profile = cache
         take_over_methods(model, pipeline)
         if ranks.own_rank() == 0 and (notes := family.notes()):
             report("\n".join(notes))
         return pipeline
+
+    def _settle_layer_kernels(self, model: PreTrainedModel) -> None:
+        mixed, compiles = self.mixed_precision == "bf16", self.compiling is not None
+        settle_layer_kernels(model, self.device, self.liger, mixed=mixed, compiles=compiles)
 
     def _memory(self, settings: Settings | None = None) -> tuple[int, ...]:
         """By rank, once the placement is connected: NCCL's buffers lie outside torch's allocator."""

@@ -100,7 +100,7 @@ class CutLanguageModel:
         }
         microbatches = [
             replace(one, rotary_tables=tables, balancing=balancing, noise=self._noise(noise_alpha, documents, one))
-            for one in documents.pack(members, weights, self.device)
+            for one in documents.pack(members, weights, self.device, in_rows=not Family.of(self.model).packs)
         ]
         first_row = sum(documents.batch_rows[: splitter.index])
 
@@ -127,7 +127,8 @@ class CutLanguageModel:
         """NEFTune's (Jain et al., 2023), which goes by the padded length of each token's batch."""
         if not alpha:
             return None
-        widths = torch.tensor([width for _, width in documents.shapes])[documents.batch_of_row[microbatch.rows.cpu()]]
+        batches = documents.batch_of_row[list(microbatch.host_rows)]
+        widths = torch.tensor([width for _, width in documents.shapes])[batches]
         by_document = alpha * (widths * self._config.hidden_size).rsqrt()
         return by_document.repeat_interleave(torch.tensor(microbatch.lengths))[:, None].to(self.device)
 

@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -19,9 +20,11 @@ from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import count_step, watched
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels import host_waits
 from hf_flashpipe.layers.fused_lora import fuse_lora
 from hf_flashpipe.layers.patching import wrap_forward
 from hf_flashpipe.layers.quantized import count_values
+from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.families import Family, decoder_of, without_adapters
 from hf_flashpipe.pipeline.batch_planner import BatchPlanner
 from hf_flashpipe.pipeline.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
@@ -77,6 +80,7 @@ class Pipeline:
         self.plan, self.settings, self.device = batch_planner.plan, batch_planner.settings, batch_planner.device
         self.network = Network(self.settings.placement, self.device)
         self.autocast_dtype: torch.dtype | None = None
+        self.cached_profile: Path | None = None  # on the first rank
         self.tokens_trained = 0  # by all pipelines, padding aside
         self._modes_in_flight: dict[nn.Module, bool] = {}
         schedule = self.settings.schedule
@@ -124,6 +128,7 @@ class Pipeline:
         router = self.runner.executor.router
         router.take_over(self.model)
         fuse_lora(self.model, router.casts)
+        cast_experts(self.model, router.casts)
         self.runner.tie(self.cut.tied_parameters, self.settings.lends_tied_rows and self.cut.can_lend_rows)
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         self.runner.updates.names = names
@@ -159,7 +164,7 @@ class Pipeline:
         present = {module: module.training for module in self._modes_in_flight}
         _set_modes(self._modes_in_flight)
         try:
-            with watched(self.settings.timeout_seconds, fatal=True):
+            with watched(self.settings.timeout_seconds, fatal=True), host_waits.forbidden():
                 self.runner.drain()
         finally:
             _set_modes(present)
@@ -189,6 +194,7 @@ class Pipeline:
         with (
             watched(self.settings.timeout_seconds, fatal=True),
             explaining_out_of_memory("in a step", self.expectation, in_a_pass=True),
+            host_waits.forbidden(),
         ):
             loss = self.runner.train(batch) if training else self.runner.evaluate(batch)
             has_flushed = self.settings.schedule.flushes or not training

@@ -141,11 +141,12 @@ class _Estimate:
         adapters = rank * sum(map(sum, shape.linears + shape.expert_linears * shape.experts))
         is_compiled = self.method.layer_kernels == "compiled"
         # A compiled layer casts its weights in each forward and keeps the casts. It copies what it defers.
-        cast_bytes = self._cast_bytes(weights) * (not quantized) + adapters * computed * (computed != _FLOAT32)
+        cast_weights = weights * (not quantized) + experts * (not rank)
+        cast_bytes = self._cast_bytes(cast_weights) + adapters * computed * (computed != _FLOAT32)
         splits = self._is_full and (self.method.splits_backward or not is_compiled)
         deferred_bytes = tokens * (self._linear_input_bytes(shape) + computed * outputs) * splits
-        # PEFT adds the adapters to a copy of all the experts, which the backward needs. So it does a cast of them.
-        copied_bytes = experts * computed * (bool(rank) or stored != computed)
+        # PEFT adds the adapters to a copy of all the experts, which the backward needs.
+        copied_bytes = experts * computed * bool(rank)
 
         read = weights + min(experts, tokens * (active - weights))
         product_ms = max(self._arithmetic_ms(2 * tokens * active), self._memory_ms(read * computed))
@@ -157,7 +158,7 @@ class _Estimate:
         # An adapter reads the input and writes the output once. Compiled, it reads two outputs to add them.
         adapter_ms = self._memory_ms(tokens * computed * (inputs + outputs * (4 if is_compiled else 1)) * bool(rank))
         costly_ms = product_ms + attention_ms + adapter_ms
-        other_ms = self._memory_ms(tokens * self._elementwise_bytes(shape)) + self._cast_ms(weights) * is_compiled
+        other_ms = self._memory_ms(tokens * self._elementwise_bytes(shape)) + self._cast_ms(cast_weights) * is_compiled
         launch_ms = _LAUNCH_MS * (2 if rank else 1) / (1 + shape.is_attention)
         forward_ms = max(launch_ms, costly_ms + other_ms)
         weight_ms = max(product_ms, self._memory_ms(2 * stored * (weights + experts))) * self._is_full
@@ -181,9 +182,9 @@ class _Estimate:
             deferred_bytes=deferred_bytes,
             working_bytes=tokens * (2 * computed * shape.intermediate + stored * shape.hidden)
             + (max(map(math.prod, shape.linears), default=0) * computed if quantized else self._cast_bytes(widest))
-            + 2 * copied_bytes,
+            + 2 * (copied_bytes or self._cast_bytes(experts)),
             cast_bytes=cast_bytes * (not is_compiled),
-            cast_ms=2 * self._cast_ms(weights) * (not is_compiled and not quantized),
+            cast_ms=2 * self._cast_ms(cast_weights) * (not is_compiled),
         )
 
     # The next six are for one token in one layer.

@@ -20,6 +20,8 @@ from hf_flashpipe.runtime.cut_model import Chunk
 from hf_flashpipe.torch_private import TorchDispatchMode, tree_leaves
 
 _LEAST_REPEATS = 2
+_PROBES = 3
+_NOISE = 1.3  # as a factor. A sound profile has predicted steps to within 20%
 _MOST_MS = 10_000  # of timing one part, unless its least repeats take longer
 _MOST_UPDATED_BYTES = 2**26
 _LEAST_SELECTIVE_SHARE = 0.02  # of a forward, so that noise never makes it free
@@ -87,18 +89,39 @@ class ChunkProfiler:
         """One result for each micro-batch. The loss counts as forward time, gradient included, as in the executor."""
         return measure_in_turns([self], microbatches)[0]
 
+    def still_takes(self, microbatches: Sequence[Any], known: Sequence[Layer]) -> bool:
+        """A quick probe of what `measure` once gave. A time is wrong if every try misses it on the same side."""
+        cases = self._cases(microbatches)
+        self._compile()
+        with torch.autocast(cases[0].output_grad.device.type, enabled=False), self.router.casts.keeping():
+            for case, layer in zip(cases, known, strict=True):
+                self._time(case)  # compiles the kernels, and makes the casts
+                expected = (layer.forward_ms + layer.backward_ms) * max(1, self.layers)
+                sides = (side_of(self._time(case).total, expected) for _ in range(_PROBES))
+                if (first := next(sides)) and all(side == first for side in sides):
+                    return False
+        return True
+
     @contextlib.contextmanager
     def _ready(self, microbatches: Sequence[Any]) -> Iterator[list[tuple[_Case, _Sizes]]]:
-        cases = [_Case(one, self.chunk.empty_output(one).normal_(std=1e-3)) for one in microbatches]
+        cases = self._cases(microbatches)
         with torch.autocast(cases[0].output_grad.device.type, enabled=False):
             sizes = [self._count_bytes(case) for case in cases]  # which also compiles the kernels
-            if self.compiling is not None and self.layers:
-                self.chunk.compile_layers(self.router if self.splits_backward else None, **self.compiling)
+            if self._compile():
                 sizes = list(map(self._recount_compiled, cases, sizes))
             with self.router.casts.keeping():
                 if self.options.autocast_dtype:
                     self._time(cases[0])  # makes the casts
                 yield list(zip(cases, sizes, strict=True))
+
+    def _cases(self, microbatches: Sequence[Any]) -> list[_Case]:
+        return [_Case(one, self.chunk.empty_output(one).normal_(std=1e-3)) for one in microbatches]
+
+    def _compile(self) -> bool:
+        if self.compiling is None or not self.layers:
+            return False
+        self.chunk.compile_layers(self.router if self.splits_backward else None, **self.compiling)
+        return True
 
     def _layer(self, case: _Case, sizes: _Sizes, runs: Sequence[_Run]) -> Layer:
         count = max(1, self.layers)
@@ -212,6 +235,11 @@ def measure_in_turns(profilers: Sequence[ChunkProfiler], microbatches: Sequence[
             [profiler._layer(*case, runs) for case, runs in zip(cases, zip(*own, strict=True), strict=True)]
             for (profiler, cases), own in zip(ready, zip(*rounds, strict=True), strict=True)
         ]
+
+
+def side_of(measured: float, expected: float) -> int:
+    """1 if a time is longer than noise explains, -1 if it is shorter, else 0."""
+    return (measured > _NOISE * expected) - (expected > _NOISE * measured)
 
 
 def _typical(values: Sequence[float]) -> float:

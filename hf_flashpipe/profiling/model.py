@@ -17,8 +17,9 @@ from hf_flashpipe.layers.quantized import is_4bit, is_4bit_linear, random_4bit_w
 from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.empty import empty_like
+from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.families import Family, embedding_weight
-from hf_flashpipe.models.liger import liger_options
+from hf_flashpipe.models.layer_kernels import LayerKernels
 from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.models.shape import layer_types, position_limit
 from hf_flashpipe.objectives.tokens import cross_entropy_of
@@ -53,24 +54,21 @@ class ModelProfiler:
         method: tuple[object, ...] = (
             str(self.autocast_dtype),
             self.compiling,
-            liger_options(self.model),
+            LayerKernels.of(self.model).names,
             self._four_bit_settings(),
         )
         method += self.with_halves, self.splits_backward and self.compiling is not None
         return config, parts, self._family.is_tied(self.model), self._sizes, self._labelled_share, method
 
     def measure(self) -> Profile:
-        # Layers of one kind cost the same, so the first of each stand for the rest.
-        family, kinds = self._family, dict[object, list[str]]()
-        for name in family.layers:
-            kinds.setdefault(self._kind(name), []).append(name)
+        family = self._family
         device, vocabulary, by_name = self.device, self._config.vocab_size, dict[str, list[Layer]]()
         with private_randomness(0, device), torch.enable_grad():
             microbatches = [self._random_microbatch(*size) for size in self._sizes]
             update_rate = update_ms_per_byte(sum(p.nbytes for p in self.model.parameters() if p.requires_grad), device)
             first_stage, last_stage = (family.embedding, *family.before), (*family.after, family.head)
             # The cut turns on what the head costs beside the commonest layer, so those two are timed together.
-            commonest, *rarer = sorted(kinds.values(), key=len, reverse=True)
+            commonest, *rarer = self._alike_layers()
             apart = [*rarer, *([name] for name in (*first_stage, *family.after))]
             for parts in ([commonest, [family.head]], *([names] for names in apart)):
                 by_name |= self._measure_parts(parts, microbatches)
@@ -105,6 +103,26 @@ class ModelProfiler:
         )
         return replace(first, longer=tuple(longer))
 
+    def confirms(self, profile: Profile) -> bool:
+        """Whether the parts that the plan turns on still take the time that `profile` says."""
+        by_size = [{part.name: part for part in one.parts()} for one in (profile, *profile.longer)]
+        with private_randomness(0, self.device), torch.enable_grad():
+            microbatches = [self._random_microbatch(*size) for size in self._sizes]
+            for alike in (self._alike_layers()[0], [self._family.head]):
+                profiler = self._profiler(alike)
+                holds = profiler.still_takes(microbatches, [parts[alike[0]] for parts in by_size])
+                _free_weights(profiler)
+                if not holds:
+                    return False
+        return True
+
+    def _alike_layers(self) -> list[list[str]]:
+        """The commonest first. Layers of one kind cost the same, so the first of each stand for the rest."""
+        kinds: dict[object, list[str]] = {}
+        for name in self._family.layers:
+            kinds.setdefault(self._kind(name), []).append(name)
+        return sorted(kinds.values(), key=len, reverse=True)
+
     def _measure_parts(
         self, parts: Sequence[Sequence[str]], microbatches: Sequence[Microbatch]
     ) -> dict[str, list[Layer]]:
@@ -113,8 +131,8 @@ class ModelProfiler:
         if self.with_halves and family.halves and (place := family.layer_of(parts[0][0])):
             profilers.append(self._profiler(parts[0], half=family.halves[place[0]][0].name))
         measured = measure_in_turns(profilers, microbatches)
-        for parameter in (p for profiler in profilers for p in profiler.parameters):
-            parameter.data, parameter.grad = parameter.new_empty(0), None  # now: a chunk is in a reference cycle
+        for profiler in profilers:
+            _free_weights(profiler)
         if len(measured) > len(parts):
             measured[0] = list(map(Layer.in_halves, measured[0], measured.pop()))
         return {name: layers for alike, layers in zip(parts, measured, strict=True) for name in alike}
@@ -136,6 +154,7 @@ class ModelProfiler:
         how = self.compiling, self.splits_backward, 0 if half else _TIMED_DOCUMENTS * len(alike) / len(names)
         profiler = ChunkProfiler(chunk, skeleton, is_first, layers, objective, options, *how)
         fuse_lora(skeleton, profiler.router.casts)
+        cast_experts(skeleton, profiler.router.casts)
         return profiler
 
     def _stand_in(self, module: nn.Module, config: PreTrainedConfig) -> nn.Module:
@@ -157,7 +176,8 @@ class ModelProfiler:
         labels = input_ids.clone()
         labels[:, : round(length * (1 - self._labelled_share))] = NO_LABEL
         batch = split_documents({"input_ids": input_ids, "labels": labels}, vocabulary)
-        return batch.pack([list(range(documents))], 1 / input_ids.numel(), self.device)[0]
+        in_rows = not self._family.packs
+        return batch.pack([list(range(documents))], 1 / input_ids.numel(), self.device, in_rows=in_rows)[0]
 
     def _kind(self, name: str) -> object:
         module = self.model.get_submodule(name)
@@ -195,3 +215,9 @@ class ModelProfiler:
     @functools.cached_property
     def _config(self) -> PreTrainedConfig:
         return self.model.config.get_text_config()
+
+
+def _free_weights(profiler: ChunkProfiler) -> None:
+    """At once: a chunk is in a reference cycle."""
+    for parameter in profiler.parameters:
+        parameter.data, parameter.grad = parameter.new_empty(0), None

@@ -1,4 +1,4 @@
-"""Every rank's profile and every link, measured once and then kept on disk."""
+"""Every rank's profile and every link, measured once and kept on disk for as long as they hold."""
 
 import contextlib
 import os
@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import torch
 
+from hf_flashpipe.console import report
 from hf_flashpipe.distributed.devices import describe_device, locate_device
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.choices import choices_for
+from hf_flashpipe.kernels.precision import float32_precisions
 from hf_flashpipe.planner.hardware import Cluster, Link
 from hf_flashpipe.planner.profile import Profile, mean_profile
 from hf_flashpipe.planner.stored import read_record, to_json
@@ -25,7 +27,7 @@ from hf_flashpipe.validation import Record
 _NOISE = 0.25  # like devices whose times differ by less are taken as equal
 _MESSAGE_BYTES = 2**18, 2**25  # the least and the most that a link is measured with
 _PACKAGES = ("hf_flashpipe", "torch", "transformers", "peft", "triton", "liger-kernel")
-_VARIABLES = ("FLASHPIPE_BACKEND", "FLASHPIPE_TILES", "TRITON_INTERPRET", "NCCL_", "GLOO_")
+_VARIABLES = ("FLASHPIPE_BACKEND", "FLASHPIPE_BACKWARD", "FLASHPIPE_TILES", "TRITON_INTERPRET", "NCCL_", "GLOO_")
 
 
 class _Device(NamedTuple):
@@ -40,23 +42,42 @@ class _Survey(Record):
     links: tuple[Link, ...]
 
 
+def survey_file(subject: object, device: torch.device) -> Path | None:
+    """Collective. Where the first rank keeps a survey. `subject` is all else that the profile depends on."""
+    setups = gather_objects((describe_device(device), locate_device(device), _software(device)))
+    folder = cache_folder()
+    return Path(folder, f"profile-{digest((subject, setups))}.json") if folder and own_rank() == 0 else None
+
+
 def survey(
-    measure: Callable[[], Profile], subject: object | None, memory: Callable[[], Sequence[int]], device: torch.device
+    measure: Callable[[], Profile],
+    memory: Callable[[], Sequence[int]],
+    device: torch.device,
+    file: Path | None = None,
+    confirm: Callable[[Profile], bool] = lambda _: True,
 ) -> Cluster:
-    """Collective: all ranks get the same cluster. `subject` is all that `measure` depends on; None keeps nothing.
+    """Collective: all ranks get the same cluster. The one in `file` stands if each can `confirm` its profile.
 
     `memory` is asked last, when the kernels and links that were timed have taken their share.
     """
-    setups = gather_objects((describe_device(device), locate_device(device), _software(device)))
-    path = None if subject is None or own_rank() else _cache_file((subject, setups))
-    found = gather_objects(_read(path))[0]
+    found = gather_objects(_read(file))[0]
+    if found is not None and not all(gather_objects(confirm(found.profiles[found.kinds[own_rank()]]))):
+        found = None
+        if own_rank() == 0:
+            report("flashpipe: the layers no longer take the time that their cached profile says, so it is made anew.")
     if found is None:
-        profiles, kinds = _measure_devices(measure, [_Device(name, place) for name, place, _ in setups])
+        devices = gather_objects(_Device(describe_device(device), locate_device(device)))
+        profiles, kinds = _measure_devices(measure, devices)
         size = max(layer.parameter_bytes for layer in profiles[0].parts())
         found = _Survey(profiles, kinds, measure_links(min(max(size, _MESSAGE_BYTES[0]), _MESSAGE_BYTES[1]), device))
-        _write(path, found)
+        _write(file, found)
     by_rank = tuple(found.profiles[kind] for kind in found.kinds)
     return Cluster(by_rank, tuple(memory()), found.links, overlaps=device.type == "cuda")
+
+
+def forget_survey(file: Path) -> None:
+    with contextlib.suppress(OSError):
+        file.unlink()
 
 
 def _measure_devices(
@@ -94,20 +115,16 @@ def _milliseconds(profile: Profile) -> float:
 
 
 def _software(device: torch.device) -> list[object]:
-    found: list[object] = [torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()]
+    found: list[object] = [float32_precisions(), torch.are_deterministic_algorithms_enabled()]
     found.append(torch.distributed.is_initialized() and torch.distributed.get_backend())
     found += sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
     with contextlib.suppress(KeyError, OSError):
         found.append(Path(os.environ["FLASHPIPE_TILES"]).read_bytes())
-    found += [choices_for(device).tiles, choices_for(device).cudnn_wins]
+    found += [choices_for(device).tiles]
     for package in _PACKAGES:
         with contextlib.suppress(ModuleNotFoundError):
             found.append((package, version(package)))
     return found
-
-
-def _cache_file(key: object) -> Path | None:
-    return Path(folder, f"profile-{digest(key)}.json") if (folder := cache_folder()) else None
 
 
 def _read(path: Path | None) -> _Survey | None:

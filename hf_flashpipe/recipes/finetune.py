@@ -8,6 +8,7 @@ from transformers import GenerationConfig, PreTrainedModel, TrainingArguments
 
 from hf_flashpipe.checkpoints.lock import holding
 from hf_flashpipe.checkpoints.result_folder import saving_to, settle
+from hf_flashpipe.console import report
 from hf_flashpipe.data.corpus import Corpus
 from hf_flashpipe.data.preview import summarise
 from hf_flashpipe.distributed import signals
@@ -27,7 +28,6 @@ from hf_flashpipe.recipes.objective import WithMismatched, pad_judged, pad_pairs
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.recipes.saving import Result
-from hf_flashpipe.reports.console import report
 from hf_flashpipe.training.resuming import describe_base
 from hf_flashpipe.training.setup import load_stage, prepare_launch, step_workload, trainer_cutter
 from hf_flashpipe.training.trainer import FlashPipeTrainer
@@ -77,6 +77,7 @@ def _prepare(
     recipe: Recipe, pretrained: Pretrained, cutter: Cutter, args: TrainingArguments
 ) -> tuple[FlashPipeTrainer, Corpus]:
     """Everything that can be checked is checked before a weight is read."""
+    pretrained.agree_on_family()
     family = pretrained.family
     fixed_plan(cutter.settings, len(family.layers), family.modules, bool(family.halves))
     if recipe.lora and not recipe.lora.adapter:

@@ -13,6 +13,7 @@ from transformers import TrainingArguments
 from hf_flashpipe.data.corpus import Corpus, load_corpus
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, load_tokenizer
+from hf_flashpipe.distributed.gpus import cards_have_bfloat16
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_BATCH_ROWS, require_within
 from hf_flashpipe.models.liger import TESTED_TYPES, liger_can_run
@@ -154,6 +155,7 @@ class Recipe:
             "use_cache": True,  # the Trainer writes this into the saved config
         }
         if not self.training.get("use_cpu", defaults["use_cpu"]):
+            defaults["bf16"] = cards_have_bfloat16() and not self.training.get("fp16")
             defaults["use_liger_kernel"] = liger_can_run(torch.device("cuda")) and model_type in TESTED_TYPES
         try:
             return TrainingArguments(**{**defaults, **self.training})

@@ -15,6 +15,7 @@ from hf_flashpipe.distributed.gpus import refuse_unusable_gpu
 from hf_flashpipe.distributed.groups import order_launches
 from hf_flashpipe.distributed.launcher import watch_launcher
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.layers.cuda_graphs import without_cuda_graphs
 from hf_flashpipe.limits import MAX_BATCH_ROWS, require_within
 from hf_flashpipe.models.batches import NO_LABEL
 from hf_flashpipe.models.families import without_adapters
@@ -59,7 +60,7 @@ def trainer_cutter(settings: Settings, args: TrainingArguments) -> Cutter:
 
 
 def compile_options(dynamo: TorchDynamoPlugin) -> dict[str, Any] | None:
-    return None if dynamo.backend == DynamoBackend.NO else dynamo.to_kwargs()
+    return None if dynamo.backend == DynamoBackend.NO else without_cuda_graphs(dynamo.to_kwargs())
 
 
 def load_stage(

@@ -10,28 +10,34 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.reports.console import report
+from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.profiling.chunk import side_of
+from hf_flashpipe.profiling.survey import forget_survey
 from hf_flashpipe.reports.plan_table import format_outcome
 from hf_flashpipe.training.accelerator import FlashPipeAccelerator
 
 
 class _StepTimer(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
         self.seconds: list[float] = []
+        self.tokens: list[int] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._start = time.perf_counter()
+        self._start, self._tokens_before = time.perf_counter(), self._pipeline.tokens_trained
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(time.perf_counter() - self._start)
+        self.tokens.append(self._pipeline.tokens_trained - self._tokens_before)
 
 
 @contextlib.contextmanager
 def comparing_with_plan(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
     """Collective. On leaving, the first rank reports the median step, without the first, which warms up."""
-    timer, on_gpu = _StepTimer(), pipeline.device.type == "cuda"
+    timer, on_gpu = _StepTimer(pipeline), pipeline.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(pipeline.device)
     trainer.add_callback(timer)
@@ -45,9 +51,21 @@ def comparing_with_plan(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
     peaks = gather_objects(torch.cuda.max_memory_allocated(pipeline.device) if on_gpu else 0)
     placement = pipeline.settings.placement
     by_chunk = [max(peaks[rank] for rank in placement.ranks(chunk)) or None for chunk in range(placement.chunks)]
-    seconds = statistics.median(timer.seconds[1:]) / trainer.args.gradient_accumulation_steps
+    batches = trainer.args.gradient_accumulation_steps
+    seconds, tokens = (statistics.median(steps[1:]) / batches for steps in (timer.seconds, timer.tokens))
     if own_rank() == 0:
         report(f"flashpipe run:\n{format_outcome(pipeline.plan, seconds, by_chunk)}")
+        if pipeline.cached_profile and _belies(pipeline.plan, seconds, tokens):
+            forget_survey(pipeline.cached_profile)
+            report("That is further from the plan than noise explains, so the next run will profile the model anew.")
+
+
+def _belies(plan: Plan, seconds: float, tokens: float) -> bool:
+    """Batches of quite another size than the plan's say nothing of its profile."""
+    if plan.workload is None or plan.step_seconds is None:
+        return False
+    share = tokens / (plan.workload.documents * plan.workload.document_length * plan.batches)
+    return side_of(share, 1) == 0 and side_of(seconds, plan.step_seconds * share) != 0
 
 
 class TraceSteps(TrainerCallback):

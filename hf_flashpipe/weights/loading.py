@@ -20,11 +20,12 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.exactness.check import find_family
+from hf_flashpipe.exactness.check import agree_on_family, find_family
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.empty import build_empty_model, use_attention
 from hf_flashpipe.models.families import Family
-from hf_flashpipe.models.transformers_private import load_tensors, quantize_layers
+from hf_flashpipe.models.hub_kernels import ask_for_hub_kernels
+from hf_flashpipe.models.transformers_private import load_tensors, quantize_layers, takes_hub_kernels_unasked
 from hf_flashpipe.weights.classes import model_class, require_known
 from hf_flashpipe.weights.hub import find_file
 from hf_flashpipe.weights.quantization import settings_to_load_with, stored_settings
@@ -78,6 +79,7 @@ class Pretrained:
         quantization = options.pop("quantization_config", None)
         dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
         vocabulary = options.pop("vocabulary", None)
+        self._uses_hub_kernels = bool(options.pop("use_kernels", takes_hub_kernels_unasked()))
         if (attention := options.pop("attn_implementation", NAME)) != NAME:
             warnings.warn(f"A pipeline packs documents, so it uses {NAME} attention, not {attention}.", stacklevel=3)
 
@@ -118,6 +120,10 @@ class Pretrained:
     def family(self) -> Family:
         return find_family(self.kind, self.config)
 
+    def agree_on_family(self) -> None:
+        """Collective."""
+        self.family = agree_on_family(self.kind, self.config)
+
     def require_loadable(self) -> None:
         """Reads no weights."""
         assert self.family and self._files_by_tensor()
@@ -127,6 +133,7 @@ class Pretrained:
         family, model = self.family, build_empty_model(self.kind, self.config, self.dtype)
         family.attach_to(model)
         use_attention(model)
+        ask_for_hub_kernels(model, self._uses_hub_kernels)
         if quantized and self.is_quantized:
             quantize_layers(model, copy.deepcopy(self.quantization), device)
         model.name_or_path = self.name

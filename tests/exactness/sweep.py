@@ -17,7 +17,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.reports.console import format_table
+from hf_flashpipe.reports.tables import format_table
 from hf_flashpipe.weights.loading import Pretrained
 from tests.exactness.architectures import assert_attention_matches, assert_saved_as_it_came, tiny_whole, train_and_save
 from tests.ranks import Ranks
