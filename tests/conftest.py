@@ -25,6 +25,16 @@ def ranks():
 
 
 @pytest.fixture(scope="session")
+def cards():
+    """`cards.run(function, ...)` calls it on two ranks with a stand-in card each, and fails on what those note."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the stand-in is for machines without a card")
+    with Ranks(2, cache=_CACHE.name, stand_in=True) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
     """Folders of a tiny Llama with its tokenizer, by whether its head is tied."""
     from tests.tiny import tiny_model, tiny_tokenizer

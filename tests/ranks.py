@@ -1,5 +1,6 @@
 """Real processes, joined over loopback, that stay up and run one test after another."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -30,9 +31,10 @@ def forking():
 class Ranks:
     """The processes get a launcher's environment and nothing more: joining them is the product's job."""
 
-    def __init__(self, count, gpus="", timeout=120, cache=""):
-        """With a `cache`, each tiny model is profiled once."""
+    def __init__(self, count, gpus="", timeout=120, cache="", stand_in=False):
+        """With a `cache`, each tiny model is profiled once. With `stand_in`, each rank has a stand-in card."""
         self.count, self.gpus, self.timeout, self.cache = count, gpus, timeout, cache
+        self.stand_in = stand_in
         self.processes, self.pipes = [], []
 
     def __enter__(self):
@@ -72,11 +74,8 @@ class Ranks:
         context, port = forking(), free_port()
         for rank in range(self.count):
             ours, theirs = context.Pipe()
-            self.processes.append(
-                context.Process(
-                    target=_serve, args=(rank, self.count, port, self.gpus, self.cache, theirs), daemon=True
-                )
-            )
+            setup = rank, self.count, port, self.gpus, self.cache, self.stand_in
+            self.processes.append(context.Process(target=_serve, args=(*setup, theirs), daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
@@ -93,16 +92,38 @@ def join_launch(rank, count, port, gpus=""):
     gc.freeze()  # each Trainer collects, which would go through all that was imported
 
 
-def _serve(rank, count, port, gpus, cache, pipe):
+def _serve(rank, count, port, gpus, cache, stand_in, pipe):
     from accelerate.state import AcceleratorState, GradientState
 
     join_launch(rank, count, port, gpus)
     os.environ["FLASHPIPE_CACHE"] = cache
+    if cache:
+        _trust_cached_profiles()
+    checked = _install_a_stand_in_card() if stand_in else contextlib.nullcontext
     while True:
         function, args, kwargs = pipe.recv()
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
         try:
-            pipe.send((None, function(*args, **kwargs)))
+            with checked():
+                result = function(*args, **kwargs)
+            pipe.send((None, result))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
+
+
+def _trust_cached_profiles():
+    """A tiny model's times are all noise, and would have it profiled anew in each test."""
+    from hf_flashpipe.profiling.model import ModelProfiler
+    from hf_flashpipe.training import timing
+
+    ModelProfiler.confirms = lambda *_: True
+    timing.forget_survey = lambda _: None
+
+
+def _install_a_stand_in_card():
+    from tests import stand_in_card
+
+    os.environ["FLASHPIPE_BACKEND"] = "torch"  # the interpreter is slow, so a test that wants it asks for it
+    stand_in_card.install()
+    return stand_in_card.checked

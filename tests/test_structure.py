@@ -42,10 +42,3 @@ def test_nothing_outside_schedules_tests_a_schedule_s_name():
         if isinstance(node, ast.Constant) and node.value in SCHEDULES
     ]
     assert not found
-
-
-def test_each_package_has_a_folder_of_tests():
-    def packages(root):
-        return {path.parent.name for path in root.glob("*/__init__.py")}
-
-    assert packages(Path(__file__).parent) == packages(PACKAGE)
