@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 TWO_AT_A_TIME := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 FAULTS := tests/checkpoints/test_interrupted_saves.py tests/distributed/test_signals.py tests/commands/test_launcher.py
 
-.PHONY: install demo test test-exhaustive test-faults test-fp8 architectures test-oldest install-check lint compile-check gpu-check
+.PHONY: install demo test test-exhaustive test-faults test-torchao architectures test-oldest install-check lint compile-check gpu-check
 
 install: $(INSTALLED)
 
@@ -26,9 +26,10 @@ test-faults: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m '' -rP --show-capture=stdout $(FAULTS) $(ARGS)
 
 # Apart from the rest: transformers imports torchao wherever it finds it, which is slow and noisy without CUDA.
-test-fp8: install
-	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/fp8 torchao
-	PYTHONPATH=.venv/fp8 OMP_NUM_THREADS=1 $(BIN)/pytest tests/layers/test_fp8.py $(ARGS)
+test-torchao: install
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/torchao torchao
+	PYTHONPATH=.venv/torchao OMP_NUM_THREADS=1 $(BIN)/pytest tests/layers/test_fp8.py tests/checkpoints/test_optimizers.py \
+		-k 'fp8 or adamw_torch_' $(ARGS)
 
 architectures: install
 	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python -m tests.exactness.sweep $(ARGS)

@@ -23,22 +23,12 @@ def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scor
 
 def backward(saved: Saved, mask: Mask, scoring: Scoring) -> tuple[Tensor, ...]:
     *heads, log_sum_exp = saved
-    length = log_sum_exp.shape[2]
-    unused_seed = log_sum_exp.new_empty((), dtype=torch.int64)
-    grads = torch_private.cudnn_attention_backward(
-        *map(_padded, heads),
-        torch.nn.functional.pad(log_sum_exp / LOG2_E, (0, padding_for(length)))[..., None],
-        philox_seed=unused_seed,
-        philox_offset=unused_seed,
-        attn_bias=None,
-        cum_seq_q=None,
-        cum_seq_k=None,
-        max_q=length + padding_for(length),
-        max_k=length + padding_for(length),
-        dropout_p=0.0,
-        is_causal=True,
-        scale=scoring.scale,
-    )
+    length, padding = log_sum_exp.shape[2], padding_for(log_sum_exp.shape[2])
+    natural_log_sum_exp = torch.nn.functional.pad(log_sum_exp / LOG2_E, (0, padding))[..., None]
+    unused_seed, bias = log_sum_exp.new_empty((), dtype=torch.int64), None
+    tensors = *map(_padded, heads), natural_log_sum_exp, unused_seed, unused_seed, bias
+    whole_rows = None, None, length + padding, length + padding
+    grads = torch_private.cudnn_attention_backward(*tensors, *whole_rows, 0.0, True, scale=scoring.scale)
     return tuple(token_by_token(grad[:, :, :length]) for grad in grads)
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from transformers import TrainingArguments
 
 from hf_flashpipe import FlashPipeTrainer
+from hf_flashpipe.distributed.groups import host_group
 from hf_flashpipe.torch_private import timeout_of
 from tests.pipelines import accelerator_for, stage_and_whole
 from tests.ranks import Ranks
@@ -77,6 +78,21 @@ def test_links_are_narrow_all_groups_have_the_timeout_and_a_save_uses_gloo_alone
         kinds, used_in_saving, timeouts, ordered = fresh.run(groups_as_under_nccl, tmp_path)[0]
     assert kinds == {("link", 2), ("nccl", None), ("gloo", None)} and used_in_saving == {"gloo"}
     assert timeouts == [{4000}, {5000}] and ordered == "1"
+
+
+def splits_in_a_world_that_is_bound_to_a_card():
+    """As one made with `device_id` is. torch then has the ranks outside each new group split NCCL's communicator."""
+    dist.init_process_group("gloo")
+    dist.group.WORLD.bound_device_id = card = torch.device("cuda", 0)
+    with mock.patch("torch.distributed.distributed_c10d._get_split_source") as communicator:
+        host_group([0, 1])
+    assert dist.group.WORLD.bound_device_id == card
+    return communicator.return_value.perform_nocolor_split.call_count
+
+
+def test_no_rank_waits_in_nccl_while_others_make_a_gloo_group():
+    with Ranks(3) as fresh:
+        assert fresh.run(splits_in_a_world_that_is_bound_to_a_card) == [0] * 3
 
 
 def timeouts_and_a_slow_step():

@@ -1,10 +1,18 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 from transformers import AutoConfig, LlamaForCausalLM, OPTForCausalLM, Phi3ForCausalLM
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.exactness.check import find_family
+from hf_flashpipe.distributed.ranks import own_rank
+from hf_flashpipe.exactness import check
+from hf_flashpipe.exactness.check import agree_on_family, find_family
+from hf_flashpipe.exactness.isolation import isolated
+from hf_flashpipe.exactness.trial import Trial
+from tests.pipelines import accelerator_for
 from tests.tiny import tiny_config
 
 
@@ -75,3 +83,48 @@ def test_a_model_of_true_width_is_checked_whatever_the_caller_s_modes_and_leaves
         assert torch.is_inference_mode_enabled() and torch.is_autocast_enabled("cpu")
     assert family.modules() == ("model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head")
     assert family.packs and config.hidden_size == 3072 and torch.equal(state, torch.get_rng_state())
+
+
+class ForCardsAlone(LlamaForCausalLM):
+    def forward(self, **inputs):
+        if self.device.type != "cuda":
+            raise RuntimeError("its kernel needs a card")
+        assert os.environ["TRITON_F32_DEFAULT"] == torch.backends.cuda.matmul.fp32_precision == "ieee"
+        return super().forward(**inputs)
+
+
+class Broken(ForCardsAlone):
+    def forward(self, **inputs):
+        super().forward(**inputs)
+        raise RuntimeError("out of resources")
+
+
+def checked_on_a_card():
+    torch.cuda.manual_seed(own_rank())
+    state, config = torch.cuda.get_rng_state(), tiny_config(num_hidden_layers=2)
+    with torch.backends.flags(fp32_precision="tf32"):
+        assert find_family(ForCardsAlone, config).packs
+        with pytest.raises(FlashPipeError, match=r"on cpu, .*needs a card; on cuda:\d, .*out of resources"):
+            find_family(Broken, config)
+        with isolated():
+            weights = Trial.start(ForCardsAlone, config, seed=0).whole.lm_head.weight
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.equal(state, torch.cuda.get_rng_state())
+    return weights.tolist()
+
+
+def test_on_a_card_the_check_is_the_same_for_all_ranks_without_tf32_and_names_both_errors(cards):
+    first, second = cards.run(checked_on_a_card)
+    assert first == second
+
+
+def verdicts_that_differ():
+    accelerator_for()  # which joins the processes
+    config = tiny_config(num_hidden_layers=2, rms_norm_eps=3e-6)  # that no other test has had checked
+    with mock.patch.object(check, "_fault", lambda _, family: "rounding" if own_rank() and family.packs else None):
+        assert find_family(LlamaForCausalLM, config).packs == (own_rank() == 0)
+    return agree_on_family(LlamaForCausalLM, config).packs
+
+
+def test_where_ranks_differ_the_most_cautious_verdict_holds_for_all(ranks):
+    assert ranks(2).run(verdicts_that_differ) == [False, False]

@@ -3,6 +3,7 @@
 It runs as a process of its own, because the interpreter and the compiler can't share one.
 """
 
+import contextlib
 import itertools
 import json
 import re
@@ -17,12 +18,12 @@ from triton.backends.compiler import GPUTarget
 
 from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.mask import build_mask
-from hf_flashpipe.kernels.tiles import architecture_of
+from hf_flashpipe.kernels.tiles import Tile, architecture_of
 from hf_flashpipe.kernels.triton import backend as triton_backend
 from hf_flashpipe.kernels.triton import loss as triton_loss
 
-KERNELS = ("forward_kernel", "merge_kernel", "query_gradient_kernel", "key_value_gradient_kernel")
-INSTRUCTIONS = r"\b(HMMA|HGMMA|UTCHMMA|LDGSTS|UTMALDG|v_mfma|(?:buffer|global)_load_dwordx4)"
+KERNELS = [name for name in vars(triton_backend) if name.endswith("_kernel")]
+INSTRUCTIONS = r"\b(HMMA|HGMMA|UTCHMMA|LDGSTS|UTMALDG|USETMAXREG|v_mfma|(?:buffer|global)_load_dwordx4)"
 
 
 class AbsentGpu:
@@ -61,23 +62,48 @@ def describe(kernel):
     instructions = sorted(
         {name.removeprefix("buffer_").removeprefix("global_") for name in re.findall(INSTRUCTIONS, dump)}
     )
-    return {"shared_bytes": kernel.metadata.shared, "spilled_bytes": spilled, "instructions": instructions}
+    sizes = {"shared_bytes": kernel.metadata.shared, "spilled_bytes": spilled}
+    return {**sizes, "instructions": instructions, "moves_twice": moves_twice(kernel.asm["ttgir"])}
 
 
-def compile_launches(arch, dtype, dim, features, lengths=((300, 300),)):
-    """Every kernel that the product's own launcher would start for these (queries, keys), and for decoding."""
+def moves_twice(ttgir):
+    """Whether Hopper's second warp group adds its range, moved by half a tile, to a coordinate that was moved too."""
+    second_group = ttgir.partition("partition1(")[2]
+    stored_at = re.search(r"async_tma_copy_local_to_global %\w+\[(%\w+),", second_group)
+    return bool(stored_at and re.search(rf"tt\.splat {stored_at[1]} ", second_group))
+
+
+@contextlib.contextmanager
+def compiling_for(arch):
+    """Inside, the product's own launcher compiles its kernels into the list that this gives."""
     gpu, compiled = AbsentGpu(arch), []
     triton.runtime.driver.set_active(gpu)
     card = triton_backend.Card(architecture_of(gpu.target.backend, arch), 108)
     replaced = {name: CompileOnly(getattr(triton_backend, name), compiled) for name in KERNELS}
-    scoring = Scoring(0.1, 30.0, 0.1, torch.tensor(1)) if features == "all" else Scoring(0.1)
     with mock.patch.multiple(triton_backend, describe_card=lambda _: card, **replaced):
+        yield compiled
+
+
+def compile_launches(arch, dtype, dim, features, lengths=((300, 300),)):
+    """Every kernel that runs for these (queries, keys), with either backward, and for decoding."""
+    scoring = Scoring(0.1, 30.0, 0.1, torch.tensor(1)) if features == "all" else Scoring(0.1)
+    with compiling_for(arch) as compiled:
         for queries, keys in lengths:
             query, key, mask = inputs(queries, keys, dim, getattr(torch, dtype), padded=features != "plain")
             output, log_sum_exp = triton_backend.forward(query, key, key, mask, scoring)
-            triton_backend.backward([output, query, key, key, output, log_sum_exp], mask, scoring)
+            for backward in (triton_backend.split_backward, triton_backend.atomic_backward):
+                backward([output, query, key, key, output, log_sum_exp], mask, scoring)
             query, key, mask = inputs(1, keys, dim, getattr(torch, dtype), padded=features != "plain")
             triton_backend.forward(query, key, key, mask, Scoring(*scoring[:2]))
+    return list(dict.fromkeys(compiled))
+
+
+def compile_specialised(arch, dim, tile):
+    forced = {"specialised_forward": Tile(*tile)}
+    with compiling_for(arch) as compiled:
+        for length in (300, 1024):
+            query, key, mask = inputs(length, length, dim, torch.bfloat16, padded=False)
+            triton_backend.specialised_forward(query, key, key, mask, Scoring(0.1), forced)
     return list(dict.fromkeys(compiled))
 
 
@@ -104,5 +130,6 @@ def inputs(queries, keys, dim, dtype, padded):
 
 if __name__ == "__main__":
     case = json.loads(sys.argv[1])
-    kernels = compile_loss(*case[1:]) if case[0] == "loss" else compile_launches(*case)
+    others = {"loss": compile_loss, "specialised": compile_specialised}
+    kernels = others[case[0]](*case[1:]) if case[0] in others else compile_launches(*case)
     print(json.dumps([describe(kernel) for kernel in kernels]))

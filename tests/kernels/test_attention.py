@@ -12,7 +12,6 @@ from hf_flashpipe.kernels.blocks import STRIP, cut_blocks
 from hf_flashpipe.kernels.mask import build_mask
 from hf_flashpipe.kernels.reference import output_and_gradients, plain_attention
 from tests.kernels.reference import (
-    BACKENDS,
     DEVICE,
     assert_exact,
     documents,
@@ -58,20 +57,27 @@ CASES = {
     "dim 96": ({"queries": 270, "heads": 1, "dim": 96}, {"causal": True}),
     "dim 256": ({"queries": 40, "dim": 256}, {"causal": True}),
 }
-GRID = list(itertools.product(CASES, [torch.float32, torch.float16, torch.bfloat16], ["torch", "triton"]))
+KERNELS = ["torch", "triton split", "triton atomic"]
+GRID = list(itertools.product(CASES, [torch.float32, torch.float16, torch.bfloat16], KERNELS))
 QUICK = [case for case in GRID if case[1] == torch.float32 or case[2] == "torch" or case[0] in ("packed", "long cache")]
 
 
-@pytest.mark.parametrize(("case", "dtype", "backend"), sampled(GRID, QUICK), ids=str)
+@pytest.fixture(params=KERNELS)
+def backend(request, monkeypatch):
+    name, _, backward = request.param.partition(" ")
+    pytest.importorskip(name)
+    monkeypatch.setenv("FLASHPIPE_BACKWARD", backward)
+    return name
+
+
+@pytest.mark.parametrize(("case", "dtype", "backend"), sampled(GRID, QUICK), indirect=["backend"], ids=str)
 def test_output_and_gradients_match_float64(case, dtype, backend, true_bfloat16):
-    pytest.importorskip(backend)
     shape, options = CASES[case]
     inputs = random_inputs(**shape, dtype=dtype)
     assert_exact(output_and_gradients(flash_attention, inputs, backend=backend, **options), inputs, **options)
     assert (backend, dtype) != ("triton", torch.bfloat16) or true_bfloat16()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_gradient_of_the_sinks_matches_float64_whatever_the_padding_holds(backend):
     inputs, options = random_inputs(160, batch=2), {"causal": True, "document_ids": PADDED}
     *poisoned, output_grad = (t.masked_fill((PADDED < 0).to(DEVICE)[:, None, :, None], torch.nan) for t in inputs)
@@ -89,7 +95,6 @@ def test_the_interpreter_as_users_have_it_gives_right_bfloat16_results():
     assert_exact(output_and_gradients(flash_attention, inputs, backend="triton", causal=True), inputs, causal=True)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_masks_match_float64(seed, backend):
     draw = random.Random(seed)
@@ -100,7 +105,6 @@ def test_random_masks_match_float64(seed, backend):
     assert_exact(output_and_gradients(flash_attention, inputs, backend=backend, **options), inputs, **options)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_any_strides_give_the_same_result(backend):
     inputs = random_inputs(40, batch=2)
     query, key, value, _ = inputs
@@ -110,7 +114,6 @@ def test_any_strides_give_the_same_result(backend):
     assert_exact(results, inputs, causal=True)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_nan_in_padding_reaches_neither_output_nor_gradients(backend):
     inputs = random_inputs(160, batch=2)
     poisoned = [tensor.masked_fill((HOLES < 0).to(DEVICE)[:, None, :, None], torch.nan) for tensor in inputs]
@@ -118,7 +121,6 @@ def test_nan_in_padding_reaches_neither_output_nor_gradients(backend):
     assert_exact(results, inputs, causal=True, document_ids=HOLES)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_backward_replays_the_dropout_of_the_forward(backend):
     inputs = random_inputs(64, dim=64, batch=2)
     query, key, value, _ = inputs
@@ -135,7 +137,6 @@ def test_the_backward_replays_the_dropout_of_the_forward(backend):
     assert not torch.equal(flash_attention(query, key, value, **options), results[0])
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_backward_keeps_only_inputs_output_log_sum_exp_and_ranges(backend):
     query, key, value, _ = (tensor.requires_grad_() for tensor in random_inputs(100))
     saved = []
@@ -180,42 +181,46 @@ def test_autocast_and_float32_queries_give_half_precision():
     torch.testing.assert_close(flash_attention(query, key, value.bfloat16()), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_it_compiles_as_one_graph(backend):
     inputs, options = random_inputs(160, batch=2), {"causal": True, "document_ids": PADDED}
     compiled = torch.compile(flash_attention, fullgraph=True, backend="aot_eager")
     assert_exact(output_and_gradients(compiled, inputs, backend=backend, **options), inputs, **options)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 def test_the_operator_passes_opcheck(backend):
     real = (HOLES[:1, :24] >= 0).to(DEVICE)
     mask = build_mask(torch.arange(24, device=DEVICE)[None], 24, causal=True, real_keys=real, real_queries=real)
     inputs = [tensor.requires_grad_() for tensor in random_inputs(24)[:3]]
     report = torch.library.opcheck(
-        ops.attention, (*inputs, *mask.tensors, 0.25, None, 0.1, torch.tensor(7, device=DEVICE), backend, SINKS)
+        ops.attention, (*inputs, *mask, 0.25, None, 0.1, torch.tensor(7, device=DEVICE), backend, SINKS)
     )
     assert set(report.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", KERNELS[:2], indirect=True)
 def test_the_backward_is_deterministic(backend):
     inputs = random_inputs(300, heads=4, dtype=torch.float16)
     first, second = (output_and_gradients(flash_attention, inputs, causal=True, backend=backend) for _ in range(2))
     assert all(map(torch.equal, first, second))
 
 
-@needs_triton
+def test_an_unknown_backward_is_refused_before_the_forward(monkeypatch):
+    monkeypatch.setenv("FLASHPIPE_BACKWARD", "fused")
+    with pytest.raises(FlashPipeError, match=r"FLASHPIPE_BACKWARD is 'fused'.*auto, atomic, split"):
+        flash_attention(*random_inputs(4)[:3])
+
+
+@pytest.mark.parametrize("backend", KERNELS[1:], indirect=True)
 @pytest.mark.parametrize(
     "strides", [(2**31 + 64, 0, 16), (0, 2**31 + 64, 16), (0, 16, 2**23), (0, 16, 2**23 + 16)], ids=str
 )
-def test_offsets_past_2_to_the_31_are_safe(strides):
+def test_offsets_past_2_to_the_31_are_safe(strides, backend):
     """Only the pages that hold a token are ever touched, so on a CPU this takes next to no memory."""
     rows, heads = (2 if stride else 1 for stride in strides[:2])
     inputs = random_inputs(300, batch=rows, heads=heads, key_heads=heads, dtype=torch.float16)
     spread = torch.empty_strided(inputs[1].shape, (*strides, 1), dtype=torch.float16, device=DEVICE).copy_(inputs[1])
     assert spread.untyped_storage().nbytes() > 2**32
-    results = output_and_gradients(flash_attention, [inputs[0], spread, *inputs[2:]], causal=True, backend="triton")
+    results = output_and_gradients(flash_attention, [inputs[0], spread, *inputs[2:]], causal=True, backend=backend)
     assert_exact(results, inputs, causal=True)
 
 

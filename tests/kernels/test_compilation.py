@@ -4,6 +4,7 @@
 """
 
 import importlib.metadata
+import itertools
 import json
 import os
 import subprocess
@@ -11,7 +12,7 @@ import sys
 
 import pytest
 
-from hf_flashpipe.kernels.tiles import Tiles, active_table, architecture_of
+from hf_flashpipe.kernels.tiles import SPECIALISED_TILES, active_table, architecture_of
 from tests.kernels.reference import needs_triton
 from tests.sweeps import sampled
 
@@ -27,10 +28,14 @@ CARDS = {
     120: (101_376, "HMMA", "LDGSTS"),
     "gfx942": (65_536, "v_mfma", "load_dwordx4"),
 }
-LAUNCHES = ("forward", "query_gradient", "key_value_gradient", "decode", "merge")
-# At head sizes 64 and 128 nothing spills registers but this kernel at 128, by these bytes per thread.
-SPILLS = {(arch, 128, "key_value_gradient"): spilled for arch, spilled in {80: 40, 86: 64, 89: 64, 120: 120}.items()}
-SPILLS_ON_TRITON_3_6 = {(90, 128, "key_value_gradient"): 24}
+LAUNCHES = ("forward", "query_gradient", "key_value_gradient", "delta", "all_gradients", "decode", "merge")
+# At head sizes 64 and 128 nothing spills registers but the kernels that own keys, by these bytes per thread.
+SPILLS = {
+    (128, "key_value_gradient"): {80: 40, 86: 64, 89: 64, 120: 120},
+    (128, "all_gradients"): {80: 104, 89: 16, 90: 96, 100: 8},
+    (64, "all_gradients"): {80: 40},
+}
+SPILLS_ON_TRITON_3_6 = {(128, "key_value_gradient"): {90: 24}}
 
 
 def compile_launches(*case):
@@ -49,15 +54,25 @@ def test_the_table_fits_the_card_and_uses_its_fast_instructions(arch, dim):
     shared_bytes, *instructions = CARDS[arch]
     kernels = dict(zip(LAUNCHES, compile_launches(arch, "bfloat16", dim, "plain"), strict=True))
     table = active_table()[architecture_of("cuda" if isinstance(arch, int) else "hip", arch)][dim]
-    spills = SPILLS | (SPILLS_ON_TRITON_3_6 if importlib.metadata.version("triton").startswith("3.6.") else {})
-    for name in Tiles._fields:
+    spills = [SPILLS, *[SPILLS_ON_TRITON_3_6] * importlib.metadata.version("triton").startswith("3.6.")]
+    for name, tile in table.by_kernel().items():
         kernel, expected = kernels[name], set(instructions)
-        if isinstance(arch, int) and getattr(table, name).outer < 64:  # too few rows for a warp group's instructions
-            expected = {"HMMA", "UTMALDG" if getattr(table, name).tma else "LDGSTS"}
+        if isinstance(arch, int) and tile.outer < 64:  # too few rows for a warp group's instructions
+            expected = {"HMMA", "UTMALDG" if tile.tma else "LDGSTS"}
         assert kernel["shared_bytes"] <= shared_bytes, name
         assert expected <= set(kernel["instructions"]), name
         if dim <= 128:
-            assert kernel["spilled_bytes"] <= spills.get((arch, dim, name), 0), name
+            assert kernel["spilled_bytes"] <= max(known.get((dim, name), {}).get(arch, 0) for known in spills), name
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "choice"), sampled(list(itertools.product((90, 100), (64, 128), range(3))), [(90, 128, 0)])
+)
+def test_the_specialised_forward_gives_its_warps_roles_and_compiles_once(arch, dim, choice):
+    shared_bytes, *instructions = CARDS[arch]
+    [kernel] = compile_launches("specialised", arch, dim, SPECIALISED_TILES[f"sm_{arch}"][choice])
+    assert {*instructions, "USETMAXREG"} <= set(kernel["instructions"])  # the last deals registers out by role
+    assert kernel["shared_bytes"] <= shared_bytes and not kernel["moves_twice"]
 
 
 @pytest.mark.exhaustive

@@ -23,6 +23,8 @@ def test_a_version_1_table_replaces_only_the_entries_that_it_has(tmp_path, monke
     )
     monkeypatch.setenv("FLASHPIPE_TILES", str(tmp_path / "tiles.json"))
     assert active_table() == {**built_in, "sm_90": {**built_in["sm_90"], 64: own}}
+    atomic = built_in["sm_90"][64].all_gradients  # which tables of the first release lack
+    assert choose_tiles("sm_90", 64, torch.float16) == own._replace(all_gradients=atomic) and atomic
 
 
 @pytest.mark.parametrize("text", ["{", '{"format_version": 2}', '{"format_version": 1, "entries": [{}]}'])

@@ -42,10 +42,16 @@ def tiles_with_a_visible_pair(visible, outer, inner):
     return sum(bool(tile.any()) for band in visible.split(outer) for tile in band.split(inner, dim=1))
 
 
+@pytest.fixture(params=["split", "atomic"])
+def backward(request, monkeypatch):
+    monkeypatch.setenv("FLASHPIPE_BACKWARD", request.param)
+    return request.param
+
+
 @pytest.mark.parametrize("mask", MASKS)
-def test_tiles_that_the_mask_hides_are_never_visited(mask, monkeypatch):
+def test_a_visible_tile_takes_seven_products_or_five_and_a_hidden_one_none(mask, backward, monkeypatch):
     tile = Tile(outer=64, inner=32, warps=4, stages=1)
-    monkeypatch.setattr("hf_flashpipe.kernels.triton.backend.choose_tiles", lambda *_: Tiles(*[tile] * 4))
+    monkeypatch.setattr("hf_flashpipe.kernels.triton.backend.choose_tiles", lambda *_: Tiles(*[tile] * 5))
     products = []
     spy(monkeypatch, "create_dot", lambda *_: products.append(1))
     visible = visibility(300, 300, **MASKS[mask])[0]
@@ -56,12 +62,12 @@ def test_tiles_that_the_mask_hides_are_never_visited(mask, monkeypatch):
     assert len(products) == 2 * by_query
     products.clear()
     output.backward(output_grad)
-    assert len(products) == 3 * by_query + 4 * by_key
+    assert len(products) == {"split": 3 * by_query + 4 * by_key, "atomic": 5 * by_key}[backward]
 
 
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("queries", [3, 203])
-def test_no_kernel_reads_or_writes_outside_its_tensors(mask, queries, monkeypatch):
+def test_no_kernel_reads_or_writes_outside_its_tensors(mask, queries, backward, monkeypatch):
     spans = []
     launch = interpreter.GridExecutor._init_args_hst
 
@@ -78,9 +84,23 @@ def test_no_kernel_reads_or_writes_outside_its_tensors(mask, queries, monkeypatc
     monkeypatch.setattr(interpreter.GridExecutor, "_init_args_hst", record_spans)
     spy(monkeypatch, "create_masked_load", lambda pointers, wanted, *_: assert_inside(pointers, wanted))
     spy(monkeypatch, "create_masked_store", lambda pointers, _, wanted, *__: assert_inside(pointers, wanted))
+    spy(monkeypatch, "create_atomic_rmw", lambda _, pointers, __, wanted, *___: assert_inside(pointers, wanted))
     inputs = random_inputs(queries, 300, heads=1, dim=24, dtype=torch.float16)
     output_and_gradients(flash_attention, inputs, backend="triton", **MASKS[mask])
     assert spans
+
+
+def test_a_deterministic_torch_gets_no_atomic_add_even_if_that_backward_is_forced(monkeypatch):
+    adds, inputs = [], random_inputs(40)
+    spy(monkeypatch, "create_atomic_rmw", lambda *_: adds.append(1))
+    monkeypatch.setenv("FLASHPIPE_BACKWARD", "atomic")
+    output_and_gradients(flash_attention, inputs, backend="triton")
+    assert adds
+    adds.clear()
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    with pytest.warns(UserWarning, match="gives way to split"):
+        output_and_gradients(flash_attention, inputs, backend="triton")
+    assert not adds
 
 
 def test_decoding_shares_the_seen_keys_out_evenly_and_reads_them_once_per_group(monkeypatch):

@@ -1,4 +1,4 @@
-"""torchao's emulation on a CPU. `make test-fp8` runs these with torchao, which `make install` leaves out."""
+"""torchao's emulation on a CPU. `make test-torchao` runs these, as `make install` leaves it out."""
 
 import importlib.util
 

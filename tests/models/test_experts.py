@@ -1,18 +1,30 @@
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from hf_flashpipe import FlashPipeError
+from hf_flashpipe.layers.products import WeightCasts
+from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES
 from hf_flashpipe.planner.profile import Workload
 from tests.exactness.architectures import assert_saved_as_it_came, train_and_save
+from tests.observers import PeakBytes
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole
 from tests.recipes.runs import read_lines, run_on
-from tests.tiny import assert_same_weights, empty_model, ragged_batch, tiny_config, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    assert_same_weights,
+    empty_model,
+    ragged_batch,
+    relative_error,
+    tiny_config,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 QWEN = {**EXPERTS, "moe_intermediate_size": 16}
@@ -135,3 +147,39 @@ def test_the_estimate_counts_active_experts_for_time_and_all_for_memory():
 
     assert layer(16, 2).forward_ms == pytest.approx(layer(8, 2).forward_ms, rel=0.01)
     assert layer(8, 4).forward_ms == pytest.approx(2 * layer(8, 2).forward_ms, rel=0.05)
+
+
+def saved_for_the_backward(in_flight):
+    """By float32 experts under autocast, beside their weights."""
+    experts = tiny_model("mixtral", **EXPERTS, intermediate_size=512).model.layers[0].mlp.experts
+    cast_experts(experts, WeightCasts())
+    hidden, chosen = torch.randn(3, 32, requires_grad=True), torch.tensor([[0, 1], [1, 2], [3, 0]])
+    with PeakBytes() as memory, torch.autocast("cpu", torch.bfloat16):
+        outputs = [experts(hidden, chosen, torch.ones(3, 2)) for _ in range(in_flight)]
+    weights = {weight.untyped_storage() for weight in experts.parameters()}
+    held = sum(size for storage, size in memory.alive.items() if storage not in weights)
+    sum(outputs).sum().backward()
+    return held / experts.down_proj.nbytes, experts.down_proj.grad
+
+
+def test_micro_batches_in_flight_keep_no_cast_of_the_experts_of_their_own():
+    (_, gradient), (held, thrice) = saved_for_the_backward(1), saved_for_the_backward(3)
+    assert held < 0.5  # a cast of one matrix
+    assert thrice.dtype == torch.float32 and torch.allclose(thrice, 3 * gradient)
+
+
+def compiled_in_bfloat16():
+    torch.compiler.reset()
+    sizes, gradients = {**EXPERTS, "num_experts_per_tok": 4, "num_hidden_layers": 2}, []
+    for backend in ("no", "aot_eager"):
+        AcceleratorState._reset_state()
+        accelerator = accelerator_for(accelerate={"mixed_precision": "bf16", "dynamo_backend": backend})
+        stage = accelerator.prepare(tiny_model("mixtral", **sizes))
+        stage(**ragged_batch((9, 5))).loss.backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in stage.parameters()]))
+    return relative_error(*gradients)
+
+
+@pytest.mark.exhaustive
+def test_compiled_experts_follow_autocast_too(ranks):
+    assert max(ranks(2).run(compiled_in_bfloat16)) < 0.02

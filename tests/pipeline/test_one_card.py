@@ -4,6 +4,7 @@ They are joined by gloo through the host, or by NCCL if ONE_CARD_BACKEND says so
 """
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -106,6 +107,7 @@ def test_in_bfloat16_gradients_err_no_more_than_twice_as_much_as_the_unsplit_mod
     card.run(step_in_bfloat16, lora)
 
 
+@mock.patch.dict(os.environ, FLASHPIPE_BACKWARD="split")  # the others sum in no fixed order
 def save_and_resume(source, folder):
     def start():
         accelerator = accelerator_on_the_card()

@@ -6,7 +6,7 @@ import torch
 
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.planner.profile import Layer, Profile
-from hf_flashpipe.profiling.survey import survey
+from hf_flashpipe.profiling.survey import survey, survey_file
 from tests.pipelines import accelerator_for
 
 
@@ -14,8 +14,9 @@ def one_layer(milliseconds):
     return Profile((Layer("a", milliseconds[own_rank()], 0, 1, 1),))
 
 
-def surveyed(measure, subject=None):
-    cluster = survey(measure, subject, lambda: [1] * 3, torch.device("cpu"))
+def surveyed(measure, subject=None, confirm=lambda _: True):
+    cpu = torch.device("cpu")
+    cluster = survey(measure, lambda: [1] * 3, cpu, subject and survey_file(subject, cpu), confirm)
     return [profile.layers[0].forward_ms for profile in cluster.profiles], cluster.links
 
 
@@ -68,10 +69,12 @@ def surveys(folder):
             for path in folder.iterdir():
                 path.write_text("{")
         assert times("model")[0] == first[0] and len(measured) == 4
+        surveyed(measure, "model", confirm=lambda _: own_rank() != 1)
+        assert len(measured) == 5
     return first
 
 
-def test_a_survey_is_kept_until_something_that_it_depends_on_changes(ranks, tmp_path):
+def test_a_survey_is_kept_until_something_that_it_depends_on_changes_or_a_rank_belies_it(ranks, tmp_path):
     (times, links), *others = ranks(3).run(surveys, tmp_path)
     assert times == [11] * 3 and others == [(times, links)] * 2
     assert len(links) == 2 and all(link.bandwidth > 0 and link.latency > 0 for link in links)

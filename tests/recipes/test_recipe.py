@@ -119,5 +119,25 @@ def test_on_a_gpu_a_recipe_uses_liger_where_it_is_installed(installed, overrides
     assert recipe.training_arguments().get("use_liger_kernel", False) == expected
 
 
+@pytest.mark.parametrize(
+    ("cards", "overrides", "expected"),
+    [
+        ([(8, 0), (9, 0)], [], True),
+        ([(8, 0), (7, 5)], [], False),
+        ([(9, 0)], ["training.bf16=false"], False),
+        ([(9, 0)], ["training.use_cpu=true"], False),
+        ([], [], False),
+    ],
+)
+def test_on_cards_with_bf16_a_recipe_uses_it_unless_told_otherwise(cards, overrides, expected, monkeypatch, tmp_path):
+    recipe = recipe_in(tmp_path, "model", *overrides)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: bool(cards))
+    monkeypatch.setattr("torch.cuda.device_count", lambda: len(cards))
+    monkeypatch.setattr("torch.cuda.get_device_capability", cards.__getitem__)
+    monkeypatch.setattr("hf_flashpipe.recipes.recipe.liger_can_run", lambda _: False)
+    monkeypatch.setattr("hf_flashpipe.recipes.recipe.TrainingArguments", dict)
+    assert recipe.training_arguments().get("bf16", False) == expected
+
+
 def test_a_training_key_that_takes_a_list_is_given_one(recipe):
     assert Recipe.from_file(recipe, ["training.include_for_metrics=[loss]"]).training["include_for_metrics"] == ["loss"]

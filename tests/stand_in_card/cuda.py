@@ -70,7 +70,8 @@ def install():
     torch.cuda.manual_seed = torch.cuda.manual_seed_all = lambda seed: generator.manual_seed(seed)
     torch.cuda.get_rng_state = lambda *_: generator.get_state()
     torch.cuda.set_rng_state = lambda state, *_: generator.set_state(state)
-    torch.cuda.device, torch.cuda.Event = _Device, _Event
+    torch.cuda.device = torch.cuda.device_of = _Device
+    torch.cuda.Event = _Event
     torch.cuda._initialized = True  # or a checkpoint would not replay the card's random numbers
     torch.cuda.nccl.version = lambda: (2, 28, 9)
     torch.version.cuda = "13.0"

@@ -47,7 +47,7 @@ def _check_product(kind, left, right):
 
 
 def run(operator, args, kwargs):
-    kernel = _KERNELS.get(operator, operator)
+    kernel = KERNELS.get(operator, operator)
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return kernel(*args, **kwargs)
     on_host = torch.default_generator.get_state()
@@ -80,10 +80,15 @@ def _cudnn_attention(query, key, value, bias, wants_log_sum_exp, dropout_p=0.0, 
     return output.to(query.dtype), log_sum_exp.contiguous()[..., None], None, None, 0, 0, None, None, None
 
 
-def _cudnn_attention_backward(*args, scale):
-    *heads, log_sum_exp = (tensor.float() for tensor in args[:6])
+def _attention_backward(saved, dropout_p, is_causal, scale):
+    *heads, log_sum_exp = (tensor.float() for tensor in saved)
     backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return tuple(grad.to(args[0].dtype) for grad in backward(*heads, log_sum_exp[..., 0], *args[-2:], scale=scale))
+    grads = backward(*heads, log_sum_exp[..., 0], dropout_p, is_causal, scale=scale)
+    return tuple(grad.to(saved[0].dtype) for grad in grads)
+
+
+def _cudnn_attention_backward(*args, scale):
+    return _attention_backward(args[:6], *args[-2:], scale)
 
 
 def _flash_attention(query, key, value, boundaries, _, __, ___, dropout_p, is_causal, ____, *, scale):
@@ -100,7 +105,7 @@ def _flash_attention(query, key, value, boundaries, _, __, ___, dropout_p, is_ca
 def _flash_attention_backward(*args, scale):
     (*heads, log_sum_exp, boundaries), (dropout_p, is_causal) = args[:7], args[10:12]
     documents = _by_document([*heads, log_sum_exp.mT[..., None]], boundaries)
-    found = [_cudnn_attention_backward(*saved, dropout_p, is_causal, scale=scale) for saved in documents]
+    found = [_attention_backward(saved, dropout_p, is_causal, scale) for saved in documents]
     grads = (torch.cat(parts, 2).transpose(1, 2) for parts in zip(*found, strict=True))
     return tuple(grad.reshape(like.shape) for grad, like in zip(grads, heads[1:4], strict=True))
 
@@ -113,7 +118,7 @@ def _by_document(tensors, boundaries):
     return [[tensor[None, start:end].transpose(1, 2) for tensor in tensors] for start, end in spans]
 
 
-_KERNELS = {
+KERNELS = {
     aten.mm.default: _product,
     aten.addmm_.default: _add_product_,
     aten.addmm.dtype_out: lambda total, left, right, _, out: _add_product_(out.copy_(total), left, right),

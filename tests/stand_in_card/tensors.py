@@ -63,7 +63,7 @@ class _Calls(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if _thread.sees_the_truth or function in (torch.device, torch._C._nn._parse_to):
             return function(*args, **kwargs)
-        if isinstance(function, torch._ops.OpOverload) and not _tensors(args):  # passed on by a mode of the product's
+        if isinstance(function, torch._ops.OpOverload):  # as a mode of the product's passes on, with the true device
             return function(*args, **kwargs)
         device = kwargs.get("device")
         if device is None and function in _device._device_constructors():

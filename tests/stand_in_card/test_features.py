@@ -27,7 +27,7 @@ from tests.tiny import assert_same_weights, ragged_batch, relative_error, rows, 
 from tests.unchanged.test_scripts import SCRIPTS
 
 SMALL = {"num_hidden_layers": 4, "tie_word_embeddings": True}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 2}  # rounding changes no choice
 BF16 = {"mixed_precision": "bf16"}
 
 
@@ -91,9 +91,7 @@ def test_a_hybrid_gets_a_row_for_each_document(model_type, cards):
 
 def experts_in_bfloat16(family, adapters, **plugin):
     def model():
-        whole = tiny_model(
-            family, **EXPERTS | {"num_experts_per_tok": 4}
-        )  # so that rounding changes no token's experts
+        whole = tiny_model(family, **EXPERTS)
         return get_peft_model(whole, LoraConfig(r=4, init_lora_weights=False, **adapters)) if adapters else whole
 
     stage, whole = accelerator_for(num_microbatches=2, accelerate=BF16, **plugin).prepare(model()), model().cuda()
@@ -152,7 +150,7 @@ def test_a_recipe_trains_in_mixed_precision_and_resumes_bit_for_bit(overrides, c
     settings = *overrides, "training.max_steps=2", "training.save_steps=1", "training.per_device_eval_batch_size=8"
     out = run_on(cards, tmp_path, checkpoints[True], *settings)
     log, card = read_lines(out / "metrics.jsonl"), (out / "README.md").read_text()
-    held_out = [line["eval_loss"] for line in log if "eval_loss" in line]
+    held_out = [line["eval_loss"] for line in read_lines(out / "eval_metrics.jsonl")]
     assert held_out[-1] < held_out[0] and "bf16" in card and "H100" in card
     run_on(cards, tmp_path, checkpoints[True], *settings, f"training.resume_from_checkpoint={out / 'checkpoint-1'}")
     assert [line.get("loss") for line in read_lines(out / "metrics.jsonl")] == [line.get("loss") for line in log]

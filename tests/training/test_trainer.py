@@ -99,7 +99,7 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(arguments, keyword
 def arguments_before_and_after(source, target, liger):
     args = TrainingArguments(target, max_steps=1, disable_tqdm=True, use_liger_kernel=liger, logging_steps=1)
     before, plugin = args.to_dict(), FlashPipePlugin(schedule="pipedream")
-    with mock.patch("hf_flashpipe.pipeline.cutter.use_liger"):
+    with mock.patch("hf_flashpipe.pipeline.cutter.settle_layer_kernels"):
         FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=plugin).train()
     assert (args.to_dict(), type(args)) == (before, TrainingArguments)
 
