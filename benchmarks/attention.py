@@ -4,33 +4,31 @@ import argparse
 import functools
 import json
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.attention_contenders import CONTENDERS, Attention, Case
+from benchmarks.attention_contenders import CONTENDERS, OWN_KERNELS, PEERS, Attention, Case
 from benchmarks.measure import peak_bytes, print_row
+from hf_flashpipe import FlashPipeError
 from hf_flashpipe.commands.doctor import describe_environment
 from hf_flashpipe.kernels.reference import output_and_gradients
 from hf_flashpipe.kernels.tiles import write_table
 from hf_flashpipe.kernels.tuning.cases import KINDS
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
 
-_HEADER = ("case", "tokens", "pass", "contender", "ms", "TFLOP/s", "peak MiB", "its time / ours", "target")
-_WIDTHS = (6, 6, 16, 10, 9, 8, 8, 15, 6)
-# On an H100, by case, pass and contender.
-_TARGETS = {
-    ("dense", "forward", "sdpa-flash"): 1.3,
-    ("dense", "forward+backward", "sdpa-flash"): 1.1,
-    ("packed", "forward", "flex"): 1.1,
-    ("packed", "forward+backward", "flex"): 1.1,
-}
+_HEADER = ("case", "tokens", "pass", "contender", "ms", "TFLOP/s", "peak MiB", "its time / ours")
+_WIDTHS = (6, 6, 16, 11, 9, 8, 8, 15)
+_OVER_SDPA, _OVER_THE_BEST_PEER = 1.0, 1.2
+_H100_TFLOPS = 550
+
+Row = dict[str, Any]
 
 
-def compare(case: Case, contenders: Sequence[str], rounds: int) -> Iterator[dict[str, Any]]:
+def compare(case: Case, contenders: Sequence[str], rounds: int) -> Iterator[Row]:
     """A row per pass and contender. One that can't run, or gets another result, has the reason instead of figures."""
     inputs, flops = case.inputs(), case.forward_flops()
     passes: dict[str, tuple[Callable[..., list[Tensor]], float]] = {"forward": (_forward, flops)}
@@ -46,7 +44,7 @@ def compare(case: Case, contenders: Sequence[str], rounds: int) -> Iterator[dict
                 with warnings.catch_warnings(action="ignore"):
                     work = functools.partial(run, CONTENDERS[contender](case), inputs)
                     difference = max(map(_relative_difference, work(), expected))
-            except (RuntimeError, ImportError) as error:
+            except (RuntimeError, ImportError, FlashPipeError) as error:
                 yield {**row, "contender": contender, "skipped": str(error).strip().splitlines()[0][:70]}
                 continue
             if not difference < 0.03:
@@ -55,16 +53,32 @@ def compare(case: Case, contenders: Sequence[str], rounds: int) -> Iterator[dict
 
         seconds = median_seconds(works, rounds)
         for contender, work in works.items():
-            ratio, target = seconds[contender] / seconds["flashpipe"], _TARGETS.get((case.kind, name, contender))
             yield {
                 **row,
                 "contender": contender,
                 "ms": seconds[contender] * 1e3,
                 "tflops": pass_flops / seconds[contender] / 1e12,
                 "peak_mib": peak_bytes(work) / 2**20,
-                "time_over_ours": ratio,
-                **({"target": target, "meets_target": ratio >= target} if target and DEVICE.type == "cuda" else {}),
+                "time_over_ours": seconds[contender] / seconds["flashpipe"],
             }
+
+
+def judge(case: Case, rows: Sequence[Row], card: str) -> Iterator[Row]:
+    """A row for each target that the rows of this case can show."""
+
+    def figures(name: str, figure: str, contenders: Collection[str]) -> list[float]:
+        return [row[figure] for row in rows if row["pass"] == name and row["contender"] in contenders and figure in row]
+
+    def verdict(subject: str, measured: float, target: float) -> Row:
+        place = {"case": case.kind, "tokens": case.tokens, "subject": subject}
+        return {**place, "measured": measured, "target": target, "meets_target": measured >= target}
+
+    if case.kind == "dense" and (ratios := figures("forward+backward", "time_over_ours", ["sdpa"])):
+        yield verdict("forward+backward, over stock sdpa's speed", ratios[0], _OVER_SDPA)
+    if case.kind == "packed" and (ratios := figures("forward+backward", "time_over_ours", PEERS)):
+        yield verdict("forward+backward, over the best peer's speed", min(ratios), _OVER_THE_BEST_PEER)
+    if case.kind == "dense" and "H100" in card and (rates := figures("forward", "tflops", OWN_KERNELS)):
+        yield verdict("TFLOP/s of our own forward", max(rates), _H100_TFLOPS)
 
 
 def _forward(attention: Attention, inputs: list[Tensor]) -> list[Tensor]:
@@ -76,11 +90,16 @@ def _relative_difference(result: Tensor, expected: Tensor) -> float:
     return float((result.float() - expected.float()).norm() / expected.float().norm())
 
 
-def _print(row: dict[str, Any]) -> None:
+def _print(row: Row) -> None:
     figures: list[object] = ["", "", "", f"not run: {row.get('skipped')}"]
     if "ms" in row:
         figures = [f"{row['ms']:.3f}", f"{row['tflops']:.4g}", f"{row['peak_mib']:.0f}", f"{row['time_over_ours']:.2f}"]
-    print_row([row["case"], row["tokens"], row["pass"], row["contender"], *figures, row.get("target", "")], _WIDTHS)
+    print_row([row["case"], row["tokens"], row["pass"], row["contender"], *figures], _WIDTHS)
+
+
+def _write(path: Path | None, rows: Sequence[Row]) -> None:
+    if path:
+        path.write_text(json.dumps(rows, indent=1), "utf-8")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -107,13 +126,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
     print_row(_HEADER, _WIDTHS)
     print_row(["-" * width for width in _WIDTHS], _WIDTHS)
-    rows = []
+    rows, verdicts = list[Row](), list[Row]()
     for case in cases:
+        first = len(rows)
         for row in compare(case, arguments.contenders, arguments.rounds):
             _print(row)
             rows.append(row)
-            if arguments.json:
-                arguments.json.write_text(json.dumps(rows, indent=1), "utf-8")
+            _write(arguments.json, rows + verdicts)
+        verdicts += judge(case, rows[first:], torch.cuda.get_device_name()) if on_gpu else []
+        _write(arguments.json, rows + verdicts)
+    for one in verdicts:
+        outcome = f"{one['measured']:.3g}, which {'meets' if one['meets_target'] else 'MISSES'} {one['target']}"
+        print(f"{one['case']}, {one['tokens']:,} tokens, {one['subject']}: {outcome}")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_flashpipe.kernels.attention import masked_attention
+from hf_flashpipe.kernels.backends import choose_backend
+from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.tiles import SPECIALISED_TILES
 from hf_flashpipe.kernels.tuning import cases
 from hf_flashpipe.kernels.tuning.timing import DEVICE
 
@@ -41,7 +45,47 @@ class Case(cases.Case):
 
 
 def _flashpipe(case: Case) -> Attention:
-    return functools.partial(masked_attention, mask=case.mask(), backend="triton" if DEVICE.type == "cuda" else "auto")
+    """As a user has it: on a card, the kernels that its first call times fastest."""
+    return functools.partial(masked_attention, mask=case.mask())
+
+
+def _triton(case: Case, backward: str) -> Attention:
+    from hf_flashpipe.kernels.candidates import CANDIDATES  # needs triton
+
+    choose_backend("triton", DEVICE, case.dtype, case.dim)
+    settings = case.mask(), Scoring(case.dim**-0.5)
+
+    class Kernels(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+            output, log_sum_exp = CANDIDATES["forward"]["Triton"].run(inputs, *settings)
+            ctx.save_for_backward(*inputs, output, log_sum_exp)
+            return output
+
+        @staticmethod
+        def backward(ctx: Any, *output_grad: Tensor) -> tuple[Tensor, ...]:
+            return tuple(CANDIDATES["backward"][backward].run([*output_grad, *ctx.saved_tensors], *settings))
+
+    return Kernels.apply
+
+
+def _specialised(case: Case) -> Attention:
+    """With the tile that `flashpipe tune` chose, or else the first that it would try."""
+    from hf_flashpipe.kernels.triton import backend  # needs triton
+
+    choose_backend("triton", DEVICE, case.dtype, case.dim)
+    tiles = SPECIALISED_TILES.get(backend.describe_card(DEVICE).architecture)
+    if case.kind != "dense" or tiles is None:
+        raise NotImplementedError("it is for whole rows, on Hopper and Blackwell")
+    forced = {"specialised_forward": backend.tiles_for(DEVICE, case.dim, case.dtype).specialised_forward or tiles[0]}
+    settings = case.mask(), Scoring(case.dim**-0.5)
+
+    def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("it is a forward alone")
+        return backend.specialised_forward(query, key, value, *settings, forced)[0]
+
+    return attention
 
 
 def _eager(case: Case) -> Attention:
@@ -79,16 +123,33 @@ def _flex(case: Case) -> Attention:
     return functools.partial(compiled, block_mask=None if case.kind == "decode" else blocks, enable_gqa=True)
 
 
+def _boundaries(case: Case) -> tuple[Tensor, Tensor, int, int]:
+    starts = torch.tensor([*range(0, case.tokens, case.document), case.tokens], device=DEVICE, dtype=torch.int32)
+    return starts, starts, case.document, case.document
+
+
+def _varlen(case: Case) -> Attention:
+    if case.kind != "packed":
+        raise NotImplementedError("it is for packed rows")
+    boundaries, causal = _boundaries(case), (-1, 0)
+
+    def attention(*inputs: Tensor) -> Tensor:
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in inputs)
+        output: Any = varlen_attn(query, key, value, *boundaries, window_size=causal, enable_gqa=True)
+        return output.transpose(0, 1)[None]
+
+    return attention
+
+
 def _flash_attn(case: Case) -> Attention:
     import flash_attn
 
-    boundaries = torch.tensor([*range(0, case.tokens, case.document), case.tokens], device=DEVICE, dtype=torch.int32)
+    boundaries = _boundaries(case)
 
     def attention(*inputs: Tensor) -> Tensor:
         query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
         if case.kind == "packed":
-            lengths = (boundaries, boundaries, case.document, case.document)
-            output = flash_attn.flash_attn_varlen_func(query[0], key[0], value[0], *lengths, causal=True)[None]
+            output = flash_attn.flash_attn_varlen_func(query[0], key[0], value[0], *boundaries, causal=True)[None]
         else:
             window = (case.window - 1, 0) if case.kind == "window" else (-1, -1)
             output = flash_attn.flash_attn_func(query, key, value, causal=True, window_size=window)
@@ -97,12 +158,18 @@ def _flash_attn(case: Case) -> Attention:
     return attention
 
 
-CONTENDERS: dict[str, Callable[[Case], Attention]] = {
-    "flashpipe": _flashpipe,
+OWN_KERNELS: dict[str, Callable[[Case], Attention]] = {
+    "split": functools.partial(_triton, backward="Triton split"),
+    "atomic": functools.partial(_triton, backward="Triton atomic"),
+    "specialised": _specialised,
+}
+PEERS: dict[str, Callable[[Case], Attention]] = {
     "eager": _eager,
     "sdpa": _sdpa,
     "sdpa-flash": functools.partial(_sdpa, backend=SDPBackend.FLASH_ATTENTION),
     "sdpa-cudnn": functools.partial(_sdpa, backend=SDPBackend.CUDNN_ATTENTION),
     "flex": _flex,
+    "varlen": _varlen,
     "flash-attn": _flash_attn,
 }
+CONTENDERS = {"flashpipe": _flashpipe, **OWN_KERNELS, **PEERS}

@@ -22,6 +22,7 @@ from hf_flashpipe.commands.doctor import describe_environment
 _PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--disable-warnings"]
 _KERNEL_TESTS = (
     "tests/kernels/test_attention.py",
+    "tests/kernels/test_candidates.py",
     "tests/kernels/test_loss.py",
     "tests/models/test_attention.py",
     "tests/layers/test_fused_lora.py",
@@ -32,13 +33,14 @@ _PROBE_SECONDS = 40
 _REHEARSED_SHARE = 6  # the interpreter is slow, so a rehearsal runs one test in so many
 # The share of the time limit by which each step must end. What one leaves over, the next has.
 _DEADLINES = {
-    "kernels": 0.27,
-    "nccl": 0.34,
-    "schedules": 0.47,
-    "model": 0.54,
-    "recipe": 0.7,
-    "speed": 0.9,
-    "attention": 1,
+    "kernels": 0.25,
+    "nccl": 0.32,
+    "schedules": 0.43,
+    "model": 0.49,
+    "recipe": 0.64,
+    "speed": 0.81,
+    "attention": 0.94,
+    "specialised": 1,
 }
 
 
@@ -98,17 +100,19 @@ class _Check:
         toy = "data.max_length=64 training.per_device_train_batch_size=4"
         self._benchmark("recipe", ["lora_recipe", model, "--backend", backend], toy)
         self._benchmark("speed", ["lora_speed", model], "--tokens 64")
-        peers = ["sdpa-flash", "sdpa-cudnn", "flex", "flash-attn"]
+        attention = ["attention", "--tokens", "8192", "--cases", "dense"]
+        contenders = ["sdpa", "sdpa-flash", "sdpa-cudnn", "varlen", "flex", "flash-attn", "split", "atomic"]
         toy = "--tokens 128 --document 32 --heads 4 --key_heads 2 --rounds 1"
-        self._benchmark(
-            "attention", ["attention", "--cases", "dense", "packed", "--tokens", "8192", "--contenders", *peers], toy
-        )
+        interpreter: Any = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+        self._benchmark("attention", [*attention, "packed", "--contenders", *contenders], toy, **interpreter)
+        # Last, as warps that wait for each other could hang the card.
+        self._benchmark("specialised", [*attention, "--contenders", "split", "specialised"], toy, **interpreter)
         return all(step["passed"] for step in self.steps.values() if step["needed"])
 
-    def _benchmark(self, name: str, command: Sequence[str], toy: str) -> None:
+    def _benchmark(self, name: str, command: Sequence[str], toy: str, **variables: str) -> None:
         module, *options = command
         rows = ["--json", str(self.scratch / f"{name}.json")]
-        self._step(name, [["-m", f"benchmarks.{module}", *options, *rows, *toy.split() * self.rehearse]])
+        self._step(name, [["-m", f"benchmarks.{module}", *options, *rows, *toy.split() * self.rehearse]], **variables)
 
     def _step(self, name: str, commands: Sequence[Sequence[str]], needed: bool = True, **variables: str) -> bool:
         deadline = self.start + _DEADLINES[name] * self.seconds

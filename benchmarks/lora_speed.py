@@ -37,12 +37,12 @@ from hf_flashpipe.weights.loading import Pretrained
 
 Step = Callable[[], Tensor]
 
-OURS, TARGET = "flashpipe", 1.25
+OURS, TOKENS_PER_SECOND, OVER_BEST_PEER = "flashpipe", 15_000, 1.25  # the targets, on an H100
 _ON_GPU = DEVICE.type == "cuda"
 _DTYPE = torch.bfloat16 if _ON_GPU else torch.float32
 # By the name of a GPU's kernel or a CPU's operator. The first that matches counts.
 _KINDS = {
-    "attention": r"^(forward|query_gradient|key_value_gradient)_kernel|attention|flash|fmha|sdpa",
+    "attention": r"^((specialised_)?forward|delta|(query|key_value)_gradient)_kernel|attention|flash|fmha|sdpa",
     "matrix products": r"gemm|nvjet|cutlass|cublas|splitk|^aten::(add|b)?mm_?$",
     "loss": r"cross_entropy|softmax|nll_loss",
     "Liger's layers": r"rms_norm|rope|swiglu|geglu",
@@ -170,9 +170,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         ours, *peers = results
         torch.testing.assert_close(results[-1]["loss"], ours["loss"], rtol=2e-3, atol=0)
+        ours["meets_target"] = ours["tokens_per_second"] >= TOKENS_PER_SECOND
         if peers:
             ours["over_best_peer"] = ours["tokens_per_second"] / max(peer["tokens_per_second"] for peer in peers)
-            ours["meets_target"] = ours["over_best_peer"] >= TARGET
+            ours["meets_target"] &= ours["over_best_peer"] >= OVER_BEST_PEER
         if arguments.json:
             arguments.json.write_text(json.dumps(results, indent=1), "utf-8")
 
@@ -183,7 +184,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         speed, shares = result["tokens_per_second"], (f"{share:.0%}" for share in result["shares"].values())
         figures = f"{result['loss']:.4f}", f"{speed:,.0f}", f"{speed * flops / 1e12:.3g}"
         print_row([result["contender"], result["way"], *figures, *shares], widths)
-    print(f"flashpipe has {ours['over_best_peer']:.2f} times the best peer's speed. The target is {TARGET} on an H100.")
+    print(
+        f"flashpipe trains {ours['tokens_per_second']:,.0f} tokens/s, {ours['over_best_peer']:.2f} times the best "
+        f"peer's speed. On an H100 the targets are {TOKENS_PER_SECOND:,} and {OVER_BEST_PEER}."
+    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 from benchmarks import attention, finetune, planned_step, preference, schedules, training_step
 from benchmarks.attention_contenders import Case
 from benchmarks.measure import DEVICE, peak_bytes
-from hf_flashpipe.kernels.tiles import active_table, read_table
+from hf_flashpipe.kernels.tiles import SPECIALISED_TILES, Tiles, active_table, read_table
 from hf_flashpipe.kernels.tuning.cases import KINDS
 from hf_flashpipe.schedules.catalogue import SCHEDULES
 from hf_flashpipe.weights.loading import Pretrained
@@ -42,13 +42,36 @@ def test_the_attention_benchmark_gives_each_contender_s_time_over_ours(tmp_path,
 
 @needs_triton
 @interpreted
+def test_each_of_our_own_kernels_is_a_contender():
+    case = Case("dense", 40, heads=2, key_heads=1, dim=16)
+    rows = list(attention.compare(case, ["split", "atomic", "specialised"], rounds=1))
+    assert [row.get("skipped") for row in rows if "ms" not in row] == ["it is a forward alone"] and len(rows) == 8
+
+
+def test_the_targets_are_judged_by_stock_sdpa_the_best_peer_and_our_best_forward():
+    ratios = {"flashpipe": 1, "sdpa": 1.3, "flex": 1.1, "atomic": 1.01}
+    rates = {"flashpipe": 700, "sdpa": 690, "split": 480, "specialised": 560}
+    rows = [{"pass": "forward+backward", "contender": name, "time_over_ours": ratio} for name, ratio in ratios.items()]
+    rows += [{"pass": "forward", "contender": name, "tflops": rate} for name, rate in rates.items()]
+    rows += [{"pass": "forward+backward", "contender": "flash-attn", "skipped": "not installed"}]
+
+    def verdicts(kind, card):
+        return [(one["measured"], one["meets_target"]) for one in attention.judge(Case(kind, 8), rows, card)]
+
+    assert verdicts("dense", "NVIDIA H100 PCIe") == [(1.3, True), (560, True)]
+    assert verdicts("dense", "NVIDIA L40S") == [(1.3, True)] and verdicts("packed", "NVIDIA L40S") == [(1.1, False)]
+
+
+@needs_triton
+@interpreted
 def test_a_sweep_writes_the_tiles_that_it_timed_fastest(tmp_path, monkeypatch):
     def fewer_warps_win(works, rounds):
         return {"": sum(tile.warps for tile in works[""].args[-1].values())}
 
     monkeypatch.setattr("hf_flashpipe.kernels.tuning.tile_sweep.median_seconds", fewer_warps_win)
     attention.main([*TOY, "--cases", "dense", "decode", "--dim", "16", "--sweep", str(tmp_path / "tiles.json")])
-    expected = tuple(tile._replace(warps=4) for tile in active_table()["sm_90"][64])
+    tiles = {kernel: tile._replace(warps=4) for kernel, tile in active_table()["sm_90"][64].by_kernel().items()}
+    expected = Tiles(**tiles, specialised_forward=SPECIALISED_TILES["sm_90"][0])
     assert read_table(tmp_path / "tiles.json") == {"sm_90": {64: expected}}
 
 
