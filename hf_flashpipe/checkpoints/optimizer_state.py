@@ -8,12 +8,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hf_flashpipe.checkpoints.parameter_groups import STATE
 from hf_flashpipe.checkpoints.tensor_store import StoredTensors
 from hf_flashpipe.errors import FlashPipeError
 
 TURN_BYTES = 2**28  # of weights whose state is loaded together, unless one has more
 _WRAPPER = "flashpipe_wrapper"
 _PAGED = ("state1", "state2")  # bitsandbytes' moments
+
+
+def states_of(optimizer: Optimizer) -> dict[Tensor, Any]:
+    states = dict(optimizer.state)
+    for group in optimizer.param_groups:
+        states |= group.get(STATE, {})
+    return states
 
 
 def flattened(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -60,6 +68,10 @@ def load_optimizer(
         del states
         _page(optimizer)
         loaded |= optimizer.state
+    for group in optimizer.param_groups:
+        if STATE in group:
+            group[STATE] = {parameter: loaded.pop(parameter) for parameter in group["params"] if parameter in loaded}
+    optimizer.state.clear()
     optimizer.state.update(loaded)
 
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from hf_flashpipe.errors import FlashPipeError
 
 Group = dict[str, Any]  # its "settings", and the "names" of its parameters
+STATE = "state"  # GrokAdamW keeps its parameters' in their group, under this key
 # The lists in the state of torch's and transformers' schedulers that have an entry for each group.
 _BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
 
@@ -20,7 +21,8 @@ class Source(NamedTuple):
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    """Of the parameters' state, if the group holds that, only the key is left."""
+    return {key: {} if key == STATE else value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def describe_groups(optimizer: Optimizer, names: Mapping[Tensor, str]) -> list[Group]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hf_flashpipe.checkpoints.optimizer_state import flattened, load_optimizer
+from hf_flashpipe.checkpoints.optimizer_state import flattened, load_optimizer, states_of
 from hf_flashpipe.checkpoints.parameter_groups import describe_groups, find_sources, regrouped, settings_of
 from hf_flashpipe.checkpoints.tensor_store import StoredTensors, write_tensors
 from hf_flashpipe.distributed.ranks import failing_together, gather_objects, own_rank
@@ -34,11 +34,12 @@ class TrainingState:
     def save(self, folder: Path, notes: Mapping[str, object]) -> None:
         """`notes` are plain values, which `load` returns."""
         tensors, scalars = dict[str, Tensor](), dict[str, Any]()
+        all_states = list(map(states_of, self.optimizers))
         for name, weight in self.weights.items():
             if weight in self.written_here:
                 tensors[f"weights/{name}"] = weight.detach()
-            for number, optimizer in enumerate(self.optimizers if weight in self.states_here else ()):
-                for key, value in flattened(optimizer.state.get(weight, {})):
+            for number, states in enumerate(all_states if weight in self.states_here else ()):
+                for key, value in flattened(states.get(weight, {})):
                     (tensors if isinstance(value, Tensor) else scalars)[f"optimizer{number}/{name}/{key}"] = value
 
         own = {name: part.state_dict() for name, part in self.per_rank.items()}

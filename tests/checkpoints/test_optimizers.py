@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 from transformers import TrainingArguments
+from transformers.training_args import OptimizerNames
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.checkpoints import optimizer_state, pieces
@@ -17,12 +18,13 @@ from tests.pipelines import accelerator_for
 from tests.tiny import ragged_batch, rows, tiny_model
 
 TORCHAO = ["adamw_torch_8bit", "adamw_torch_4bit"]  # which `make test-torchao` runs
-OTHERS = sorted(set(OPTIMIZERS) - {"adamw", *TORCHAO})  # the first stands for the Trainer's default
+# The planner's few other names are other spellings of these.
+OTHERS = sorted({name.value for name in OptimizerNames} & set(OPTIMIZERS) - set(TORCHAO))
 VOCABULARY = pieces.PIECE_BYTES // 32 + 256  # so that even an 8-bit state of the head takes two pieces
 
 
 def plain_tensors(optimizer):
-    flat = [dict(optimizer_state.flattened(state)) for state in optimizer.state.values()]
+    flat = [dict(optimizer_state.flattened(state)) for state in optimizer_state.states_of(optimizer).values()]
     return [leaf for leaf in tree_leaves(flat) if isinstance(leaf, torch.Tensor)]
 
 
@@ -34,7 +36,8 @@ def trained(folder, name, vocabulary, resume=None):
     model = tiny_model(vocab_size=vocabulary, num_hidden_layers=2)
     trainer = FlashPipeTrainer(model, args, flashpipe=FlashPipePlugin(partition="even"))
     trainer.train_dataset = rows(2)
-    with torch.compiler.set_stance("force_eager"):  # torchao compiles its update
+    # torchao would compile its update, and optimi would run its own in Triton's interpreter.
+    with torch.compiler.set_stance("force_eager"), mock.patch("optimi.utils.HAS_TRITON", False):
         trainer.train(resume)
     sizes = sorted((str(tensor.dtype), tensor.nbytes) for tensor in plain_tensors(trainer.optimizer))
     return [weight.detach() for weight in model.parameters()], sizes
@@ -66,7 +69,7 @@ def resumes_in_small_pieces(folder, name):
         resumes(folder, name, 1024)
 
 
-@pytest.mark.parametrize("name", ["adafactor", "ademamix_8bit", "schedule_free_adamw"], indirect=True)
+@pytest.mark.parametrize("name", ["ademamix_8bit", "grokadamw", "stable_adamw"], indirect=True)
 def test_so_is_a_small_one_whose_state_is_read_in_many_turns(name, ranks, tmp_path):
     ranks(2).run(resumes_in_small_pieces, tmp_path, name)
 
