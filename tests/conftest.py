@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -10,9 +11,14 @@ from tests.ranks import Ranks
 if not torch.cuda.is_available():
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles the package anew
 os.environ["FLASHPIPE_CACHE"] = ""
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = os.environ["HF_MODULES_CACHE"] = _CACHE.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each Trainer collects, which would go through all that was imported
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """Real processes, joined over loopback, that stay up and run one test after another."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import socket
@@ -24,7 +23,7 @@ def free_port():
 def forking():
     """A multiprocessing context whose processes start with the slow imports done."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hf_flashpipe.recipes.finetune", "tests.pipelines", "pytest"])
+    context.set_forkserver_preload(["tests.preloaded"])
     return context
 
 
@@ -89,7 +88,6 @@ def join_launch(rank, count, port, gpus=""):
     if count > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(1)
-    gc.freeze()  # each Trainer collects, which would go through all that was imported
 
 
 def _serve(rank, count, port, gpus, cache, stand_in, pipe):

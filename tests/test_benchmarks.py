@@ -81,6 +81,7 @@ def test_the_training_benchmark_finds_the_same_loss_under_both_attentions(tmp_pa
     assert abs(ours["loss"] - sdpa["loss"]) < 0.01
 
 
+@pytest.mark.exhaustive
 def test_every_contender_in_the_race_finds_the_same_loss(checkpoints, tmp_path):
     rows = [{"question": "say " + "a" * (3 * number), "answer": "b" * (9 - number)} for number in range(4)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))

@@ -88,12 +88,14 @@ def test_the_doctor_passes_right_kernels_and_fails_wrong_ones(monkeypatch, capsy
     assert capsys.readouterr().out.count(" FAILED\n") == 8
 
 
+@pytest.mark.exhaustive
 def test_a_launch_that_silently_gave_one_process_stops(project):
     status, output = launch("--cpu", cwd=project)
     assert status != 0 and "started only one" in output and "--config_file configs/accelerate.yaml" in output
     assert not (project / "out").exists()
 
 
+@pytest.mark.exhaustive
 def test_two_processes_print_one_message_and_no_traceback(project):
     tiny_config(num_hidden_layers=1).save_pretrained(project / "shallow")
     status, output = run(BIN / "flashpipe", "train", "recipe.yaml", "--num_processes", 2, "model=shallow", cwd=project)

@@ -59,7 +59,9 @@ CASES = {
 }
 KERNELS = ["torch", "triton split", "triton atomic"]
 GRID = list(itertools.product(CASES, [torch.float32, torch.float16, torch.bfloat16], KERNELS))
-QUICK = [case for case in GRID if case[1] == torch.float32 or case[2] == "torch" or case[0] in ("packed", "long cache")]
+# The two share their forward, and the atomic backward is most of the split one.
+QUICK = [case for case in GRID if case[1:] == (torch.float32, "triton atomic") or case[2] == "torch"]
+QUICK += [case for case in GRID if case[0] in ("packed", "long cache", "cap and scale") and case not in QUICK]
 
 
 @pytest.fixture(params=KERNELS)

@@ -85,6 +85,7 @@ def test_it_still_fits_with_padding_soft_capping_and_dropout(arch, dtype, dim):
     assert max(kernel["shared_bytes"] for kernel in compile_launches(arch, dtype, dim, "all")) <= CARDS[arch][0]
 
 
+@pytest.mark.exhaustive
 def test_new_lengths_compile_nothing_new():
     lengths = [(300, 300), (17, 17), (64, 64), (48, 1001), (1024, 1024), (4097, 4097)]
     assert len(compile_launches(90, "bfloat16", 128, "plain", lengths)) == len(LAUNCHES)

@@ -90,6 +90,7 @@ def saved_layer(stage):
         return Profile.load(Path(folder, "profile.json")).layers[0]
 
 
+@pytest.mark.exhaustive
 def test_the_profile_is_of_the_compiled_layer(ranks):
     [eager], [compiled] = (ranks(1).run(profiled_layer, dynamo_backend=name) for name in ("no", "aot_eager"))
     assert compiled.deferred_bytes == 0 < eager.deferred_bytes  # under 1F1B its backward is left whole
