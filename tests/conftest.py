@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import tempfile
 
@@ -15,6 +16,16 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test s
 os.environ["FLASHPIPE_CACHE"] = ""
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["HF_DATASETS_CACHE"] = os.environ["HF_MODULES_CACHE"] = _CACHE.name
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    sampled = [item for item in items if item.get_closest_marker("sample") and "exhaustive" not in item.keywords]
+    for _, cases in itertools.groupby(sampled, lambda item: item.function):
+        cases = list(cases)
+        [count] = cases[0].get_closest_marker("sample").args
+        for case in set(cases) - {cases[turn * len(cases) // count] for turn in range(count)}:
+            case.add_marker("exhaustive")
 
 
 def pytest_collection_finish():

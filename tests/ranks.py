@@ -120,8 +120,10 @@ def _trust_cached_profiles():
 
 
 def _install_a_stand_in_card():
+    from hf_flashpipe.profiling import chunk
     from tests import stand_in_card
 
     os.environ["FLASHPIPE_BACKEND"] = "torch"  # the interpreter is slow, so a test that wants it asks for it
     stand_in_card.install()
+    chunk._LEAST_REPEATS, chunk._MOST_MS = 1, 0  # so is the stand-in, whose times mean nothing
     return stand_in_card.checked

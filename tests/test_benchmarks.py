@@ -42,6 +42,7 @@ def test_the_attention_benchmark_gives_each_contender_s_time_over_ours(tmp_path,
 
 @needs_triton
 @interpreted
+@pytest.mark.exhaustive
 def test_each_of_our_own_kernels_is_a_contender():
     case = Case("dense", 40, heads=2, key_heads=1, dim=16)
     rows = list(attention.compare(case, ["split", "atomic", "specialised"], rounds=1))

@@ -39,6 +39,7 @@ def merge(folder, *flags):
     ],
     ids=str,
 )
+@pytest.mark.sample(3)
 def test_the_merged_model_computes_what_the_adapted_one_does(family, config, fields, four_bit, tmp_path):
     save_adapter(tmp_path, tiny_model(family, **config), **fields)
     assert merge(tmp_path, *["--quantization", "nf4"] * four_bit) == 0

@@ -108,6 +108,7 @@ def test_rotary_frequencies_follow_the_whole_batch(family, config, ranks):
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.target_modules=all-linear", "training.bf16=false"]], ids=["full", "lora"])
+@pytest.mark.sample(1)
 def test_a_recipe_trains_the_text_of_a_vision_checkpoint_and_resumes(lora, ranks, tmp_path, monkeypatch):
     whole, source = tiny_whole("qwen3_5"), tmp_path / "model"
     whole.resize_token_embeddings(VOCABULARY, mean_resizing=False)

@@ -98,6 +98,7 @@ def test_the_interpreter_as_users_have_it_gives_right_bfloat16_results():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sample(18)
 def test_random_masks_match_float64(seed, backend):
     draw = random.Random(seed)
     runs = [(draw.choice([-1, index // 2]), draw.randint(1, 45)) for index in range(draw.randint(1, 6))]

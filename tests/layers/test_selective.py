@@ -32,6 +32,7 @@ def test_every_family_gets_the_unsplit_model_s_gradients(ranks):
     ranks(2).run(selective_steps, [(family, lora, "1f1b") for family in TESTED_TYPES for lora in (None, ALL_LINEAR)])
 
 
+@pytest.mark.exhaustive
 def test_so_does_every_schedule_that_flushes_and_every_kind_of_adapter(ranks):
     adapters = (None, ALL_LINEAR, {"target_modules": ["v_proj"]}, {**ALL_LINEAR, "use_dora": True})
     schedules = [name for name, schedule in SCHEDULES.items() if schedule.flushes]

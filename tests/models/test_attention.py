@@ -107,6 +107,7 @@ def test_packed_documents_match_eager_on_each_alone(family, signal, backend):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.sample(6)
 def test_generate_matches_eager(family, cache, backend):
     padding = torch.tensor([[1, 1, 1, 1], [0, 0, 1, 1]], device=DEVICE)
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}

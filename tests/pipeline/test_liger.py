@@ -91,6 +91,7 @@ def selective_step_with_liger(target, family, config, profiled):
     ],
     ids=str,
 )
+@pytest.mark.sample(1)
 def test_liger_is_exact_under_selective_recomputation_and_is_what_gets_profiled(family, config, profiled, tmp_path):
     with Ranks(1) as fresh:
         [saved] = fresh.run(selective_step_with_liger, tmp_path, family, config, profiled)

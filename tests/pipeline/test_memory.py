@@ -62,6 +62,7 @@ def peak_under_autocast(microbatches, kind):
 
 
 @pytest.mark.parametrize("kind", ["all weights", "LoRA", "a hooked head"])
+@pytest.mark.sample(1)
 def test_nor_does_autocast_make_a_step_s_peak_grow(kind, ranks):
     few, many = (ranks(2).run(peak_under_autocast, count, kind) for count in (4, 12))
     assert many == few

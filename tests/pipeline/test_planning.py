@@ -96,6 +96,7 @@ def predicted_and_measured_peak(rows=3, vocabulary=512, **plugin):
     ],
     ids=str,
 )
+@pytest.mark.sample(3)
 def test_predicted_peak_memory_is_within_a_tenth_of_the_real_one(plugin, ranks):
     for predicted, measured in ranks(2).run(predicted_and_measured_peak, **plugin):
         assert predicted == pytest.approx(measured, rel=0.1)

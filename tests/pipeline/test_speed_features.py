@@ -46,6 +46,7 @@ def graphs_after_each_step(recompute, schedule):
 @pytest.mark.parametrize(
     ("recompute", "schedule"), [("selective", "1f1b"), ("layer", "1f1b"), ("layer", "zero_bubble")]
 )
+@pytest.mark.sample(1)
 def test_all_layers_share_one_compiled_graph_for_every_length(recompute, schedule, ranks):
     assert ranks(2).run(graphs_after_each_step, recompute, schedule) == [[1, 1, 1]] * 2
 

@@ -59,6 +59,7 @@ def test_the_head_is_timed_beside_a_layer_and_the_weights_and_random_state_are_k
         ("llama", torch.bfloat16, torch.bfloat16, 2),
     ],
 )
+@pytest.mark.sample(4)
 def test_the_estimate_has_the_sizes_that_are_measured(family, dtype, autocast, rank, monkeypatch):
     monkeypatch.setattr("hf_flashpipe.profiling.chunk._LEAST_REPEATS", 1)  # only sizes are compared
     monkeypatch.setattr("hf_flashpipe.profiling.chunk._MOST_MS", 0)

@@ -30,6 +30,7 @@ def test_a_stream_resumes_bit_for_bit_across_its_end(ranks, checkpoints, tmp_pat
 
 
 @pytest.mark.parametrize(("tied", "lora"), [(False, True), (True, True), (True, False)], ids=str)
+@pytest.mark.sample(1)
 def test_added_tokens_are_trained_and_the_result_goes_on_and_merges(tied, lora, ranks, checkpoints, tmp_path):
     (tmp_path / "new").mkdir()
     data = write_jsonl(tmp_path / "new", *(pair(NEW[row % 2], NEW[row % 2 + 1]) for row in range(8)))

@@ -58,6 +58,7 @@ def test_plain_pairs_have_a_prompt_or_start_with_one(checkpoints, tmp_path):
     ],
     ids=["dpo", "ipo", "kto"],
 )
+@pytest.mark.sample(2)
 def test_a_recipe_learns_the_preference_and_resumes_bit_for_bit(
     objective, rows, more, first_loss, ranks, checkpoints, tmp_path
 ):

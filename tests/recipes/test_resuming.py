@@ -85,6 +85,7 @@ def test_new_settings_are_named_and_the_card_gives_them(out, resumed, ranks):
     ("kind", "change"),
     [("data", "data changed from rows.jsonl"), ("model", "model changed from"), ("lora", "alpha changed from 8 to 80")],
 )
+@pytest.mark.sample(1)
 def test_another_source_is_refused_unless_it_is_meant(kind, change, out, resumed, ranks, tmp_path):
     tiny_model(seed=1, tie_word_embeddings=True).save_pretrained(other := tmp_path / "other")
     tiny_tokenizer().save_pretrained(other)

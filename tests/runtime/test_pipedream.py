@@ -100,6 +100,7 @@ def train(variant, optimizer_name, tied=False, lora=False, **plugin):
     ),
     ids=str,
 )
+@pytest.mark.sample(5)
 def test_each_variant_matches_a_replay_of_its_delays(variant, processes, optimizer, settings, ranks):
     calls, weights = zip(*ranks(processes).run(train, variant, optimizer, **settings), strict=True)
     replay(calls)

@@ -92,6 +92,7 @@ def test_every_gradient_matches_the_unsplit_model(schedule, processes, settings,
     ],
     ids=str,
 )
+@pytest.mark.sample(5)
 def test_unequal_replicas_and_other_cuts_match_too(plugin, ranks):
     check(ranks(4).run(step, **plugin))
 

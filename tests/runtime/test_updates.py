@@ -113,6 +113,7 @@ def test_a_run_in_fewer_bits_follows_one_in_float32(lean_run, ranks, tmp_path):
 
 
 @pytest.mark.parametrize("optim", ["adamw_8bit", "adamw_torch_fused"])
+@pytest.mark.sample(1)
 def test_it_resumes_bit_for_bit(optim, ranks, tmp_path):
     settings = LEAN | {"optim": optim, "plugin": {"dtype": "bfloat16", "num_stages": 2, "tied_weight": "last"}}
     ranks(4).run(train, tmp_path / "a", **settings)
@@ -133,6 +134,7 @@ def test_it_resumes_on_another_layout(processes, layout, lean_run, ranks, tmp_pa
     assert relative_error(ours - start, unbroken - start) < 0.2  # another sum's order moves a few roundings
 
 
+@pytest.mark.exhaustive
 def test_a_checkpoint_of_shared_out_state_resumes_without_replicas(ranks, tmp_path):
     ranks(4).run(train, tmp_path / "a", dropout=0, plugin={"replicas": [3, 1], "tied_weight": "last"})
     ranks(2).run(train, tmp_path / "b", str(tmp_path / "a/checkpoint-4"), dropout=0)

@@ -1,6 +1,7 @@
 """What `torch.cuda` says and does on a machine of H100s."""
 
 import contextlib
+import functools
 import os
 import time
 from types import SimpleNamespace
@@ -8,6 +9,8 @@ from types import SimpleNamespace
 import accelerate.state
 import torch
 import torch.cuda.nccl
+from transformers.integrations import hub_kernels
+from transformers.utils import import_utils
 
 from hf_flashpipe.distributed import gpus
 from tests.stand_in_card.faults import note_wait
@@ -77,6 +80,10 @@ def install():
     torch.version.cuda = "13.0"
     gpus.configure_allocator = lambda settings: None
     accelerate.state.get_torch_accelerator_backend = lambda *_, **__: ("cuda", torch.cuda)
+    for check in vars(import_utils).values():  # what transformers has already found out about the machine
+        if isinstance(check, type(functools.cache(bool))):
+            check.cache_clear()
+    hub_kernels.get_kernel_mapping_transformers = dict  # the hub's are binaries for real cards
     _borrow_autocast()
 
 

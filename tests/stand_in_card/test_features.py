@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import TrainingArguments
+from transformers.utils.import_utils import enable_tf32
 
 from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.distributed.errands import serve_errands
@@ -29,6 +30,14 @@ from tests.unchanged.test_scripts import SCRIPTS
 SMALL = {"num_hidden_layers": 4, "tie_word_embeddings": True}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 2}  # rounding changes no choice
 BF16 = {"mixed_precision": "bf16"}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    tiny_model(num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def on_card(batch):
@@ -146,20 +155,20 @@ def test_a_sequential_gives_its_whole_loss(cards):
     ],
     ids=["full", "bf16 weights on replicas", "lora", "qlora"],
 )
-def test_a_recipe_trains_in_mixed_precision_and_resumes_bit_for_bit(overrides, cards, checkpoints, tmp_path):
+def test_a_recipe_trains_in_mixed_precision_and_resumes_bit_for_bit(overrides, cards, source, tmp_path):
     settings = *overrides, "training.max_steps=2", "training.save_steps=1", "training.per_device_eval_batch_size=8"
-    out = run_on(cards, tmp_path, checkpoints[True], *settings)
+    out = run_on(cards, tmp_path, source, *settings)
     log, card = read_lines(out / "metrics.jsonl"), (out / "README.md").read_text()
     held_out = [line["eval_loss"] for line in read_lines(out / "eval_metrics.jsonl")]
     assert held_out[-1] < held_out[0] and "bf16" in card and "H100" in card
-    run_on(cards, tmp_path, checkpoints[True], *settings, f"training.resume_from_checkpoint={out / 'checkpoint-1'}")
+    run_on(cards, tmp_path, source, *settings, f"training.resume_from_checkpoint={out / 'checkpoint-1'}")
     assert [line.get("loss") for line in read_lines(out / "metrics.jsonl")] == [line.get("loss") for line in log]
 
 
 @pytest.mark.parametrize(("objective", "data", "first_loss"), [("dpo", PAIRS, math.log(2)), ("kto", JUDGED, 0.5)])
-def test_a_preference_recipe_starts_from_its_reference(objective, data, first_loss, cards, checkpoints, tmp_path):
+def test_a_preference_recipe_starts_from_its_reference(objective, data, first_loss, cards, source, tmp_path):
     settings = f"objective={objective}", data_in(tmp_path, data), "training.max_steps=1"
-    out = run_on(cards, tmp_path, checkpoints[False], *settings)
+    out = run_on(cards, tmp_path, source, *settings)
     assert read_lines(out / "metrics.jsonl")[0]["loss"] == pytest.approx(first_loss, abs=0.01)
 
 
@@ -175,12 +184,13 @@ def trained_by_trl(source, folder):
     return trainer.state.log_history[0]
 
 
-def test_trl_s_trainer_runs_a_loss_of_its_own_and_measures_tokens(cards, checkpoints, tmp_path):
-    first, second = cards.run(trained_by_trl, checkpoints[False], tmp_path)
+def test_trl_s_trainer_runs_a_loss_of_its_own_and_measures_tokens(cards, source, tmp_path):
+    first, second = cards.run(trained_by_trl, source, tmp_path)
     assert first == second and first["loss"] > 0 and first["entropy"] > 0
 
 
 def trained_with(source, folder, **options):
+    enable_tf32.cache_clear()  # it acts once in a process
     with mock.patch.dict(os.environ), torch.backends.flags(fp32_precision="none"):
         args = TrainingArguments(folder, max_steps=1, disable_tqdm=True, **options)
         trainer = FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=FlashPipePlugin(num_microbatches=2))
@@ -188,14 +198,14 @@ def trained_with(source, folder, **options):
         return loss, torch.backends.cuda.matmul.fp32_precision, trainer.cutter.compiling
 
 
-def test_tf32_stays_on_through_the_check_and_the_profile(cards, checkpoints, tmp_path):
-    [(loss, precision, _), _] = cards.run(trained_with, checkpoints[False], tmp_path, tf32=True)
+def test_tf32_stays_on_through_the_check_and_the_profile(cards, source, tmp_path):
+    [(loss, precision, _), _] = cards.run(trained_with, source, tmp_path, tf32=True)
     assert loss == pytest.approx(math.log(104), abs=0.5) and precision == "tf32"
 
 
-def test_torch_compile_runs_and_leaves_out_cuda_graphs(cards, checkpoints, tmp_path):
+def test_torch_compile_runs_and_leaves_out_cuda_graphs(cards, source, tmp_path):
     options = {"torch_compile": True, "torch_compile_mode": "max-autotune", "bf16": True}
-    [(loss, precision, compiling), _] = cards.run(trained_with, checkpoints[False], tmp_path, **options)
+    [(loss, precision, compiling), _] = cards.run(trained_with, source, tmp_path, **options)
     assert loss == pytest.approx(math.log(104), abs=0.5) and precision == "tf32"
     assert compiling["options"]["max_autotune"] and not compiling["options"]["triton.cudagraphs"]
 
@@ -210,7 +220,7 @@ def launched_script(arguments):
 
 
 @pytest.mark.usefixtures("cards")
-def test_an_unchanged_script_trains_and_saves(checkpoints, tmp_path):
+def test_an_unchanged_script_trains_and_saves(source, tmp_path):
     with Ranks(2, stand_in=True) as fresh:  # a launch changes a process for good
-        assert fresh.run(launched_script, [checkpoints[True], tmp_path, "subclass"]) == [["cuda"]] * 2
+        assert fresh.run(launched_script, [source, tmp_path, "subclass"]) == [["cuda"]] * 2
     assert json.loads((tmp_path / "log.json").read_text())[0]["loss"] > 0

@@ -48,6 +48,7 @@ def train(source, target, *, stock=False, by_name=False, **options):
     [(1, {"by_name": True}), (2, {"gradient_checkpointing": True}), (3, {"by_name": True, "use_cpu": True})],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_it_logs_and_saves_what_the_stock_trainer_does(processes, options, ranks, checkpoints, tmp_path):
     [(expected_log, expected_rows)] = ranks(1).run(train, checkpoints[True], tmp_path / "stock", stock=True)
     for log, rows_per_step in ranks(processes).run(train, checkpoints[True], tmp_path / "ours", **options):

@@ -62,6 +62,7 @@ def assert_same_log(log, expected):
 
 
 @pytest.mark.parametrize("reference", ["none", "adapters", "a copy of the adapter", "another model"])
+@pytest.mark.sample(2)
 def test_it_logs_and_saves_what_dpo_trainer_does(reference, ranks, checkpoints, tmp_path):
     [expected] = ranks(1).run(script, checkpoints[False], tmp_path / "stock", None, reference)
     for log in ranks(2).run(script, checkpoints[False], tmp_path / "ours", {}, reference):

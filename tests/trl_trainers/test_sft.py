@@ -97,6 +97,7 @@ def saved_tensors(folder):
     ],
     ids=str,
 )
+@pytest.mark.sample(3)
 def test_it_logs_and_saves_what_sft_trainer_does(options, ranks, checkpoints, tmp_path):
     assert_same_run(ranks, checkpoints[True], tmp_path, **options)
 
@@ -106,6 +107,7 @@ def test_it_adds_and_logs_the_balancing_loss_as_sft_trainer_does(ranks, tmp_path
     assert "aux_loss" in assert_same_run(ranks, tmp_path / "model", tmp_path, rows="pairs")[0]
 
 
+@pytest.mark.exhaustive
 def test_it_quantizes_a_model_that_it_loads(ranks, tmp_path):
     """Only until the first update: TRL rounds a 4-bit model's adapters to bf16, where we keep them in float32."""
     tiny_model(hidden_size=64, intermediate_size=128, head_dim=16).save_pretrained(source := tmp_path / "model")

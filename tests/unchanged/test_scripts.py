@@ -85,6 +85,7 @@ def log_of(folder):
         ("with_accelerator.py", "qlora"),
     ],
 )
+@pytest.mark.sample(4)
 def test_a_script_means_what_it_does_under_ddp(name, variant, source, under_ddp, launched, tmp_path):
     under_ddp.run(run_script, name, [source, tmp_path / "ddp", variant], False)
     [first], [second] = launched.run(run_script, name, [source, tmp_path / "ours", variant], True)

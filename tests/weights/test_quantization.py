@@ -107,6 +107,7 @@ OTHERS = [
 @pytest.mark.parametrize(
     ("source", "plugin", "quantization", "fields"), sampled(CASES + OTHERS, CASES[-1:] + OTHERS), ids=str
 )
+@pytest.mark.sample(4)
 def test_adapter_gradients_equal_stock_qlora_s(source, plugin, quantization, fields, ranks, folders):
     assert sum(ranks(2).run(qlora_step, folders, source, plugin, quantization, fields)) == 5 * 7
 
