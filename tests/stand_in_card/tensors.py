@@ -54,6 +54,7 @@ def install():
     torch.autograd._engine_run_backward = _watching_the_backward(torch.autograd._engine_run_backward)
     ops._run = _watching_our_kernels(ops._run)
     GridExecutor.__call__ = _checking_the_launch(GridExecutor.__call__)
+    threading.Thread.run = _watching_the_thread(threading.Thread.run)
     _Operators().__enter__()
     _Calls().__enter__()
 
@@ -140,6 +141,16 @@ def _watching_the_backward(stock):
         on_card = any(not isinstance(output, Tensor) or is_on_card(output) for output in outputs)
         with _Calls(), _setting(makes_on_card=on_card):
             return stock(outputs, *args, **kwargs)
+
+    return run
+
+
+def _watching_the_thread(stock):
+    """A mode holds for one thread, and transformers loads weights in others."""
+
+    def run(thread):
+        with _Operators(), _Calls():
+            stock(thread)
 
     return run
 
