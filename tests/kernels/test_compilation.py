@@ -32,8 +32,8 @@ LAUNCHES = ("forward", "query_gradient", "key_value_gradient", "delta", "all_gra
 # At head sizes 64 and 128 nothing spills registers but the kernels that own keys, by these bytes per thread.
 SPILLS = {
     (128, "key_value_gradient"): {80: 40, 86: 64, 89: 64, 120: 120},
-    (128, "all_gradients"): {80: 104, 89: 16, 90: 96, 100: 8},
-    (64, "all_gradients"): {80: 40},
+    (128, "all_gradients"): {80: 104, 86: 16, 89: 16, 90: 96, 100: 8, 120: 48},
+    (64, "all_gradients"): {80: 40, 120: 104},
 }
 SPILLS_ON_TRITON_3_6 = {(128, "key_value_gradient"): {90: 24}}
 
