@@ -44,7 +44,7 @@ def compare(case: Case, contenders: Sequence[str], rounds: int) -> Iterator[Row]
                 with warnings.catch_warnings(action="ignore"):
                     work = functools.partial(run, CONTENDERS[contender](case), inputs)
                     difference = max(map(_relative_difference, work(), expected))
-            except (RuntimeError, ImportError, FlashPipeError) as error:
+            except (RuntimeError, ImportError, TypeError, FlashPipeError) as error:  # an older peer lacks an option
                 yield {**row, "contender": contender, "skipped": str(error).strip().splitlines()[0][:70]}
                 continue
             if not difference < 0.03:
