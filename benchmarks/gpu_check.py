@@ -103,13 +103,13 @@ class _Check:
         attention = ["attention", "--tokens", "8192", "--cases", "dense"]
         contenders = ["sdpa", "sdpa-flash", "sdpa-cudnn", "varlen", "flex", "flash-attn", "split", "atomic"]
         toy = "--tokens 128 --document 32 --heads 4 --key_heads 2 --rounds 1"
-        interpreter: Any = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+        interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
         self._benchmark("attention", [*attention, "packed", "--contenders", *contenders], toy, **interpreter)
         # Last, as warps that wait for each other could hang the card.
         self._benchmark("specialised", [*attention, "--contenders", "split", "specialised"], toy, **interpreter)
         return all(step["passed"] for step in self.steps.values() if step["needed"])
 
-    def _benchmark(self, name: str, command: Sequence[str], toy: str, **variables: str) -> None:
+    def _benchmark(self, name: str, command: Sequence[str], toy: str, **variables: Any) -> None:
         module, *options = command
         rows = ["--json", str(self.scratch / f"{name}.json")]
         self._step(name, [["-m", f"benchmarks.{module}", *options, *rows, *toy.split() * self.rehearse]], **variables)
