@@ -1,5 +1,6 @@
 """Process groups beside the default one. Making one is collective, also for ranks that are not in it."""
 
+import atexit
 import contextlib
 import functools
 import os
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from hf_flashpipe.distributed.shutdown import wait_for_gloo_threads
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.torch_private import nccl_options, timeout_of
 
@@ -18,6 +20,8 @@ LINK_MULTIPROCESSORS = 2
 _LONGEST_TIMEOUT = timedelta(days=30)
 
 _made: weakref.WeakSet[Any] = weakref.WeakSet()
+
+atexit.register(wait_for_gloo_threads)  # on import, so that it runs after our handlers that still use a group
 
 
 def order_launches() -> None:
