@@ -17,6 +17,7 @@ import psutil
 from benchmarks.measure import print_row
 from hf_flashpipe.commands.shipping_orders import shipping_orders
 from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import load_tokenizer
 
@@ -59,7 +60,7 @@ def measure(path: Path, model: str) -> tuple[float, float, int]:
     samples = [own_bytes()]
     threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
-    part = load_corpus(DataSettings(str(path)), tokenizer, len(tokenizer)).parts["train"]
+    part = load_corpus(DataSettings(str(path)), tokenizer, len(tokenizer), Context()).parts["train"]
     seconds = time.perf_counter() - start
     done.set()
     return seconds, (max(own_bytes(), *samples) - samples[0]) / 1e6, int(part.column("length").sum())

@@ -37,7 +37,7 @@ def _train(model: Path, folder: str, overrides: Sequence[str]) -> list[dict[str,
     if on_gpu:
         torch.cuda.set_per_process_memory_fraction(_CARD_BYTES / torch.cuda.mem_get_info()[1])
 
-    assert recipe.lora is not None
+    assert recipe.lora is not None and recipe.data.max_length is not None
     workload = cutter.workload = step_workload(args, recipe.data.max_length)
     stage = load_stage(cutter, str(model), recipe.lora.config(), args.seed, dtype=torch.bfloat16)
     rows = random_rows(model, _STEPS * workload.documents, workload.document_length)

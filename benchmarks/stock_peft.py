@@ -17,6 +17,7 @@ from peft import get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, set_seed
 
 from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.tokenizer import load_tokenizer
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
@@ -36,7 +37,7 @@ def train_stock(recipe: Recipe) -> Log:
     assert recipe.lora is not None
     args, tokenizer = recipe.training_arguments(), load_tokenizer(recipe.model, recipe.trust_remote_code)
     base = AutoModelForCausalLM.from_pretrained(recipe.model, **recipe.loading_options(args.bf16))
-    parts = load_corpus(recipe.data, tokenizer, base.config.get_text_config().vocab_size).parts
+    parts = load_corpus(recipe.data, tokenizer, base.config.get_text_config().vocab_size, Context.of(base.config)).parts
     set_seed(args.seed)
     trainer = Trainer(
         get_peft_model(base, recipe.lora.config()),

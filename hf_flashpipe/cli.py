@@ -82,6 +82,16 @@ def _merge(argv: Sequence[str]) -> int:
     return run_merge(argv)
 
 
+def _chat(argv: Sequence[str]) -> int:
+    with exiting_at_once():
+        from hf_flashpipe.commands import chat
+        from hf_flashpipe.commands.launch import launch_module
+
+        processes = (parser := chat.argument_parser()).parse_args(argv).num_processes
+        _check_processes(parser, processes)
+        return launch_module(chat, argv, processes)
+
+
 def _doctor(argv: Sequence[str]) -> int:
     description = "Print the versions and the device, and check the attention kernels on it."
     argparse.ArgumentParser(prog="flashpipe doctor", description=description).parse_args(argv)
@@ -112,6 +122,7 @@ _COMMANDS = {
     "preview": _preview,
     "plan": _plan,
     "merge": _merge,
+    "chat": _chat,
     "tune": _tune,
     "doctor": _doctor,
 }
@@ -119,7 +130,9 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="flashpipe", description="Pipeline-parallel fine-tuning.")
-    summary = "train from a recipe, or launch a script; preview or plan a run; merge an adapter; tune or check a card"
+    summary = (
+        "train a recipe or launch a script; preview or plan a run; merge or talk to a result; tune or check a card"
+    )
     parser.add_argument("command", choices=_COMMANDS, help=summary)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see flashpipe COMMAND --help")
     arguments = parser.parse_args(argv)

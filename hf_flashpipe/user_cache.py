@@ -4,11 +4,13 @@ import hashlib
 import os
 from pathlib import Path
 
+from hf_flashpipe.paths import with_home
+
 
 def cache_folder() -> str:
     """Empty if FLASHPIPE_CACHE turns the cache off."""
     if (chosen := os.environ.get("FLASHPIPE_CACHE")) is not None:
-        return chosen
+        return with_home(chosen)
     return f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/hf_flashpipe"
 
 

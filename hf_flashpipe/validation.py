@@ -1,9 +1,10 @@
 """Checks users' values with pydantic, and words its errors so that each names the value and the fix."""
 
+import contextlib
 import dataclasses
 import difflib
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Annotated, Any, get_type_hints
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Self, get_type_hints
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
@@ -17,6 +18,7 @@ _KINDS = {
     "string_type": "text",
     "list_type": "a list",
     "tuple_type": "a list",
+    "dict_type": "`key: value` pairs",
     "dataclass_type": "an object",
 }
 
@@ -66,6 +68,58 @@ class Record:
         return values
 
 
+class Mistakes:
+    """Gathers errors, and on leaving raises them as one, so that a user mends all in one go."""
+
+    def __init__(self) -> None:
+        self.found: list[str] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, FlashPipeError):
+            self._add(error)
+        elif error is not None:
+            return
+        if self.found:
+            raise _Several(list(dict.fromkeys(self.found))) from error
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        """A mistake ends this block alone."""
+        try:
+            yield
+        except FlashPipeError as error:
+            self._add(error)
+
+    def _add(self, error: FlashPipeError) -> None:
+        self.found += error.args[0] if isinstance(error, _Several) else [str(error)]
+
+
+class _Several(FlashPipeError):
+    def __str__(self) -> str:
+        [found] = self.args
+        return found[0] if len(found) == 1 else "\n- ".join([f"There are {len(found)} mistakes.", *found])
+
+
+def valid_values(
+    values: Mapping[str, Any],
+    kinds: Mapping[str, Any],
+    section: str,
+    mistakes: Mistakes,
+    hints: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """Those whose key is known and whose type is right, as they are. The others are noted."""
+    valid = {}
+    for key, value in values.items():
+        with mistakes.noted():
+            refuse_unknown_keys([key], kinds, section, hints)
+            checked(kinds[key], value, f"{section}.{key}".lstrip("."), strict=True)
+            valid[key] = value
+    return valid
+
+
 def checked(kind: Any, value: object, name: str, strict: bool | None = None, show: Callable[[Any], str] = repr) -> Any:
     """`value` as a `kind`. `name` is what the user calls it, and `show` writes a value as they did."""
     try:
@@ -81,22 +135,27 @@ def checked(kind: Any, value: object, name: str, strict: bool | None = None, sho
         raise FlashPipeError(f"it lacks '{name}'.")
     if first["type"] == "value_error":
         raise FlashPipeError(f"{name}.{first['ctx']['error']}".lstrip("."))
-    expected = " or ".join(_KINDS.get(one["type"], one["msg"]) for one in [first, *others * is_union])
+    expected = " or ".join(dict.fromkeys(_KINDS.get(one["type"], one["msg"]) for one in [first, *others * is_union]))
     raise FlashPipeError(f"{name or 'its content'} is {show(first['input']):.80}. It must be {expected}.")
 
 
 def check_fields(instance: Any, prefix: str = "") -> None:
     """Against the annotations of its class. Nothing is converted."""
     kinds = get_type_hints(type(instance), include_extras=True)
-    for field in dataclasses.fields(instance):
-        checked(kinds[field.name], getattr(instance, field.name), prefix + field.name)
+    with Mistakes() as mistakes:
+        for field in dataclasses.fields(instance):
+            with mistakes.noted():
+                checked(kinds[field.name], getattr(instance, field.name), prefix + field.name)
 
 
-def refuse_unknown_keys(keys: Iterable[object], known: Collection[str], section: str = "") -> None:
-    """Raise for the first key that is not `known`, suggesting the nearest one that is."""
+def refuse_unknown_keys(
+    keys: Iterable[object], known: Collection[str], section: str = "", hints: Mapping[str, str] | None = None
+) -> None:
+    """Suggests the nearest that is `known`. `hints` has the whole name of what other programs' keys are here."""
     prefix = f"{section}." if section else ""
-    for key in keys:
-        if key not in known:
-            nearest = difflib.get_close_matches(str(key), known, n=1)
-            advice = f"Did you mean {prefix}{nearest[0]}?" if nearest else f"Remove it, or use: {', '.join(known)}."
-            raise FlashPipeError(f"Unknown key {prefix}{key}. {advice}")
+    with Mistakes() as mistakes:
+        for key in (str(key) for key in keys if key not in known):
+            nearest = [prefix + name for name in difflib.get_close_matches(key, known, n=1)]
+            meant = (hints or {}).get(key) or next(iter(nearest), None)
+            advice = f"Did you mean {meant}?" if meant else f"Remove it, or use: {', '.join(known)}."
+            mistakes.found.append(f"Unknown key {prefix}{key}. {advice}")

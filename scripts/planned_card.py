@@ -55,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         default_processes(recipe.flashpipe),
     )
     rows, length = recipe.training["per_device_train_batch_size"], recipe.data.max_length
+    assert length is not None, "the plan is for full rows"
     run = Run(
         base_model=recipe.model,
         is_on_hub=True,

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks.race.job import Job, Row, count_tokens
 from hf_flashpipe.data.corpus import load_corpus
 from hf_flashpipe.data.formats import NO_LABEL
+from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import load_tokenizer
 
@@ -22,7 +23,7 @@ _MODEL_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 def plain_job(arguments: argparse.Namespace, folder: str) -> Job:
     settings = DataSettings(arguments.data, prompt=arguments.prompt, completion=arguments.completion)
     vocabulary, size = AutoConfig.from_pretrained(arguments.model).vocab_size, arguments.rows
-    tokens = load_corpus(settings, load_tokenizer(arguments.model), vocabulary).parts["train"].tokens
+    tokens = load_corpus(settings, load_tokenizer(arguments.model), vocabulary, Context()).parts["train"].tokens
     if len(tokens) < size * arguments.steps:
         raise SystemExit(f"{arguments.data} has {len(tokens)} rows, too few for {arguments.steps} steps of {size}.")
     rows = [

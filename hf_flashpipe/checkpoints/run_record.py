@@ -25,6 +25,7 @@ class RunRecord:
     settings: dict[str, Any] = field(default_factory=dict)  # those that take effect by themselves
     optimizer: dict[str, str] = field(default_factory=dict)  # what it was built with
     changes: list[str] = field(default_factory=list)  # a sentence for each, over all the times that it was resumed
+    rows: int | None = None  # that all steps have taken, which is the place in a stream
 
     def save(self, folder: Path) -> None:
         (folder / RECORD).write_text(json.dumps(asdict(self), indent=2) + "\n", "utf-8")

@@ -16,6 +16,7 @@ from accelerate.utils import patch_environment
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from hf_flashpipe.commands import finetune
+from hf_flashpipe.console import progress
 from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.launcher import LAUNCHER_VARIABLE
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
@@ -47,6 +48,7 @@ def launch_module(module: ModuleType, argv: Sequence[str], processes: int) -> in
     """Run its `main` in each process."""
     if processes == 1:
         return module.main(argv)
+    progress(f"starting {processes} processes")
     options = [*_OPTIONS.split(), "--num_processes", str(processes)]
     if not torch.cuda.is_available() and "OMP_NUM_THREADS" not in os.environ:
         options += ["--num_cpu_threads_per_process", str(max(1, torch.get_num_threads() // processes))]

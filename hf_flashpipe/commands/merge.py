@@ -1,63 +1,123 @@
 """`flashpipe merge`: an adapter and its base become one ordinary model."""
 
 import argparse
+import functools
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_flashpipe.checkpoints.lock import holding
 from hf_flashpipe.checkpoints.result_folder import replacing, saving_to
-from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, load_tokenizer
+from hf_flashpipe.console import progress
+from hf_flashpipe.data.prompt_format import PROMPT_FORMAT
+from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, read_tokenizer
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.saving import require_room
+from hf_flashpipe.recipes.results import files_beside_weights
+from hf_flashpipe.reports.merged_card import Merge, write_merged_card
+from hf_flashpipe.reports.model_card import CARD, PICTURE
+from hf_flashpipe.weights.classes import loader_of
 from hf_flashpipe.weights.hub import find_file
+from hf_flashpipe.weights.inheritance import save_tokenizer
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.merging import Merger
 from hf_flashpipe.weights.quantization import TYPES, four_bit_config
 from hf_flashpipe.weights.saving import weight_files
+from hf_flashpipe.weights.stock_merging import merge_whole, stock_loader
 from hf_flashpipe.weights.stored_adapter import StoredAdapter
 
 
 def run_merge(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
-    adapter, folder = StoredAdapter(arguments.adapter), arguments.output
-    if not (name := arguments.model or adapter.config().base_model_name_or_path):
+    adapter, folder = StoredAdapter(arguments.adapter), Path(arguments.output)
+    if (config := adapter.config()).is_prompt_learning:
+        raise FlashPipeError(f"{adapter.name} is a learned prompt, which no weights can hold. Load it with PEFT.")
+    if not (name := arguments.model or config.base_model_name_or_path):
         raise FlashPipeError(f"{adapter.name} doesn't name its base model. Give it with --model.")
-    if (folder / ADAPTER_CONFIG_NAME).exists() or folder.resolve() == Path(name).resolve():
-        raise FlashPipeError(f"{folder} holds an adapter, or the base model. Choose another folder for the result.")
-    if (weight_files(folder) or (folder / CONFIG_NAME).exists()) and not arguments.overwrite:
-        raise FlashPipeError(f"{folder} already holds a model. Choose another folder, or add --overwrite.")
+    _refuse_to_overwrite(folder, name, arguments.overwrite)
 
-    four_bit = arguments.quantization and four_bit_config(arguments.quantization, torch.float32)
-    trusts = arguments.trust_remote_code
-    base = Pretrained(name, dtype=arguments.dtype, quantization_config=four_bit, trust_remote_code=trusts)
-    merger = Merger(base, adapter, arguments.max_shard_size)
-    owners = [owner for owner in (adapter.name, name) if find_file(owner, TOKENIZER_CONFIG)]
-    tokenizer = load_tokenizer(owners[0], trusts) if owners else None
-    with holding(folder), replacing(folder, weight_files(folder)) as new, saving_to(folder):
-        require_room(folder, merger.bytes)
-        merger.write(new)
+    four_bit = _quantization(adapter, arguments.quantization)
+    options = {"dtype": arguments.dtype, "trust_remote_code": arguments.trust_remote_code}
+    options["quantization_config"] = four_bit and four_bit_config(four_bit, torch.float32)
+    write_weights, size, loader = _choose_way(name, adapter, arguments.max_shard_size, options)
+    tokenizer = _tokenizer(adapter.name, name, arguments.trust_remote_code)
+    kind = four_bit["bnb_4bit_quant_type"] if four_bit else None
+    progress(f"merging into {name}" + f", rounded to {kind} as the adapter met it" * bool(kind))
+    stale = weight_files(folder) + files_beside_weights(folder)
+    with holding(folder), replacing(folder, stale) as new, saving_to(folder):
+        require_room(folder, size)
+        write_weights(new)
         if tokenizer is not None:
-            tokenizer.save_pretrained(new)
-        if generation := find_file(adapter.name, GENERATION_CONFIG_NAME):  # which knows the template's end of turn
-            shutil.copyfile(generation, new / GENERATION_CONFIG_NAME)
+            save_tokenizer(tokenizer, new)
+        for file in (GENERATION_CONFIG_NAME, PROMPT_FORMAT, PICTURE):  # the first knows the template's end of turn
+            if path := adapter.find(file):
+                shutil.copyfile(path, new / file)
+        earlier = Path(path).read_text("utf-8", "replace") if (path := adapter.find(CARD)) else ""
+        write_merged_card(new, Merge(name, adapter.name, loader, kind, arguments.trust_remote_code, earlier))
     print(f"Saved the merged model to {folder}")
     return 0
 
 
+def _refuse_to_overwrite(folder: Path, base: str, overwrite: bool) -> None:
+    if (folder / ADAPTER_CONFIG_NAME).exists() or folder.resolve() == Path(base).resolve():
+        raise FlashPipeError(f"{folder} holds an adapter, or the base model. Choose another folder for the result.")
+    if (weight_files(folder) or (folder / CONFIG_NAME).exists() or (folder / CARD).exists()) and not overwrite:
+        raise FlashPipeError(f"{folder} already holds a model or a card. Choose another folder, or add --overwrite.")
+
+
+def _quantization(adapter: StoredAdapter, asked: str | None) -> dict[str, Any] | None:
+    if asked is None:
+        return adapter.base_quantization()
+    return None if asked == "none" else (adapter.base_quantization() or {}) | {"bnb_4bit_quant_type": asked}
+
+
+def _choose_way(
+    name: str, adapter: StoredAdapter, max_shard_size: str, options: dict[str, Any]
+) -> tuple[Callable[[Path], None], int, str]:
+    """What writes the weights, their size if that is known, and the class that loads them."""
+    reason = f"its task is {adapter.config().task_type}."
+    if adapter.config().task_type in (None, "CAUSAL_LM"):
+        try:
+            (base := Pretrained(name, **options)).require_loadable()
+        except FlashPipeError as error:
+            reason = str(error)
+        else:
+            merger = Merger(base, adapter, max_shard_size)
+            return merger.write, merger.bytes, loader_of(base.kind, base.config)
+    progress(f"leaving the merge to PEFT, with the whole model in memory, because {reason}")
+    return (
+        functools.partial(merge_whole, name, adapter, max_shard_size=max_shard_size, **options),
+        0,
+        stock_loader(adapter),
+    )
+
+
+def _tokenizer(adapter: str, base: str, trust_remote_code: bool) -> Any:
+    """The adapter's, which may have more tokens or another template."""
+    try:
+        owner = next((owner for owner in (adapter, base) if find_file(owner, TOKENIZER_CONFIG)), None)
+        return owner and read_tokenizer(owner, trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise FlashPipeError(
+            f"Can't read {base} or the tokenizer. Give the base with --model. The cause: {error}"
+        ) from error
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    description = "Fold a LoRA adapter into its base model, with one shard in memory at a time."
+    description = "Fold an adapter into its base model. With LoRA, one shard is in memory at a time."
     parser = argparse.ArgumentParser(prog="flashpipe merge", description=description)
     add = parser.add_argument
     add("adapter", help="its folder or hub name")
-    add("output", type=Path, help="a folder for the merged model")
-    add("--model", help="the base model; by default the one that the adapter names")
+    add("output", type=with_home, help="a folder for the merged model")
+    add("--model", type=with_home, help="the base model; by default the one that the adapter names")
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="by default the base's")
-    add("--quantization", choices=TYPES, help="first round the base to 4 bits and back, as the adapter met it")
+    add("--quantization", choices=(*TYPES, "none"), help="round the base to 4 bits and back; by default as in training")
     add("--max_shard_size", default="2GB", help="2GB by default")
     add("--trust_remote_code", action="store_true", help="run the model's own code")
     add("--overwrite", action="store_true", help="replace a model in the output folder")

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_BATCH_ROWS, MAX_LENGTH, MAX_WORKERS, require_within
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.planner.estimate import LAYER_KERNELS
 from hf_flashpipe.planner.hardware import DEVICES, LINKS
 from hf_flashpipe.planner.optimizers import OPTIMIZERS
@@ -39,10 +40,12 @@ def parse_plan_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="flashpipe plan", description=description)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("model", nargs="?", help="a hub name, a folder, a config.json, or a recipe with any key=value")
-    source.add_argument("--profile", type=Path, help="a profile file, in place of a model")
+    source.add_argument("--profile", type=_path, help="a profile file, in place of a model")
     parser.add_argument("--trust_remote_code", action="store_true", default=None, help="run the model's own code")
     parser.add_argument("--json", action="store_true", help="print a plan file, which training takes as partition")
-    parser.add_argument("--plot", type=Path, nargs="?", const=Path("plan.png"), help="draw the timeline and the memory")
+    parser.add_argument(
+        "--plot", type=_path, nargs="?", const=Path("plan.png"), help="draw the timeline and the memory"
+    )
 
     add = parser.add_argument_group("hardware").add_argument
     add("--workers", type=_count, required=True, help="the number of devices")
@@ -114,3 +117,7 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         if arguments.profile and getattr(arguments, flag) is not None:
             return f"--{flag} can't change a --profile. Leave it out, or give a model"
     return None
+
+
+def _path(text: str) -> Path:
+    return Path(with_home(text))

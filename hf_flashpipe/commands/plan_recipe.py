@@ -17,6 +17,8 @@ from hf_flashpipe.recipes.cards import quantization_fields
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.weights.loading import Pretrained
 
+_ASSUMED_LENGTH = 2048
+
 
 @dataclass(frozen=True)
 class PlannedRecipe:
@@ -32,8 +34,9 @@ class PlannedRecipe:
         try:
             part = recipe.load_data(pretrained)[0].parts["train"]
         except FlashPipeError as error:
-            print(f"This plan is for full rows of data.max_length, as the data can't be read: {error}", file=sys.stderr)
-            return cls(recipe, {"max_length": recipe.data.max_length}, None)
+            length = recipe.data.max_length or _ASSUMED_LENGTH
+            print(f"This plan is for rows of {length:,} tokens, as the data can't be read: {error}", file=sys.stderr)
+            return cls(recipe, {"max_length": length}, None)
         length, share, longest = part.typical_row(recipe.data)
         lengths = {"max_length": length, "labelled_share": share, "longest_row": longest}
         return cls(recipe, lengths, None if recipe.data.streaming else len(part.tokens) * recipe.rows_per_item)

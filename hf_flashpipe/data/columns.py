@@ -28,6 +28,10 @@ class Row:
             return self._follow(column)
         return "".join(text + (as_text(self._follow(name), name) if name else "") for text, name in _pattern(column))
 
+    def has(self, key: str) -> bool:
+        """Whether the column is there, even if it is empty."""
+        return not absent_columns(self.column(key), self.cells)
+
     def text(self, key: str) -> str:
         return as_text(self.get(key), self.column(key))
 

@@ -15,14 +15,16 @@ from datasets import Dataset
 from datasets.fingerprint import Hasher
 from datasets.utils import tqdm
 
-from hf_flashpipe.data import encoding, examples
+from hf_flashpipe.data import encoding, examples, notes
 from hf_flashpipe.data.cache import ROWS_PER_BATCH, cached
 from hf_flashpipe.data.encoding import Encoder
 from hf_flashpipe.data.files.opening import open_sources
 from hf_flashpipe.data.files.source import Source
-from hf_flashpipe.data.formats import CHATS, IN_MESSAGES
+from hf_flashpipe.data.formats import CHATS, IN_MESSAGES, PLAIN_PAIRS, PREFERENCE, RUNNING_TEXT
+from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.mixing import column, hold_out, mix, rows_where
 from hf_flashpipe.data.notes import Notes
+from hf_flashpipe.data.prompt_format import PromptFormat
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.stream import SAMPLED_ROWS, Stream
 from hf_flashpipe.data.tokenizer import add_tokens, choose_chat_template
@@ -60,7 +62,7 @@ class Part:
         """The mean length, the share of labelled tokens, and the greatest length."""
         lengths, second = self.column("length"), self.column("second")
         lengths = np.concatenate([second[second > 0], lengths - second])  # a preference pair is two
-        longest = settings.max_length if settings.streaming else int(lengths.max())
+        longest = settings.max_length if settings.streaming and settings.max_length else int(lengths.max())
         return round(float(lengths.mean())), float(self.column("trained").sum() / lengths.sum()), longest
 
     def column(self, name: str) -> np.ndarray:
@@ -80,9 +82,23 @@ class Corpus:
 
     @property
     def has_plain_prompts(self) -> bool:
-        return any(
-            name in IN_MESSAGES for part in self.parts.values() for share in part.shares for name in share.formats
-        )
+        return any(name in IN_MESSAGES for share in self._shares for name in share.formats) and not self._is_rendered
+
+    @property
+    def prompt_format(self) -> PromptFormat:
+        if self.template is not None or (self._is_rendered and self.encoder.tokenizer.chat_template):
+            return PromptFormat(template_keywords=self.settings.template_keywords)
+        return PromptFormat(separator=self.settings.separator * self.has_plain_prompts)
+
+    @property
+    def _shares(self) -> list[Share]:
+        return [share for part in self.parts.values() for share in part.shares]
+
+    @property
+    def _is_rendered(self) -> bool:
+        """Whether most plain rows are chats that a template has already made text of."""
+        found = [share.notes for share in self._shares if share.notes]
+        return 2 * sum(own.count(notes.RENDERED) for own in found) > sum(own.rows for own in found)
 
     @property
     def warnings(self) -> list[str]:
@@ -90,8 +106,8 @@ class Corpus:
             "The chat template ends an answer with no special token of this tokenizer, so the model won't learn to "
             'stop. List its tokens in data.added_tokens, or set data.chat_template to "default".'
         )
-        notes = [share.notes for part in self.parts.values() for share in part.shares if share.notes]
-        found = [sentence for own in notes for sentence in own.warnings(self.settings.max_length)]
+        limit = self.encoder.lengths.limit
+        found = [sentence for share in self._shares if share.notes for sentence in share.notes.warnings(limit)]
         return list(dict.fromkeys(found)) + [endless] * (not self.end_token_ids)
 
     def training_rows(self, warns: bool) -> Dataset | Stream:
@@ -112,7 +128,7 @@ class Corpus:
         return {"name": ", ".join(Path(source.name).name for source in sources), "checksum": checksum}
 
 
-def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int) -> Corpus:
+def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int, context: Context) -> Corpus:
     """Any number of processes may call this at once. `tokenizer` is left with the template and the added tokens."""
     read = {
         part: [(source, _read(source, settings.streaming and part == "train")) for source in sources]
@@ -120,14 +136,19 @@ def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int) -> Corp
     }
     formats = {name for own in read.values() for _, rows in own for name in rows.unique("format")}
     template = _choose_template(settings, tokenizer, formats)
-    encoder = Encoder(tokenizer, add_tokens(tokenizer, settings.added_tokens, vocabulary), settings)
+    encoder = Encoder(tokenizer, add_tokens(tokenizer, settings.added_tokens, vocabulary), settings, context)
     end_tokens = encoder.template.end_tokens if template else [tokenizer.eos_token]
     if new_ends := [token for token in end_tokens if token in settings.added_tokens]:
         tokenizer.add_tokens(new_ends, special_tokens=True)  # which decoding then skips
 
     shares = {part: [_tokenise(source, rows, encoder) for source, rows in own] for part, own in read.items()}
     if settings.eval_fraction is not None:
-        halves = [hold_out(s.source.name, s.tokens, settings.eval_fraction, settings.seed) for s in shares["train"]]
+        halves = [
+            hold_out(
+                s.source.name, s.tokens, settings.eval_fraction, settings.seed, by_window=RUNNING_TEXT in s.formats
+            )
+            for s in shares["train"]
+        ]
         shares = {
             "train": [replace(share, tokens=rest) for share, (rest, _) in zip(shares["train"], halves, strict=True)],
             "eval": [replace(s, tokens=held, notes=None) for s, (_, held) in zip(shares["train"], halves, strict=True)],
@@ -136,7 +157,10 @@ def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int) -> Corp
     for part, own in shares.items():
         weights = [share.source.settings.weight if part == "train" else None for share in own]
         parts[part] = Part(own, mix([share.tokens for share in own], weights, settings.seed))
-    return Corpus(parts, template, tokenizer.convert_tokens_to_ids(end_tokens), encoder)
+    ends = tokenizer.convert_tokens_to_ids(end_tokens)
+    last_tokens = {ids[-1] for share in shares["train"] for ids in share.tokens[:ROWS_PER_BATCH]["input_ids"]}
+    ends += sorted(last_tokens.intersection(encoder.plain.end_ids).difference(ends))  # of text that came rendered
+    return Corpus(parts, template, ends, encoder)
 
 
 def _read(source: Source, only_a_sample: bool) -> Dataset:
@@ -156,13 +180,21 @@ def _choose_template(settings: DataSettings, tokenizer: Any, formats: set[str]) 
         raise FlashPipeError("data.separator is set, but it joins plain prompts and completions only. Leave it out.")
     if not formats.isdisjoint(CHATS):
         return choose_chat_template(tokenizer, settings.chat_template)
-    for key in ("chat_template", "template_keywords", "row_per_answer"):
+    for key in ("chat_template", "template_keywords", "row_per_answer", "allow_dropped"):
         if getattr(settings, key):
             raise FlashPipeError(
-                f"data.{key} is set, but the data holds {' and '.join(sorted(formats))}, not chats. Leave it out, or "
-                "name two columns in data.instruction and data.output to make chats of them."
+                f"data.{key} is set, but the data holds {' and '.join(sorted(formats))}, not chats. Leave it out"
+                f"{_how_to_make_chats(settings, formats)}."
             )
     return None
+
+
+def _how_to_make_chats(settings: DataSettings, formats: set[str]) -> str:
+    if formats.isdisjoint((PLAIN_PAIRS, PREFERENCE)):
+        return ""
+    keys = "the prompt's column in data.instruction" + " and the answer's in data.output" * (PLAIN_PAIRS in formats)
+    named = [f"data.{key}" for key in ("prompt", "completion") if key in settings.named_columns]
+    return f", or make chats: name {keys}" + f", in place of {' and '.join(named)}" * bool(named)
 
 
 def _tokenise(source: Source, rows: Dataset, encoder: Encoder) -> Share:
@@ -172,8 +204,8 @@ def _tokenise(source: Source, rows: Dataset, encoder: Encoder) -> Share:
         return encoder.encode(source.name, tqdm((row for batch in batches for row in batch), title, len(rows), delay=1))
 
     tokens = cached((rows.cache_files, encoder.identity), encoding.FEATURES, generate)
-    notes, is_labelled = Notes.of(source.name, tokens), column(tokens, "trained") > 0
+    found, is_labelled = Notes.of(source.name, tokens), column(tokens, "trained") > 0
     if not is_labelled.any():
-        cause = next(iter(notes.causes(encoder.settings.max_length).values()))
+        cause = next(iter(found.causes(encoder.lengths.limit).values()))
         raise FlashPipeError(f"No row of {source.name} is left with a label: {cause}.")
-    return Share(source, rows.unique("format"), rows_where(tokens, is_labelled), notes)
+    return Share(source, rows.unique("format"), rows_where(tokens, is_labelled), found)

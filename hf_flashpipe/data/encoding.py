@@ -14,9 +14,10 @@ from hf_flashpipe.data import notes
 from hf_flashpipe.data.chats.templates import ChatTemplate, Rendered, is_trained
 from hf_flashpipe.data.examples import OnError, stop
 from hf_flashpipe.data.formats import NO_LABEL, Example
+from hf_flashpipe.data.lengths import Context, Lengths
+from hf_flashpipe.data.plain_text import PlainText
 from hf_flashpipe.data.rows import BadRow, naming_the_row
 from hf_flashpipe.data.settings import DataSettings
-from hf_flashpipe.data.tokenizer import start_tokens
 from hf_flashpipe.errors import FlashPipeError
 
 FEATURES = Features(
@@ -35,6 +36,12 @@ FEATURES = Features(
 )
 _CHARACTERS_PER_CALL = 100_000  # a tokenizer needs some hundred bytes for each
 _ANSWERS_PER_CHECK = 8  # of whether a chat has passed max_length
+# What a chat template may drop only with consent: the word for it in data.allow_dropped, and what the row then has.
+_LOSSES = {
+    notes.REASONING: ("reasoning", "reasoning, which the chat template never writes"),
+    notes.EARLIER_REASONING: ("reasoning", "reasoning in an earlier answer, which the chat template drops"),
+    notes.ANSWER_TEXT: ("text", "text in an answer that the chat template leaves out, as many do beside a call"),
+}
 
 
 @dataclass
@@ -60,6 +67,7 @@ class Encoder:
     tokenizer: Any
     vocabulary: int
     settings: DataSettings
+    context: Context
 
     def encode(self, source: str, examples: Iterable[dict[str, Any]], on_error: OnError = stop) -> Iterator[Any]:
         """Rows of `FEATURES`. Those with no label stay, so that they can be counted from the cache."""
@@ -79,8 +87,8 @@ class Encoder:
         """All that the tokens depend on, besides the examples."""
         tokenizer, settings = self.tokenizer, self.settings
         vocabulary = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        of_chats = tokenizer.chat_template, settings.template_keywords, settings.row_per_answer
-        of_rows = self.vocabulary, settings.max_length, settings.windows, settings.separator
+        of_chats = tokenizer.chat_template, settings.template_keywords, settings.row_per_answer, settings.allow_dropped
+        of_rows = self.vocabulary, self.lengths.limit, settings.max_length, settings.windows, settings.separator
         return Hasher.hash(json.dumps([vocabulary, tokenizer.special_tokens_map, of_chats, of_rows], default=str))
 
     @functools.cached_property
@@ -88,8 +96,12 @@ class Encoder:
         return ChatTemplate(self.tokenizer, self.settings.template_keywords)
 
     @functools.cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
-        return start_tokens(self.tokenizer), [self.tokenizer.eos_token_id]
+    def plain(self) -> PlainText:
+        return PlainText(self.tokenizer, self.settings.separator)
+
+    @functools.cached_property
+    def lengths(self) -> Lengths:
+        return Lengths(self.settings, self.context, self.tokenizer.bos_token_id)
 
     def _tokenise(self, texts: list[str]) -> list[Any]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
@@ -123,15 +135,13 @@ class Encoder:
             yield from self._draft_per_answer(origin, example, answers)
         elif answers:
             chat = self.template.render(example)
-            yield _Draft(origin, example, found + chat.notes, [chat.text], chat)
+            if notes.EARLIER_REASONING in chat.notes and self.settings.may_split_chats:
+                yield from self._draft_per_answer(origin, example | {"notes": [*found, notes.SPLIT]}, answers)
+            else:
+                yield self._draft_chat(origin, example, found, chat)
         elif example.get("completion", "").strip():
-            # A prompt is tokenised apart from its completion, as it will be when the model generates.
-            prompt = (
-                []
-                if example["prompt"] is None
-                else [example["prompt"] + example.get("separator", self.settings.separator)]
-            )
-            yield _Draft(origin, example, found, [*prompt, example["completion"]])
+            rendered = [notes.RENDERED] * self.plain.is_rendered(example)
+            yield _Draft(origin, example, found + rendered, self.plain.texts(example))
         else:
             yield _Draft(origin, example, found)
 
@@ -140,12 +150,24 @@ class Encoder:
         context = [turn | {"weight": 0, "is_trained_elsewhere": is_trained(turn)} for turn in messages]
         for count, index in enumerate(answers, 1):
             chat = self.template.render(example | {"messages": [*context[:index], messages[index]]})
-            yield _Draft(origin, example, found * (count == 1) + chat.notes, [chat.text], chat)
-            if count % _ANSWERS_PER_CHECK == 0:
+            yield self._draft_chat(origin, example, found * (count == 1), chat)
+            if count % _ANSWERS_PER_CHECK == 0 and not self.settings.windows:
                 before = self.template.render(example | {"messages": context[: index + 1]}).text
-                if len(self._tokenise([before])[0].ids) >= 2 * self.settings.max_length:  # so later prompts fill it
+                if len(self._tokenise([before])[0].ids) >= 2 * self.lengths.limit:  # so later prompts fill it
                     yield from (_Draft(origin, {}, [notes.ALL_PROMPT]) for _ in answers[count:])
                     return
+
+    def _draft_chat(self, origin: dict[str, Any], example: Example, found: list[str], chat: Rendered) -> _Draft:
+        for note in chat.notes:
+            word, problem = _LOSSES.get(note, ("", ""))
+            is_meant = note == notes.EARLIER_REASONING and self.settings.row_per_answer is False
+            if word and not is_meant and word not in self.settings.allow_dropped:
+                allowed = ",".join([*self.settings.allow_dropped, word])
+                raise BadRow(
+                    f"has {problem}. Set data.chat_template=default, or name another template that keeps it. To train "
+                    f"without it, set data.allow_dropped=[{allowed}]."
+                )
+        return _Draft(origin, example, found + chat.notes, [chat.text], chat)
 
     def _label(self, draft: _Draft, encodings: list[Any]) -> tuple[list[int], list[int]]:
         if not encodings:
@@ -153,11 +175,7 @@ class Encoder:
             return (ids, labels) if labels[1:].count(NO_LABEL) < len(labels[1:]) else ([], [])
         if draft.chat:
             return self._label_chat(draft.chat, encodings[0])
-        (start, end), completion = self._frame, encodings[-1].ids
-        prompt = encodings[0].ids if len(encodings) == 2 else []
-        prompt = prompt if (prompt or completion)[:1] == start else start + prompt
-        completion = completion if completion[-1:] == end else completion + end
-        return prompt + completion, [NO_LABEL] * len(prompt) + completion
+        return self.plain.label(draft.example, encodings)
 
     def _label_chat(self, chat: Rendered, encoding: Any) -> tuple[list[int], list[int]]:
         """The chat is tokenised whole, and the template alone decides on a BOS, as in `apply_chat_template`."""
@@ -167,27 +185,25 @@ class Encoder:
             first = bisect.bisect_right(offsets, start, key=lambda offset: offset[1])
             last = bisect.bisect_left(offsets, end, key=lambda offset: offset[0])
             labels[first:last] = ids[first:last]
-            if last >= self.settings.max_length and not self.settings.windows:
+            if last >= self.lengths.limit and not self.settings.windows:
                 break
         return ids, labels
 
     def _rows(self, draft: _Draft, ids: list[int], labels: list[int]) -> list[dict[str, Any]]:
-        length, rows = self.settings.max_length, list[dict[str, Any]]()
-        for window, targets in (
-            self._windows(ids, labels) if self.settings.windows else [(ids[:length], labels[:length])]
-        ):
+        rows, has_windows = list[dict[str, Any]](), self.lengths.goes_on_in_windows(draft.example)
+        for window, targets in self.lengths.fit(draft.example, ids, labels):
             self._require_known((set(targets) - {NO_LABEL}).union(window))
             targets[:1] = [NO_LABEL] * len(targets[:1])
             trained, found = len(targets) - targets.count(NO_LABEL), [] if rows else draft.notes
             if not trained and (window or {notes.UNWANTED, notes.ALL_PROMPT}.isdisjoint(found)):
                 found = [*found, notes.ALL_PROMPT if window else notes.UNANSWERED]
-            sizes = {"length": len(window), "uncut_length": len(window if self.settings.windows else ids)}
             rows.append(
                 {
                     **draft.origin,
                     "input_ids": window,
                     "labels": targets,
-                    **sizes,
+                    "length": len(window),
+                    "uncut_length": len(window if has_windows else ids),
                     "second": 0,
                     "desirable": draft.example.get("desirable", True),
                     "trained": trained,
@@ -195,13 +211,6 @@ class Encoder:
                 }
             )
         return rows
-
-    def _windows(self, ids: list[int], labels: list[int]) -> Iterator[tuple[list[int], list[int]]]:
-        """Each repeats the BOS and the last token of the one before, so that every label is trained on once."""
-        length, bos = self.settings.max_length, ids[:1] * (ids[:1] == [self.tokenizer.bos_token_id])
-        yield ids[:length], labels[:length]
-        for start in range(length, len(ids), step := length - len(bos) - 1):
-            yield bos + ids[start - 1 : start + step], [NO_LABEL] * (len(bos) + 1) + labels[start : start + step]
 
     def _require_known(self, tokens: set[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -219,4 +228,6 @@ def _as_pair(chosen: dict[str, Any], rejected: dict[str, Any]) -> dict[str, Any]
     }
     joined["trained"] *= bool(chosen["trained"] and rejected["trained"])
     found = chosen["notes"] + [note for note in rejected["notes"] if joined["trained"] or note not in chosen["notes"]]
+    if joined["trained"] and chosen["input_ids"] == rejected["input_ids"]:
+        joined["trained"], found = 0, [*chosen["notes"], notes.EQUAL_SIDES]
     return chosen | joined | {"second": chosen["length"], "notes": found}

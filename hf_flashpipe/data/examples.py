@@ -12,9 +12,10 @@ from datasets import Features, Value
 
 from hf_flashpipe.data import notes
 from hf_flashpipe.data.cells import as_list, describe, find_key, plain_name
+from hf_flashpipe.data.chats.examples import judging_last_answer
 from hf_flashpipe.data.columns import Row
 from hf_flashpipe.data.files.source import Source
-from hf_flashpipe.data.formats import IN_MESSAGES, Example, Schema, require_schema
+from hf_flashpipe.data.formats import IN_MESSAGES, TEXT, Example, Schema, require_schema
 from hf_flashpipe.data.marks import WEIGHTS, as_switch, is_row_wanted
 from hf_flashpipe.data.rows import TOO_LARGE, BadRow, naming_the_row
 from hf_flashpipe.data.settings import SourceSettings
@@ -47,7 +48,7 @@ def read_examples(source: Source, on_error: OnError = stop) -> Iterator[dict[str
                     example["notes"] += [note for note in named if note not in noted]
                     stored = _store(example)
                     noted.update(named)
-                    name = schemas[file].format.name
+                    name = example.get("format") or schemas[file].format.name
                     name = IN_MESSAGES.get(name, name) if "messages" in example else name
                     yield {"row": number, "place": place, "format": name, "example": stored}
         except FlashPipeError as error:
@@ -82,13 +83,15 @@ def _read(cells: dict[str, Any], schema: Schema, settings: SourceSettings) -> Ex
         if (desirable := as_switch(row.get("label"))) is None:
             raise BadRow(f"has {describe(row.get('label'))} in {row.column('label')!r}. Put true or false there.")
         example["desirable"] = desirable
-    unread, has_answer = row.unread(), schema.format.name != "text"
+        if "messages" in example:
+            example["messages"] = judging_last_answer(example["messages"])
+    unread, has_answer = row.unread(), schema.format.name != TEXT
     marks = {plain_name(name): value for name, value in unread.items()}
     if "chosen" in marks and marks["chosen"] in [
         row.get(key) for key in ("messages", "completion") if key in schema.columns
     ]:
         del marks["chosen"]  # a copy of what is trained on
-    is_wanted = is_row_wanted(marks, has_answer)
+    is_wanted = is_row_wanted(marks, row.cells, has_answer)
     honoured = {name for name in (*WEIGHTS, *["label"] * has_answer) if as_switch(marks.get(name)) is not None}
     unused = [notes.COLUMN + name for name in (*unread, *hidden) if plain_name(name) not in honoured]
     return example | {"notes": [notes.UNWANTED] * (not is_wanted), "unused": unused}

@@ -7,72 +7,59 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_flashpipe.data.cells import as_list, as_structure, as_text, describe, plain_name
-from hf_flashpipe.data.chats.conversations import Message, holds_messages, read_tools
+from hf_flashpipe.data.cells import as_list
+from hf_flashpipe.data.chats.conversations import holds_messages
+from hf_flashpipe.data.chats.examples import as_chat, instruction_turns, turn_of
 from hf_flashpipe.data.columns import Row, absent_columns
-from hf_flashpipe.data.marks import PREFERENCE_ADVICE, PREFERENCES
-from hf_flashpipe.data.pairs import read_pair
-from hf_flashpipe.data.rows import BadRow
+from hf_flashpipe.data.marks import PREFERENCES, better_answer, preference_advice
+from hf_flashpipe.data.pairs import join_turns, read_pair
+from hf_flashpipe.data.rows import BadRow, Line, Passage
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.limits import MAX_TURNS
 
 NO_LABEL = -100
-PLAIN_PAIRS, PREFERENCE = "prompt and completion", "preference pairs"
+PLAIN_PAIRS, PREFERENCE, TEXT = "prompt and completion", "preference pairs", "text"
+LINES, RUNNING_TEXT = "text, a row for each line", "running text"  # of a text file
 IN_MESSAGES = {name: f"{name} in messages" for name in (PLAIN_PAIRS, PREFERENCE)}  # where these two hold chats
-CHATS = ("messages", "ShareGPT", "Alpaca", *IN_MESSAGES.values())
+CHATS = ("messages", "ShareGPT", "Gemini", "Alpaca", *IN_MESSAGES.values())
 
 Example = dict[str, Any]
 
 
-def _chat(row: Row, messages: list[Message]) -> Example:
-    system, own = row.optional_text("system"), [turn["content"] for turn in messages if turn["role"] == "system"]
-    if system.strip() and system.strip() not in map(str.strip, own):
-        if messages and messages[0]["role"] == "system":  # most templates take only one
-            messages = [messages[0] | {"content": f"{system}\n\n{own[0]}" if own[0] else system}, *messages[1:]]
-        else:
-            messages = [{"role": "system", "content": system}, *messages]
-    tools, functions = (read_tools(row.get(key), row.column(key)) or [] for key in ("tools", "functions"))
-    keywords = as_structure(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
-    if not isinstance(keywords, dict):
-        raise BadRow(f"has {describe(keywords)} in 'chat_template_kwargs'. Put an object there, or remove the row.")
-    tools += [function for function in functions if function not in tools]
-    return {"messages": messages, "tools": tools or None, "keywords": keywords}
-
-
 def _read_messages(row: Row) -> Example:
-    return _chat(row, row.messages("messages"))
+    return as_chat(row, row.messages("messages"))
 
 
 def _read_alpaca(row: Row) -> Example:
-    history = as_list(as_structure(row.get("history"), "history") or [], "history", list, "[question, answer] pairs")
-    if any(len(pair) != 2 for pair in history):
-        raise BadRow("has an entry in 'history' that is not a [question, answer] pair. Mend it, or remove the row.")
-    question = "\n\n".join(part for part in (row.text("instruction"), row.optional_text("input")) if part.strip())
-    if 2 * len(history) >= MAX_TURNS:
-        raise BadRow(f"has a history that is above the limit of {MAX_TURNS:,} turns. Split it, or remove it.")
-    pairs = [*history, (question, row.text("output"))]
-    turns = [zip(("user", "assistant"), pair, strict=True) for pair in pairs]
-    return _chat(row, [{"role": role, "content": as_text(text, "history")} for pair in turns for role, text in pair])
+    return as_chat(row, [*instruction_turns(row), turn_of("assistant", row.text("output"))])
 
 
 def _read_completion(row: Row) -> Example:
-    if not holds_messages(row.get("prompt")):
+    is_chat = "system" in row.columns or "tools" in row.columns
+    if not (is_chat or holds_messages(row.get("prompt")) or holds_messages(row.get("completion"))):
         return {"prompt": row.text("prompt"), "completion": row.text("completion")}
-    prompt = [turn | {"weight": 0} for turn in row.messages("prompt")]  # TRL's conversational form
-    if holds_messages(row.get("completion")):
-        return _chat(row, prompt + row.messages("completion"))
-    return _chat(row, [*prompt, {"role": "assistant", "content": row.text("completion")}])
+    return as_chat(row, *join_turns(row, "prompt", ["completion"]))
 
 
 def _read_pair(row: Row) -> Example:
-    chosen, rejected = read_pair(row, _chat)
+    chosen, rejected = read_pair(row)
     return chosen | {"rejected": rejected}
+
+
+def _read_ranked(row: Row) -> Example:
+    """Alpaca's first form of a pair, whose output lists the better answer and then the worse."""
+    if len(as_list(row.get("output"), row.column("output"), str, "two answers, the better first,")) != 2:
+        raise BadRow(f"has no two answers in {row.column('output')!r}. Put the better there, and then the worse.")
+    row.columns = {**row.columns, **{side: f"{row.column('output')}.{n}" for n, side in enumerate(PREFERENCES)}}
+    return _read_pair(row)
 
 
 def _read_text(row: Row) -> Example:
     if holds_messages(text := row.text("text")):
         raise BadRow(f"has messages in {row.column('text')!r}. Name that column in data.messages.")
-    return {"prompt": None, "completion": text}
+    example: Example = {"prompt": None, "completion": text}
+    if isinstance(text, Passage):
+        return example | {"format": RUNNING_TEXT, "goes_on": not text.is_last}
+    return example | ({"format": LINES} if isinstance(text, Line) else {})
 
 
 def _read_token_ids(row: Row) -> Example:
@@ -102,15 +89,27 @@ class Format:
     usual_columns: Mapping[str, str] = field(default_factory=dict)  # where they differ from the keys
 
 
+_BESIDE_PAIRS = ("prompt", "messages", "instruction", "input", "system", "tools")
+_OPENAI_PAIRS = {
+    "chosen": "preferred_output",
+    "rejected": "non_preferred_output",
+    "messages": "input.messages",
+    "tools": "input.tools",
+}
+_RANKED = dict.fromkeys(PREFERENCES, "output")
+
 # The first that fits is taken: public datasets often hold a rendered `text` beside the columns it was made of.
 FORMATS = (
     Format("token ids", _read_token_ids, ("input_ids",), ("labels",)),
-    Format(PLAIN_PAIRS, _read_completion, ("prompt", "completion"), ("label",)),
+    Format(PLAIN_PAIRS, _read_completion, ("prompt", "completion"), ("system", "tools", "label")),
     Format("messages", _read_messages, ("messages",), ("system", "tools", "label")),
     Format("ShareGPT", _read_messages, ("messages",), ("system", "tools", "label"), {"messages": "conversations"}),
+    Format("Gemini", _read_messages, ("messages",), ("system", "tools", "label"), {"messages": "contents"}),
     Format("Alpaca", _read_alpaca, ("instruction", "output"), ("input", "system", "tools", "label")),
-    Format("text", _read_text, ("text",)),
-    Format(PREFERENCE, _read_pair, PREFERENCES, ("prompt", "messages", "system", "tools")),
+    Format(TEXT, _read_text, ("text",)),
+    Format(PREFERENCE, _read_pair, PREFERENCES, _BESIDE_PAIRS),
+    Format(PREFERENCE, _read_pair, PREFERENCES, _BESIDE_PAIRS, _OPENAI_PAIRS),
+    Format(PREFERENCE, _read_ranked, ("instruction", "output"), (*PREFERENCES, "input", "system", "tools"), _RANKED),
 )
 COLUMN_KEYS = tuple(dict.fromkeys(key for format_ in FORMATS for key in format_.required + format_.optional))
 
@@ -130,8 +129,10 @@ def formats_taking(keys: Collection[str]) -> list[Format]:
 
 
 def _schemas(named: Mapping[str, str]) -> list[Schema]:
+    """The objective names `chosen` and `rejected` even if the user hasn't."""
+    own = {key: column for key, column in named.items() if not (key in PREFERENCES and key == column)}
     return [
-        Schema(format_, {**{key: key for key in format_.required}, **format_.usual_columns, **named})
+        Schema(format_, {**{key: key for key in format_.required}, **format_.usual_columns, **own})
         for format_ in formats_taking(named)
     ]
 
@@ -149,9 +150,10 @@ def require_schema(source: str, columns: Collection[str], named: Mapping[str, st
     if schema := find_schema(columns, named):
         return schema
     found = ", ".join(map(repr, columns))
-    if not named and set(PREFERENCES) <= set(map(plain_name, columns)):
-        raise FlashPipeError(f"{source} has the columns {found}. {PREFERENCE_ADVICE}")
-    nearest = max(_schemas(named), key=lambda schema: len(schema.columns) - len(_missing(schema, columns)))
+    if not named and better_answer(columns):
+        raise FlashPipeError(f"{source} has the columns {found}. {preference_advice(columns)}")
+    schemas = _schemas(named)[: 1 if PREFERENCES[0] in named else None]
+    nearest = max(schemas, key=lambda schema: len(schema.columns) - len(_missing(schema, columns)))
     missing = _missing(nearest, columns)
     if named or len(missing) < len(nearest.columns):
         key = next((key for key in missing if key in named), next(iter(missing)))

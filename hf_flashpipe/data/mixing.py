@@ -19,13 +19,13 @@ def rows_where(tokens: Dataset, chosen: np.ndarray) -> Dataset:
     return tokens if chosen.all() else tokens.select(chosen.nonzero()[0], keep_in_memory=True)
 
 
-def hold_out(source: str, tokens: Dataset, fraction: float, seed: int) -> tuple[Dataset, Dataset]:
-    """The rest, and the fraction. All that was made of one row of the source stays on one side."""
-    numbers = np.unique(origins := column(tokens, "row"))
+def hold_out(source: str, tokens: Dataset, fraction: float, seed: int, *, by_window: bool) -> tuple[Dataset, Dataset]:
+    """The rest, and the fraction. All that was made of one row of the source stays on one side, unless `by_window`."""
+    origins = np.arange(len(tokens)) if by_window else column(tokens, "row")
+    numbers = np.unique(origins)
     if (count := max(1, round(fraction * len(numbers)))) >= len(numbers):
-        raise FlashPipeError(
-            f"data.eval_fraction would take all {len(numbers)} rows of {source}. Add rows, or lower it."
-        )
+        fix = "Lower it" if len(numbers) > 1 else "Lower data.max_length" if by_window else "Leave it out"
+        raise FlashPipeError(f"data.eval_fraction would take all {len(numbers)} rows of {source}. {fix}, or add rows.")
     is_held = np.isin(origins, np.random.RandomState(seed).permutation(numbers)[:count])  # the same in every numpy
     return rows_where(tokens, ~is_held), rows_where(tokens, is_held)
 

@@ -10,8 +10,11 @@ from typing import Self
 import pyarrow.compute
 from datasets import Dataset
 
-UNWANTED, UNANSWERED, ALL_PROMPT = "unwanted", "unanswered", "all prompt"
-EARLIER_REASONING, REASONING, ANSWER_TEXT, NOT_AN_ANSWER = "earlier reasoning", "reasoning", "text", "not an answer"
+UNWANTED, UNANSWERED, ALL_PROMPT, EQUAL_SIDES = "unwanted", "unanswered", "all prompt", "equal sides"
+REASONING, EARLIER_REASONING, CONTEXT_REASONING = "reasoning", "earlier reasoning", "context reasoning"
+ANSWER_TEXT, NOT_AN_ANSWER = "text", "not an answer"
+SPLIT, RENDERED = "split", "rendered"  # nothing is lost, so these give no warning
+CUT = "cut"  # in a stream
 # These are followed by a name.
 FILE, COLUMN, MESSAGE_KEY = "file:", "column:", "key:"
 
@@ -19,14 +22,13 @@ _LEFT_OUT = {
     ALL_PROMPT: "their prompts alone fill {max_length} tokens. Raise data.max_length",
     UNANSWERED: "they have no answer to train on. Check their columns and roles",
     UNWANTED: "their own label or weight says not to train on them. `objective: kto` learns from bad answers too",
+    EQUAL_SIDES: "their two answers are the same, as far as they are kept, and so show no preference",
 }
 _OF_TURNS = {
-    EARLIER_REASONING: "lose their reasoning, which the chat template drops from earlier answers. Set "
-    "data.row_per_answer to true, to train each answer as a row of its own",
-    REASONING: "lose their reasoning, which the chat template never writes. To train on it, set data.chat_template to "
-    "one that does",
-    ANSWER_TEXT: "lose text that the chat template leaves out, as many do beside a tool call. To train on it, set "
-    "data.chat_template to another template",
+    EARLIER_REASONING: "lose their reasoning, which the chat template drops from earlier answers",
+    CONTEXT_REASONING: "are context, whose reasoning the chat template drops, as it will when the model answers",
+    REASONING: "lose their reasoning, which the chat template never writes",
+    ANSWER_TEXT: "lose text that the chat template leaves out, as many do beside a tool call",
     NOT_AN_ANSWER: "ask to be trained on, but are not the assistant's, and so are context only",
 }
 
@@ -35,9 +37,11 @@ def describe(note: str, max_length: int) -> str | None:
     """With no count, for a stream."""
     if note in _LEFT_OUT:
         return f"some rows are left out, as {_LEFT_OUT[note].format(max_length=max_length)}"
+    if note == CUT:
+        return "some rows are cut at data.max_length. They are counted when the run ends"
     if note in _OF_TURNS:
         return f"some turns {_OF_TURNS[note]}"
-    return None if note.startswith(FILE) else f"the {note.replace(':', ' ', 1)} is not used"
+    return f"the {note.replace(':', ' ', 1)} is not used" if note.startswith((COLUMN, MESSAGE_KEY)) else None
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,9 @@ class Notes:
 
     def names(self, kind: str) -> list[str]:
         return [note.removeprefix(kind) for note in self.found if note.startswith(kind)]
+
+    def count(self, note: str) -> int:
+        return self.found[note][0] if note in self.found else 0
 
     def causes(self, max_length: int) -> dict[str, str]:
         """For which rows are left out."""

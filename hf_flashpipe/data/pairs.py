@@ -1,43 +1,95 @@
-"""Reads a row of preference data into its two examples."""
+"""Reads a row of preference data into its two examples. They have one prompt, which holds neither answer."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from hf_flashpipe.data.chats.conversations import Message, holds_messages
+from hf_flashpipe.data.chats.examples import SYSTEM_COLUMNS, as_chat, as_context, instruction_turns, turn_of
 from hf_flashpipe.data.columns import Row
+from hf_flashpipe.data.marks import PREFERENCES, PROMPT_COLUMNS
 from hf_flashpipe.data.rows import BadRow
 
-_SIDES = ("chosen", "rejected")
+_NAME_IT = "Name its column in data.prompt."
 
 
-def read_pair(row: Row, as_chat: Callable[[Row, list[Message]], dict[str, Any]]) -> list[dict[str, Any]]:
+def read_pair(row: Row) -> list[dict[str, Any]]:
     """The prompt has a column of its own, or is what both sides start with."""
-    key = "messages" if row.get("prompt") is None else "prompt"
-    if not any(holds_messages(row.get(column)) for column in (key, *_SIDES)):
-        if row.get("prompt") is not None:
-            return [{"prompt": row.text("prompt"), "completion": row.text(side)} for side in _SIDES]
-        texts = [row.text(side) for side in _SIDES]
-        if (end := texts[0].rfind(" ", 0, _shared_length(*texts))) <= 0:
-            raise BadRow("has no prompt, and its answers don't start with one. Name its column in data.prompt.")
-        return [{"prompt": text[:end], "separator": "", "completion": text[end:]} for text in texts]
+    named = [key for key in ("instruction", "prompt", "messages") if key in row.columns]
+    key = next((key for key in (*named, *PROMPT_COLUMNS) if row.get(key) not in (None, "", [])), None)
+    key = "instruction" if key == "input" and row.has("instruction") else key
+    has_messages = any(holds_messages(row.get(column)) for column in (key, *PREFERENCES) if column)
+    has_system = any(row.has(column) for column in (*SYSTEM_COLUMNS, "tools"))
+    if has_messages or key == "instruction" or (key and has_system):
+        return [as_chat(row, turns) for turns in join_turns(row, key, PREFERENCES)]
 
-    sides = [
-        row.messages(side) if holds_messages(row.get(side)) else [_turn("assistant", row.text(side))] for side in _SIDES
-    ]
-    prompt: list[Message] = []
-    if not all(sides):
+    texts = [row.text(side) for side in PREFERENCES]
+    if key is not None:
+        prompt = row.text(key)
+        if all(text.startswith(prompt) and text != prompt for text in texts):
+            return _split_at(len(prompt), texts)
+        return [{"prompt": prompt, "completion": text} for text in texts]
+    if (end := texts[0].rfind(" ", 0, _shared_length(texts))) <= 0:
+        raise BadRow(f"has no prompt, and its answers don't start with one. {_NAME_IT}")
+    for column, value in row.unread().items():
+        if _is_prose(value) and value.strip() not in texts[0][:end]:
+            raise BadRow(
+                f"has text in {column!r}, which would not be used. If that is the prompt, set data.prompt to "
+                f"{column!r}. If not, list it in data.ignore_columns."
+            )
+    return _split_at(end, texts)
+
+
+def join_turns(row: Row, prompt_key: str | None, answer_keys: Sequence[str]) -> list[list[Message]]:
+    """Each answer after the prompt, which it may repeat. All that the answers share is context too."""
+    prompt = _turns(row, prompt_key, "user") if prompt_key else []
+    answers = [_turns(row, key, "assistant") for key in answer_keys]
+    if not all(answers):
         raise BadRow("has an answer with no message. Add one, or remove the row.")
-    if sides[0][0]["role"] == "assistant":  # else each side is a whole chat, whose prompt the other column repeats
-        prompt = row.messages(key) if holds_messages(row.get(key)) else [_turn("user", row.text("prompt"))]
-    shared = min(_shared_length(*sides), min(map(len, sides)) - 1)
-    context = [turn | {"weight": 0} for turn in prompt + sides[0][:shared]]
-    return [as_chat(row, context + side[shared:]) for side in sides]
+    if prompt and any(_said(prompt[-1:]) == _said(answer[-1:]) for answer in answers):
+        prompt = prompt[:-1]  # the column is a whole chat
+    if all(answer[0]["role"] == "assistant" for answer in answers):
+        if len(answers) > 1 and not any(turn["role"] != "system" for turn in prompt):
+            raise BadRow(f"has no prompt. {_NAME_IT}")
+        if len(answers) > 1 and prompt[-1]["role"] == "assistant":
+            raise BadRow(
+                f"has an answer at the end of {row.column(prompt_key or '')!r} that is neither the chosen nor the "
+                "rejected one. Remove that turn."
+            )
+    else:
+        repeated = [turn for turn in prompt if all(_is_in(turn, answer) for answer in answers)]
+        prompt = [turn for turn in prompt if turn not in repeated]
+        if prompt and (repeated or prompt[-1]["role"] == "user") and {turn["role"] for turn in prompt} != {"system"}:
+            raise BadRow(
+                f"has one question in {row.column(prompt_key or '')!r}, and another in its answer. Make them agree, or "
+                "list that column in data.ignore_columns."
+            )
+    shared = min(_shared_length(answers), min(map(len, answers)) - 1) if len(answers) > 1 else 0
+    return [as_context(prompt + answer[:shared]) + answer[shared:] for answer in answers]
 
 
-def _turn(role: str, text: str) -> Message:
-    return {"role": role, "content": text}
+def _turns(row: Row, key: str, role: str) -> list[Message]:
+    if holds_messages(row.get(key)):
+        return row.messages(key)
+    return instruction_turns(row) if key == "instruction" else [turn_of(role, row.text(key))]
 
 
-def _shared_length(*sides: Any) -> int:
+def _said(turns: list[Message]) -> list[tuple[Any, ...]]:
+    return [(turn["role"], turn["content"].strip(), turn.get("tool_calls")) for turn in turns]
+
+
+def _is_in(turn: Message, chat: list[Message]) -> bool:
+    return any(turn["role"] == other["role"] and turn["content"].strip() in other["content"] for other in chat)
+
+
+def _is_prose(value: Any) -> bool:
+    """And not an id or a tag."""
+    return isinstance(value, str) and (len(value.split()) > 1 or not value.isascii())
+
+
+def _split_at(end: int, texts: list[str]) -> list[dict[str, Any]]:
+    return [{"prompt": text[:end], "separator": "", "completion": text[end:]} for text in texts]
+
+
+def _shared_length(sides: Sequence[Any]) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*sides, strict=False)))

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from hf_flashpipe.data import notes
 from hf_flashpipe.data.corpus import Corpus, Share
-from hf_flashpipe.data.formats import NO_LABEL
+from hf_flashpipe.data.formats import LINES, NO_LABEL, RUNNING_TEXT
 from hf_flashpipe.data.mixing import column
 from hf_flashpipe.data.settings import DataSettings
 
@@ -21,6 +21,7 @@ def summarise(corpus: Corpus) -> str:
         for share in part.shares:
             lines.append(f"{label}: {share.source.name}, {describe_share(share, label, corpus.settings)}")
             lines += [f"  {title}: {', '.join(map(repr, names))}" for title, names in _listings(share).items() if names]
+            lines += [f"  {choice}" for choice in _choices(share)]
         if len(part.shares) > 1 and not (label == "train" and corpus.settings.streaming):
             lines.append(f"{label}, in all: {len(part.tokens):,} rows, {part.column('length').sum():,} tokens.")
     if corpus.template is not None:
@@ -57,7 +58,7 @@ def describe_share(share: Share, label: str, settings: DataSettings) -> str:
         how += ["streamed, and here only its start"] * settings.streaming
     elif settings.eval_fraction:
         how.append(f"of which {settings.eval_fraction:g} is held out")
-    return f"{', '.join(how)}: {_describe_sizes(share.tokens)}"
+    return f"{', '.join(how)}: {_describe_sizes(share.tokens, settings)}"
 
 
 def _listings(share: Share) -> dict[str, list[str]]:
@@ -74,12 +75,30 @@ def _listings(share: Share) -> dict[str, list[str]]:
     }
 
 
-def _describe_sizes(tokens: Dataset) -> str:
+def _choices(share: Share) -> list[str]:
+    """What was decided for the user, and the key that overrules it."""
+    if share.notes is None:
+        return []
+    found, is_open = [], share.source.settings.row_per_line is None
+    if is_open and RUNNING_TEXT in share.formats:
+        found.append("If each line is a sample of its own, set data.row_per_line=true.")
+    if is_open and LINES in share.formats:
+        found.append("If the text runs on from line to line, set data.row_per_line=false.")
+    if count := share.notes.count(notes.SPLIT):
+        found.append(
+            f"{count:,} of its chats became a row for each answer, as the template drops earlier answers' reasoning. "
+            "To keep them in one piece without that, set data.row_per_answer=false."
+        )
+    return found
+
+
+def _describe_sizes(tokens: Dataset, settings: DataSettings) -> str:
     lengths, uncut = column(tokens, "length"), column(tokens, "uncut_length")
     median, most = np.percentile(uncut, [50, 95], method="nearest")
+    cut = int((uncut > lengths).sum())
+    fix = f", whose ends {'data.windows=true' if settings.allows_windows else 'a larger one'} would keep"
     return (
         f"{len(lengths):,} rows, {lengths.sum():,} tokens, {column(tokens, 'trained').sum():,} trained. "
         f"Lengths: shortest {uncut.min():,}, median {median:,}, 95th percentile {most:,}, longest {uncut.max():,}; "
-        f"{(uncut > lengths).sum():,} cut at data.max_length"
-        + (", whose ends data.windows would keep." if (uncut > lengths).any() else ".")
+        f"{cut:,} cut{' at data.max_length' * bool(settings.max_length)}{fix * bool(cut)}."
     )

@@ -12,6 +12,16 @@ Rows = Iterator[tuple[str, Any]]  # where each row stands, such as "line 3", and
 TOO_LARGE = f"is larger than the limit of {MAX_ROW_CHARACTERS:,} characters for one row. Split it, or remove it."
 
 
+class Line(str):
+    """Of a text file that has a sample on each."""
+
+
+class Passage(str):
+    """Of a file of running text. A very long file has several, and only the last ends the document."""
+
+    is_last = True
+
+
 class BadRow(Exception):
     """What is wrong with a row, worded to follow its place: "has nothing in 'answer'. Put text there." """
 

@@ -2,20 +2,23 @@
 
 import codecs
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
 from hf_flashpipe.data.formats import COLUMN_KEYS, formats_taking
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_LENGTH, require_within
-from hf_flashpipe.validation import Count, Rate, Size, checked, must_be, refuse_unknown_keys
+from hf_flashpipe.validation import Count, Mistakes, Rate, Size, check_fields, must_be, valid_values
 
-Sources = str | list[str | dict[str, Any]]
+Sources = Annotated[str | list[str | dict[str, Any]], must_be("a file, a dataset, or a list of those")]
 
 _JUDGEMENTS = {"chosen": "dpo", "rejected": "dpo", "label": "kto"}  # columns, by the objective that takes them
 _Names = Annotated[list[Annotated[str, Field(strict=True, min_length=1)]], must_be('a list of texts, like ["a", "b"]')]
 _Fraction = Annotated[float, Field(strict=True, gt=0, lt=1), must_be("a number between 0 and 1")]
+_Length = Annotated[int, Field(strict=True, ge=2), must_be("a whole number, at least 2")]
+_Keywords = Annotated[dict[str, Any], must_be("`key: value` pairs")]
+_Losses = Annotated[list[Literal["reasoning", "text"]], must_be("[reasoning], [text] or [reasoning, text]")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,8 +28,9 @@ class Reading:
     subset: str | None = None
     encoding: str | None = None
     quoted: bool | None = None
+    row_per_line: bool | None = None
     each: str | None = None
-    ignore_columns: list[str] = field(default_factory=list)
+    ignore_columns: _Names = field(default_factory=list)
 
     prompt: str | None = None
     completion: str | None = None
@@ -44,7 +48,6 @@ class Reading:
     label: str | None = None
 
     def __post_init__(self) -> None:
-        checked(_Names, self.ignore_columns, "data.ignore_columns")
         if not formats_taking(self.named_columns):
             keys = " and ".join(f"data.{key}" for key in self.named_columns)
             raise FlashPipeError(f"{keys} belong to different formats. Name the columns of one format only.")
@@ -71,42 +74,33 @@ class SourceSettings(Reading):
 class DataSettings(Reading):
     train: Sources
     eval: Sources | None = None
-    eval_fraction: float | None = None
+    eval_fraction: _Fraction | None = None
     train_split: str | None = None
     eval_split: str | None = None
-    seed: int = 0
+    seed: Size = 0
     streaming: bool = False
-    max_length: int = 2048
-    windows: bool = False
+    max_length: _Length | None = None
+    windows: bool | None = None
     separator: str = "\n"
     chat_template: str | None = None
-    template_keywords: dict[str, Any] = field(default_factory=dict)
-    row_per_answer: bool = False
-    added_tokens: list[str] = field(default_factory=list)
+    template_keywords: _Keywords = field(default_factory=dict)
+    row_per_answer: bool | None = None
+    allow_dropped: _Losses = field(default_factory=list)
+    added_tokens: _Names = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        check_fields(self, "data.")
         super().__post_init__()
-        if self.max_length < 2 + self.windows:
-            raise FlashPipeError(f"data.max_length is {self.max_length}. Make it at least {2 + self.windows}.")
-        require_within(MAX_LENGTH, self.max_length, "data.max_length")
-        checked(Size, self.seed, "data.seed")
-        checked(_Names, self.added_tokens, "data.added_tokens")
-        checked(
-            Annotated[dict[str, Any], must_be("`key: value` pairs")], self.template_keywords, "data.template_keywords"
-        )
+        require_within(MAX_LENGTH, self.max_length or 0, "data.max_length")
         if self.windows and self.row_per_answer:
             raise FlashPipeError(
                 "data.windows would part answers from the prompts that data.row_per_answer gives them. Set one."
             )
         if self.eval_split is not None and self.eval is None:
             raise FlashPipeError("data.eval_split is set, but data.eval is not. Set that to the dataset's name.")
-        if self.eval_fraction is not None:
-            checked(_Fraction, self.eval_fraction, "data.eval_fraction")
-            if self.eval is not None or self.streaming:
-                other = "data.streaming, whose rows are never counted" if self.streaming else "data.eval"
-                raise FlashPipeError(
-                    f"data.eval_fraction can't go with {other}. Give held-out rows in data.eval alone."
-                )
+        if self.eval_fraction is not None and (self.eval is not None or self.streaming):
+            other = "data.streaming, whose rows are never counted" if self.streaming else "data.eval"
+            raise FlashPipeError(f"data.eval_fraction can't go with {other}. Give held-out rows in data.eval alone.")
         for part, sources in self.sources.items():
             weighted = [source.weight is not None for source in sources]
             if any(weighted) and (part == "eval" or not all(weighted) or len(sources) == 1):
@@ -128,6 +122,20 @@ class DataSettings(Reading):
         return replace(self, **named)
 
     @property
+    def is_judged(self) -> bool:
+        """By DPO or KTO, whose rows must stay in one piece."""
+        return any(getattr(self, key) for key in _JUDGEMENTS)
+
+    @property
+    def allows_windows(self) -> bool:
+        return not (self.is_judged or self.row_per_answer)
+
+    @property
+    def may_split_chats(self) -> bool:
+        """Into a row for each answer, where the template would drop earlier answers' reasoning."""
+        return self.row_per_answer is None and not self.is_judged
+
+    @property
     def has_eval(self) -> bool:
         return self.eval is not None or self.eval_fraction is not None
 
@@ -142,16 +150,20 @@ class DataSettings(Reading):
             return [self._source(part, given, f"data.{part}")]
         if not given:
             raise FlashPipeError(f"data.{part} is an empty list. Name a file or a dataset.")
-        return [self._source(part, entry, f"data.{part}[{index}]") for index, entry in enumerate(given)]
+        sources = []
+        with Mistakes() as mistakes:
+            for index, entry in enumerate(given):
+                with mistakes.noted():
+                    sources.append(self._source(part, entry, f"data.{part}[{index}]"))
+        return sources
 
     def _source(self, part: str, entry: object, name: str) -> SourceSettings:
         own = entry if isinstance(entry, dict) else {"path": entry}
         kinds = {key.name: key.type for key in fields(SourceSettings) if key.name != "part"}
-        refuse_unknown_keys(own, kinds, name)
-        if not own.get("path") or not isinstance(own["path"], str):
+        with Mistakes() as mistakes:
+            valid_values(own, kinds, name, mistakes)
+        if not own.get("path"):
             raise FlashPipeError(f"{name} is {entry!r:.60}. Give a file or a dataset, or {{path: ..., weight: ...}}.")
-        for key, value in own.items():
-            checked(kinds[key], value, f"{name}.{key}", strict=True)
         names_columns = not own.keys().isdisjoint(COLUMN_KEYS)
         shared = {key.name: getattr(self, key.name) for key in fields(Reading)}
         shared = {

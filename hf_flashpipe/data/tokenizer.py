@@ -7,6 +7,7 @@ from transformers import AddedToken, AutoTokenizer
 
 from hf_flashpipe.data.chats.templates import DEFAULT_TEMPLATE
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.weights.hub import find_file
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -16,7 +17,7 @@ _FILES = (TOKENIZER_CONFIG, "chat_template.jinja", "special_tokens_map.json", "a
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     try:
-        tokenizer = _read_tokenizer(name, trust_remote_code)
+        tokenizer = read_tokenizer(name, trust_remote_code)
     except (OSError, ValueError) as error:
         raise FlashPipeError(
             f"Can't load the tokenizer of {name}. Save one beside the model. The cause: {' '.join(str(error).split())}"
@@ -53,12 +54,12 @@ def choose_chat_template(tokenizer: Any, choice: str | None) -> str:
         tokenizer.chat_template = "{{- bos_token }}\n" * len(start_tokens(tokenizer)) + DEFAULT_TEMPLATE
         return "flashpipe's default chat template" + (", as the model has none" if choice is None else "")
 
-    path = Path(choice).expanduser()
+    path = Path(with_home(choice))
     try:
         if path.is_file() or path.suffix == ".jinja":
             template = path.read_text("utf-8-sig")
         else:
-            template = _read_tokenizer(choice).chat_template
+            template = read_tokenizer(with_home(choice)).chat_template
     except (OSError, ValueError) as error:
         raise FlashPipeError(
             f'data.chat_template is {choice!r:.80}. Give a Jinja file, a model that you have access to, or "default". '
@@ -70,7 +71,7 @@ def choose_chat_template(tokenizer: Any, choice: str | None) -> str:
     return f"the chat template of {path.resolve().name if path.exists() else choice}"
 
 
-def _read_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def read_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     for file in _FILES:
         find_file(name, file)
     return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)

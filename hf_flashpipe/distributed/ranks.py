@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hf_flashpipe.console import progress
 from hf_flashpipe.distributed.groups import host_group
 from hf_flashpipe.errors import FlashPipeError
 
@@ -20,6 +21,12 @@ def own_rank() -> int:
 
 def count_ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def announce(activity: str) -> None:
+    """Once for all ranks."""
+    if own_rank() == 0:
+        progress(activity)
 
 
 def gather_objects(value: Value) -> list[Value]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_flashpipe.distributed.ranks import failing_together, gather_objects
+from hf_flashpipe.distributed.ranks import announce, failing_together, gather_objects
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.exactness.isolation import isolated
 from hf_flashpipe.exactness.parts import Uncuttable
@@ -46,6 +46,8 @@ def find_family(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family
 
 def agree_on_family(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
     """Collective. Rounding differs between devices, so a verdict may. The most cautious one then holds for all."""
+    if _key(kind, config) not in _found:
+        announce(f"checking that {kind.__name__} can be cut exactly")
     with failing_together():
         own = find_family(kind, config)
     _found[_key(kind, config)] = max(gather_objects(own), key=_caution)

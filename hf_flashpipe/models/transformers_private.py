@@ -113,7 +113,7 @@ def quantize_layers(model: PreTrainedModel, asked: object, device: torch.device)
 
 
 def load_tensors(
-    model: PreTrainedModel, tensors: Mapping[str, object], dtype: torch.dtype, device: torch.device
+    model: PreTrainedModel, tensors: Mapping[str, object], dtype: torch.dtype, device: torch.device, has_bar: bool
 ) -> set[tuple[str, Any, Any]]:
     """As `from_pretrained` does, which reads `tensor[...]` of those that the model has a place for, and no others.
 
@@ -127,7 +127,7 @@ def load_tensors(
         hf_quantizer=quantizer,
         weight_mapping=get_model_conversion_mapping(model, hf_quantizer=quantizer),  # type: ignore[arg-type]
     )
-    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs, disable=True))  # each rank would draw one
+    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | ({} if has_bar else {"disable": True})))
     try:
         outcome = convert_and_load_state_dict_in_model(model, dict(tensors), config)[0]
     finally:

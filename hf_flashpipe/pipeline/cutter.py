@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_flashpipe.console import report
+from hf_flashpipe.console import report, shows_progress
 from hf_flashpipe.distributed import ranks
 from hf_flashpipe.distributed.devices import memory_by_rank
 from hf_flashpipe.distributed.gpus import refuse_unbuilt_gpu, use_expandable_segments
@@ -44,6 +44,7 @@ from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format
 from hf_flashpipe.sequential.chunk import LossFunction, child_names
 from hf_flashpipe.sequential.cutting import CutSequential, check_sequential
 from hf_flashpipe.weights.adapters import adapted_for_planning, show_peft_whole_models
+from hf_flashpipe.weights.inheritance import Inheritance
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.quantization import require_trainable, warn_of_whole_experts
 
@@ -100,8 +101,13 @@ class Cutter:
         pretrained.agree_on_family()
         model = pretrained.empty_model(self.device)
         pipeline = self._cut(model, adapted_for_planning(pretrained, adapters) if adapters else model)
+        ranks.announce(f"loading the weights of {pretrained.name}")
         with ranks.failing_together(), explaining_out_of_memory("loading its weights", pipeline.expectation):
-            pretrained.load_into(model, self.device)
+            pretrained.load_into(model, self.device, has_bar=ranks.own_rank() == 0 and shows_progress())
+        read = set[str]().union(*ranks.gather_objects(pretrained.tensors_read))
+        with ranks.failing_together():
+            if ranks.own_rank() == 0:
+                Inheritance.of(model).tensors = pretrained.unread_tensors(read)
         pipeline.sync_model_changes(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
         return pipeline
 

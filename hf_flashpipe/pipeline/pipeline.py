@@ -24,6 +24,7 @@ from hf_flashpipe.kernels import host_waits
 from hf_flashpipe.layers.fused_lora import fuse_lora
 from hf_flashpipe.layers.patching import wrap_forward
 from hf_flashpipe.layers.quantized import count_values
+from hf_flashpipe.layers.trained_rows import spare_table_copies
 from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.families import Family, decoder_of, without_adapters
 from hf_flashpipe.pipeline.batch_planner import BatchPlanner
@@ -89,9 +90,7 @@ class Pipeline:
             if schedule.flushes
             else PipeDreamRunner(schedule, cut.chunks, self.network, self.settings.vertical_sync)
         )
-        self.runner.updates = Updates(
-            self.network, shards=self.settings.shards_optimizer, rounds=self.settings.rounds_updates
-        )
+        self.runner.updates = Updates(self.network, shards=self.settings.shards_optimizer)
         own = self.plan.stages[self.network.own_chunks[0]]
         self.expectation = Expectation(own.peak_bytes, own.device_bytes, self.plan.recompute)
         self.splitter = BatchSplitter(
@@ -128,6 +127,7 @@ class Pipeline:
         router = self.runner.executor.router
         router.take_over(self.model)
         fuse_lora(self.model, router.casts)
+        spare_table_copies(self.model)
         cast_experts(self.model, router.casts)
         self.runner.tie(self.cut.tied_parameters, self.settings.lends_tied_rows and self.cut.can_lend_rows)
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}

@@ -1,7 +1,7 @@
 """The settings of a pipeline."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeGuard
@@ -11,10 +11,21 @@ from pydantic import Field, InstanceOf, StrictBool, StrictFloat, StrictStr
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_BATCH_ROWS, MAX_WORKERS, require_within
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.yaml_files import as_mapping, read_mapping
 from hf_flashpipe.planner.plan import RECOMPUTE_MODES
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
-from hf_flashpipe.validation import Count, Counts, LayerCounts, Rate, check_fields, must_be, one_of, refuse_unknown_keys
+from hf_flashpipe.validation import (
+    Count,
+    Counts,
+    LayerCounts,
+    Mistakes,
+    Rate,
+    check_fields,
+    must_be,
+    one_of,
+    refuse_unknown_keys,
+)
 
 _COUNT_OR_AUTO = must_be('a positive whole number or "auto"')
 _PARTITION = must_be(
@@ -53,7 +64,7 @@ class FlashPipePlugin:
         device_memory: the bytes that each rank plans for, in place of what its device has free.
         max_skipped_updates: the run fails once this many updates in a row have had a gradient that is not finite.
         resume_despite: which of "data", "model" and "lora" may differ from those of the checkpoint that is resumed.
-        dtype: of the model's weights, however it is loaded. With "bfloat16", updates are rounded stochastically.
+        dtype: of the model's weights, however it is loaded. Updates of bfloat16 ones are rounded stochastically.
         shard_optimizer: whether replicas share out the optimizer's state.
         tied_weight: "both" end stages train a tied embedding, or the "last" alone, which sends far less. The first
             stage then has no gradient for it, and its copy is whole only after a drain. Recipes default to "last".
@@ -113,7 +124,7 @@ class FlashPipePlugin:
 
     def to_yaml(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `from_yaml`."""
-        Path(path).write_text(yaml.safe_dump({"flashpipe": self.to_section()}, sort_keys=False), "utf-8")
+        Path(with_home(path)).write_text(yaml.safe_dump({"flashpipe": self.to_section()}, sort_keys=False), "utf-8")
 
     def to_section(self) -> dict[str, Any]:
         """The fields that were chosen, as plain values."""
@@ -126,10 +137,12 @@ class FlashPipePlugin:
         }
 
     @classmethod
-    def from_section(cls, section: object) -> Self:
-        values = as_mapping(section, "flashpipe")
-        refuse_unknown_keys(values, [field.name for field in fields(cls)], "flashpipe")
-        return cls(**values)
+    def from_section(cls, section: object, hints: Mapping[str, str] | None = None) -> Self:
+        values, known = as_mapping(section, "flashpipe"), [field.name for field in fields(cls)]
+        with Mistakes() as mistakes:
+            with mistakes.noted():
+                refuse_unknown_keys(values, known, "flashpipe", hints)
+            return cls(**{key: value for key, value in values.items() if key in known})
 
     @classmethod
     def or_default(cls, plugin: object) -> Self:

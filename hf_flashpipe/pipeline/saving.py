@@ -24,6 +24,8 @@ from hf_flashpipe.layers.quantized import dequantized_bytes
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.planner.advice import format_bytes
+from hf_flashpipe.weights.inheritance import Inheritance
+from hf_flashpipe.weights.quantization import BASE_QUANTIZATION
 from hf_flashpipe.weights.saving import adapter_tensors, weight_files, write_configs, write_weights
 
 SHARD_SIZE = "5GB"
@@ -84,6 +86,8 @@ def count_bytes(model: nn.Module, *, only_trained: bool) -> int:
     """Collective. Of the whole model's weights, with any 4-bit ones dequantized."""
     counted = {name: p for name, p in model.named_parameters() if p.requires_grad or not only_trained}
     own = {name: dequantized_bytes(parameter) for name, parameter in counted.items()}
+    if not only_trained:
+        own |= {name: tensor.nbytes for name, tensor in Inheritance.of(without_adapters(model)).tensors.items()}
     return sum({name: size for held in gather_objects(own) for name, size in held.items()}.values())
 
 
@@ -143,7 +147,7 @@ def _save(errand: Errand, extras: Extras, model: nn.Module | None) -> None:
         pipeline.drain()
         try:
             pipeline.require_equal_copies()
-            stale = [*extras.stale, *([] if errand["has_adapters"] else weight_files(folder))]
+            stale = [*extras.stale, *([folder / BASE_QUANTIZATION] if errand["has_adapters"] else weight_files(folder))]
             with replacing(folder, stale) as new:
                 write_model(model, new, extras, errand["max_shard_size"])
         except FlashPipeError as error:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, Self
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.planner.hardware import Cluster
 from hf_flashpipe.planner.job import Job
@@ -50,7 +51,7 @@ class Settings:
     def resolve(cls, plugin: FlashPipePlugin, processes: int) -> Self:
         """Refuses a number of processes that the stages and replicas don't fit."""
         given = plugin.partition
-        partition = os.fspath(given) if isinstance(given, str | os.PathLike) else tuple(given)
+        partition = with_home(given) if isinstance(given, str | os.PathLike) else tuple(given)
         stored = None if isinstance(partition, tuple) or given in ("profile", "even") else _read_plan(partition)
         if stored and plugin.num_microbatches != "auto":
             stored = replace(stored, other_batches=())
@@ -92,10 +93,6 @@ class Settings:
         )
 
     @property
-    def rounds_updates(self) -> bool:
-        return self.dtype == "bfloat16"
-
-    @property
     def may_split_backward(self) -> bool:
         return self.open_schedule or self.schedule.splits_backward
 
@@ -119,7 +116,6 @@ class Settings:
             chunks=placement.chunks // placement.stages if self.schedule.takes_chunks else DEFAULT_CHUNKS,
             vertical_sync=self.vertical_sync,
             shards_optimizer=self.shards_optimizer,
-            rounds_updates=self.rounds_updates,
             lends_tied_rows=self.lends_tied_rows,
         )
 

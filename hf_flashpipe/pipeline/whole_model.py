@@ -1,5 +1,6 @@
 """A model's methods that would silently act on one stage alone. Each is made to cover all, or is refused."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -9,27 +10,29 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.pipeline.generation import generate
 from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.pushing import UPLOAD_OPTIONS, push_model, upload_saved
 from hf_flashpipe.pipeline.saving import SHARD_SIZE, save_model
 from hf_flashpipe.weights.resizing import resize_tables
 
-_UPLOAD = "Call accelerator.save_model(model, folder) or trainer.save_model(), and upload that folder."
 _COPY = "Load the model again, or copy it while it is whole, and prepare the copy too."
 # What `save_pretrained` may be given without changing what it writes.
-_HARMLESS = {"state_dict": None, "safe_serialization": True, "push_to_hub": False, "save_embedding_layers": "auto"}
+_HARMLESS = {"state_dict": None, "safe_serialization": True, "save_embedding_layers": "auto"}
 
 
 def take_over_methods(model: nn.Module, pipeline: Pipeline) -> None:
-    methods: dict[str, Any] = {"push_to_hub": functools.partial(_refuse, "push_to_hub", _UPLOAD)}
+    methods: dict[str, Any] = {"push_to_hub": functools.partial(push_model, model)}
     methods["save_pretrained"] = functools.partial(_save_pretrained, model)
     if model is pipeline.model:  # PEFT's wrapper passes these on
         methods["generate"] = functools.partial(generate, pipeline)
         methods["resize_token_embeddings"] = functools.partial(_resize_token_embeddings, pipeline)
     if pipeline.settings.as_ddp:
         methods["state_dict"] = functools.partial(_own_state, model)
+    methods["disable_adapter"] = functools.partial(_disable_adapter, model)
     methods["num_parameters"] = pipeline.count_parameters
     vars(model).update({name: method for name, method in methods.items() if hasattr(model, name)})
     vars(model)["__deepcopy__"] = functools.partial(_refuse, "copy.deepcopy", _COPY)
@@ -37,6 +40,12 @@ def take_over_methods(model: nn.Module, pipeline: Pipeline) -> None:
 
 def _refuse(method: str, fix: str, *_: Any, **__: Any) -> NoReturn:
     raise FlashPipeError(f"{method} can't work on a model cut into stages. {fix}")
+
+
+def _disable_adapter(model: Any) -> contextlib.AbstractContextManager[None]:
+    """PEFT raises on a stage that has no adapter."""
+    has_adapters = any(hasattr(type(module), "adapter_layer_names") for module in model.modules())
+    return type(model).disable_adapter(model) if has_adapters else contextlib.nullcontext()
 
 
 class _OwnState(OrderedDict[str, Any]):
@@ -76,11 +85,15 @@ def _save_pretrained(
     max_shard_size: int | str = SHARD_SIZE,
     is_main_process: bool = True,
     save_function: object = None,
+    push_to_hub: bool = False,
     **options: Any,
 ) -> None:
     """Every rank has a part to write, so the two arguments that keep the others from writing have no use."""
     if (given := options.get("state_dict")) is not None and given.keys() == model.state_dict().keys():
         del options["state_dict"]  # scripts pass the model's own
+    upload = {name: options.pop(name) for name in UPLOAD_OPTIONS if name in options and push_to_hub}
     if unknown := [name for name, value in options.items() if value != _HARMLESS.get(name)]:
         raise FlashPipeError(f"A cut model's save_pretrained can't honour {', '.join(unknown)}. Leave that out.")
-    save_model(model, Path(save_directory), max_shard_size=max_shard_size, method="save_pretrained")
+    save_model(model, folder := Path(save_directory), max_shard_size=max_shard_size, method="save_pretrained")
+    if push_to_hub and own_rank() == 0:
+        upload_saved(model, folder, upload.pop("repo_id", folder.absolute().name), **upload)

@@ -9,6 +9,7 @@ import yaml
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_YAML_BYTES, MAX_YAML_VALUES
+from hf_flashpipe.paths import with_home
 
 # Sections that switch something on. Left empty they mean its defaults, and only `null` means none.
 SWITCHES = ("lora",)
@@ -57,7 +58,7 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def read_mapping(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
-        with Path(path).open("rb") as file:
+        with Path(with_home(path)).open("rb") as file:
             content = file.read(MAX_YAML_BYTES + 1)
     except OSError as error:
         raise FlashPipeError(f"Can't read {path}: {error.strerror}. Give the path of a YAML file.") from error

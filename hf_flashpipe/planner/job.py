@@ -40,7 +40,6 @@ class Job:
     chunks: int = DEFAULT_CHUNKS
     vertical_sync: bool = False
     shards_optimizer: bool = True
-    rounds_updates: bool = False
     lends_tied_rows: bool = False
     cuts_layers: bool = False  # whether a cut that is searched for may fall inside a layer
 

@@ -137,7 +137,7 @@ class Predictor:
     def _update(self, replicas: int) -> Update:
         job, size = self.job, self.tables[0].trained_size
         workload, shards = job.workload or Workload(1, 1), replicas if job.shards_optimizer else 1
-        return Update(workload.optimizer_state, size, workload.accumulates, shards, job.rounds_updates and size == 2)
+        return Update(workload.optimizer_state, size, workload.accumulates, shards, rounds=size == 2)
 
     def _fit(
         self,

@@ -1,6 +1,7 @@
 """DPO and KTO in the Trainer's loop, with the metrics that TRL logs."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import statistics
@@ -18,6 +19,7 @@ from hf_flashpipe.models.batches import NO_LABEL
 from hf_flashpipe.objectives.preferences import DPO, KTO
 from hf_flashpipe.objectives.rows import RowScores
 from hf_flashpipe.objectives.sequences import SequenceObjective
+from hf_flashpipe.pipeline.pipeline import evaluating
 from hf_flashpipe.preference.reference import Reference, Rows, log_probs_of
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 
@@ -32,6 +34,7 @@ class PreferenceTrainer(FlashPipeTrainer):
     ref_model: nn.Module | None = None
     precomputes_reference = False  # even with adapters
     reference_batch_size: int | None = None
+    disables_dropout = False  # TRL's trainer does that itself
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,7 +56,7 @@ class PreferenceTrainer(FlashPipeTrainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], None]:
         """With no count of tokens, the Trainer takes the mean of an update's batches."""
-        return list(itertools.islice(epoch_iterator, num_batches)), None
+        return list(itertools.islice(self._from_its_place(epoch_iterator), num_batches)), None
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -70,7 +73,8 @@ class PreferenceTrainer(FlashPipeTrainer):
             rows, reference = {name: values[:half] for name, values in rows.items()}, reference[:half]
             is_good, metrics = inputs["desirable"].cpu(), {"kl": divergence}
             data = KTO.data(reference, is_good, divergence)
-        outputs = model(**rows, objective=SequenceObjective(self.preference, data), **self._balancing_arguments(1))
+        with self._without_dropout():
+            outputs = model(**rows, objective=SequenceObjective(self.preference, data), **self._balancing_arguments(1))
 
         metrics |= self._describe(outputs.rows, self.preference.beta * (outputs.rows.log_prob - reference), is_good)
         metrics |= {} if outputs.aux_loss is None else {"aux_loss": outputs.aux_loss}
@@ -93,6 +97,15 @@ class PreferenceTrainer(FlashPipeTrainer):
         logs.update({prefix + name: statistics.fmean(values) for name, values in self._metrics[mode].items()})
         self._metrics[mode].clear()
         super().log(logs, start_time)
+
+    @contextlib.contextmanager
+    def _without_dropout(self) -> Iterator[None]:
+        """The reference has none. Evaluation mode also reaches the families that drop out by a function."""
+        with contextlib.ExitStack() as stack:
+            if self.disables_dropout:
+                for part in self.pipeline.model.children():  # the model's own mode is for NEFTune
+                    stack.enter_context(evaluating(part))
+            yield
 
     def _describe(self, scores: RowScores, rewards: Tensor, is_good: Tensor) -> dict[str, Tensor]:
         """Over all processes' rows."""

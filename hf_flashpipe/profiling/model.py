@@ -14,6 +14,7 @@ from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
 from hf_flashpipe.layers.fused_lora import fuse_lora
 from hf_flashpipe.layers.quantized import is_4bit, is_4bit_linear, random_4bit_weight, stored_bytes
+from hf_flashpipe.layers.trained_rows import spare_table_copies
 from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.empty import empty_like
@@ -154,6 +155,7 @@ class ModelProfiler:
         how = self.compiling, self.splits_backward, 0 if half else _TIMED_DOCUMENTS * len(alike) / len(names)
         profiler = ChunkProfiler(chunk, skeleton, is_first, layers, objective, options, *how)
         fuse_lora(skeleton, profiler.router.casts)
+        spare_table_copies(skeleton)
         cast_experts(skeleton, profiler.router.casts)
         return profiler
 

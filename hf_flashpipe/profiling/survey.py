@@ -13,7 +13,7 @@ import torch
 
 from hf_flashpipe.console import report
 from hf_flashpipe.distributed.devices import describe_device, locate_device
-from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.distributed.ranks import announce, gather_objects, own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.kernels.precision import float32_precisions
@@ -66,6 +66,7 @@ def survey(
         if own_rank() == 0:
             report("flashpipe: the layers no longer take the time that their cached profile says, so it is made anew.")
     if found is None:
+        announce("profiling the layers and the links")
         devices = gather_objects(_Device(describe_device(device), locate_device(device)))
         profiles, kinds = _measure_devices(measure, devices)
         size = max(layer.parameter_bytes for layer in profiles[0].parts())

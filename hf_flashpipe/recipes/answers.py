@@ -8,7 +8,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_flashpipe.console import report
 from hf_flashpipe.data.corpus import Corpus
-from hf_flashpipe.data.tokenizer import start_tokens
 from hf_flashpipe.errors import FlashPipeError
 
 
@@ -27,7 +26,10 @@ class ShowAnswers(TrainerCallback):
     ) -> None:
         self.answers: list[Answer] = []
         self._model, self._corpus, self._most = model, corpus, max_new_tokens
-        self._prompts = {prompt: self._encode(prompt) for prompt in prompts}
+        self._prompts = {
+            prompt: corpus.prompt_format.encode(corpus.encoder.tokenizer, [{"role": "user", "content": prompt}])
+            for prompt in prompts
+        }
         if positions and max(map(len, self._prompts.values()), default=0) + max_new_tokens * bool(prompts) > positions:
             raise FlashPipeError(f"A prompt and max_new_tokens pass the model's {positions:,} positions. Shorten one.")
 
@@ -49,12 +51,3 @@ class ShowAnswers(TrainerCallback):
             if speaks:
                 report(f"\nStep {step}, prompt: {prompt!r}\nAnswer: {self.answers[-1].text!r}")
         return True
-
-    def _encode(self, prompt: str) -> list[int]:
-        corpus, tokenizer = self._corpus, self._corpus.encoder.tokenizer
-        if corpus.template is not None:
-            chat, keywords = [{"role": "user", "content": prompt}], corpus.settings.template_keywords
-            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **keywords)
-            return tokenizer(text, add_special_tokens=False)["input_ids"]
-        text = prompt + corpus.settings.separator * corpus.has_plain_prompts
-        return start_tokens(tokenizer) + tokenizer(text, add_special_tokens=False)["input_ids"]

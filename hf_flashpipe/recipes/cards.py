@@ -1,20 +1,25 @@
 """Gathers what a recipe's model card tells."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from hf_flashpipe.data.corpus import Corpus
+from hf_flashpipe.data.files.source import Source
 from hf_flashpipe.data.preview import describe_share
+from hf_flashpipe.data.stream import Stream
+from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.recipes.answers import Answer
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.model_card import Run, as_code, as_text
 from hf_flashpipe.training.trainer import FlashPipeTrainer
+from hf_flashpipe.weights.classes import loader_of
 
-# A secret, and what concerns one launch rather than its result.
-_UNPUBLISHED = ("hub_token", "overwrite", "resume_from_checkpoint", "resume_despite")
+# What concerns one launch rather than its result. So do the keys for the hub, among which is a secret.
+_UNPUBLISHED = ("overwrite", "resume_from_checkpoint", "resume_despite", "push_to_hub")
 _PATHS = ("model", "train", "eval", "chat_template", "partition", "output_dir", "path", "adapter")
 
 
@@ -23,10 +28,10 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
     shares = [(label, share) for label, part in corpus.parts.items() for share in part.shares]
     data = [
         f"{'Trained' if label == 'train' else 'Evaluated'} on "
-        f"{as_code(share.source.name if share.source.is_on_hub else _name(share.source.name))}, "
-        + describe_share(share, label, recipe.data)
+        f"{_published(share.source)}, " + describe_share(share, label, recipe.data)
         for label, share in shares
     ]
+    data += describe_stream(corpus, trainer, _published)
     if corpus.template is not None:
         data.append(f"Chats are rendered with {as_text(corpus.template)}, which is saved with the tokenizer.")
     if corpus.has_plain_prompts:
@@ -34,7 +39,7 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
 
     device = torch.cuda.get_device_name() if args.device.type == "cuda" else "CPU process"
     precision = "bf16 mixed" if pipeline.autocast_dtype else "float32 arithmetic"
-    if pipeline.settings.rounds_updates and not recipe.lora:
+    if pipeline.settings.dtype == "bfloat16" and not recipe.lora:
         precision = "bf16 weights, with stochastic rounding"
     elif recipe.loading_options(args.bf16)["dtype"] == torch.bfloat16:
         precision += ", with frozen weights and activations in bf16"
@@ -53,12 +58,15 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
         "seed": args.seed,
     }
     if recipe.objective:
-        settings |= {f"{recipe.objective_name}: {name}": value for name, value in vars(recipe.objective).items()}
+        fields = vars(recipe.objective) | {"disable_dropout": recipe.disable_dropout}
+        settings |= {f"{recipe.objective_name}: {name}": value for name, value in fields.items()}
     if recipe.router_aux_loss_coef is not None:
         settings["weight of the routers' balancing loss"] = f"{recipe.router_aux_loss_coef:g}"
     if args.load_best_model_at_end and trainer.state.best_model_checkpoint:
         settings["weights from"] = f"step {trainer.state.best_global_step}, the best by {args.metric_for_best_model}"
     plugin = recipe.flashpipe.to_section()  # which may have come from FLASHPIPE_CONFIG
+    base = without_adapters(pipeline.model)
+    config = base.config
     is_local = Path(recipe.model).is_dir()
     return Run(
         base_model=_name(recipe.model) if is_local else recipe.model,
@@ -73,12 +81,25 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
         log=trainer.state.log_history,
         changes=trainer.record.changes,
         quantization=quantization_fields(recipe, args.bf16),
-        has_vision=hasattr(pipeline.model.config, "vision_config"),
+        loader=loader_of(type(base), config),
+        vocabulary=config.get_text_config().vocab_size
+        if recipe.data.added_tokens or (recipe.lora and recipe.lora.adapter)
+        else None,
         objective=recipe.objective_name,
         answers=[
             (one.prompt, one.step, one.text) for one in answers if one.step in (answers[0].step, answers[-1].step)
         ],
     )
+
+
+def describe_stream(
+    corpus: Corpus, trainer: FlashPipeTrainer, name: Callable[[Source], str] = lambda source: source.name
+) -> list[str]:
+    """The summary saw only its start."""
+    if not isinstance(stream := trainer.train_dataset, Stream):
+        return []
+    shares = corpus.parts["train"].shares
+    return [f"Of {name(share.source)}, {counts}" for share, counts in zip(shares, stream.describe(), strict=True)]
 
 
 def trained_weights(recipe: Recipe) -> str:
@@ -106,11 +127,19 @@ def publishable(section: dict[str, Any]) -> dict[str, Any]:
             return value if key == "template_keywords" else publishable(value)
         if isinstance(value, list):
             return [cleaned(key, item) for item in value]
-        is_absolute = key in _PATHS and isinstance(value, str) and Path(value).expanduser().is_absolute()
+        is_absolute = key in _PATHS and isinstance(value, str) and Path(with_home(value)).is_absolute()
         return _name(value) if is_absolute else value
 
-    return {key: cleaned(key, value) for key, value in section.items() if key not in _UNPUBLISHED}
+    return {
+        key: cleaned(key, value)
+        for key, value in section.items()
+        if key not in _UNPUBLISHED and not str(key).startswith("hub_")
+    }
+
+
+def _published(source: Source) -> str:
+    return as_code(source.name if source.is_on_hub else _name(source.name))
 
 
 def _name(path: str) -> str:
-    return Path(path).expanduser().absolute().name
+    return Path(with_home(path)).absolute().name

@@ -10,9 +10,10 @@ from hf_flashpipe.checkpoints.lock import holding
 from hf_flashpipe.checkpoints.result_folder import saving_to, settle
 from hf_flashpipe.console import report
 from hf_flashpipe.data.corpus import Corpus
+from hf_flashpipe.data.files.opening import open_sources
 from hf_flashpipe.data.preview import summarise
 from hf_flashpipe.distributed import signals
-from hf_flashpipe.distributed.ranks import failing_together
+from hf_flashpipe.distributed.ranks import announce, failing_together
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.shape import position_limit
@@ -22,6 +23,7 @@ from hf_flashpipe.pipeline.planning import fixed_plan
 from hf_flashpipe.preference.trainer import PreferenceTrainer
 from hf_flashpipe.recipes import results
 from hf_flashpipe.recipes.answers import ShowAnswers
+from hf_flashpipe.recipes.cards import describe_stream
 from hf_flashpipe.recipes.lora import LoraSettings
 from hf_flashpipe.recipes.metrics import MetricsWriter
 from hf_flashpipe.recipes.objective import WithMismatched, pad_judged, pad_pairs
@@ -32,6 +34,8 @@ from hf_flashpipe.training.resuming import describe_base
 from hf_flashpipe.training.setup import load_stage, prepare_launch, step_workload, trainer_cutter
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 from hf_flashpipe.training.trainer_options import refuse_unsupported_options
+from hf_flashpipe.training.uploads import check_hub
+from hf_flashpipe.validation import Mistakes
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.quantization import stored_settings
 
@@ -69,29 +73,25 @@ def finetune(recipe: Recipe) -> None:
             result.save()
             if args.should_save:
                 earlier.remove()
+                for sentence in describe_stream(corpus, trainer):
+                    report(sentence)
                 report(f"Saved the {'adapter' if recipe.kind == 'adapter' else 'model'} to {folder}")
             signals.agreed()
+    result.upload()
 
 
 def _prepare(
     recipe: Recipe, pretrained: Pretrained, cutter: Cutter, args: TrainingArguments
 ) -> tuple[FlashPipeTrainer, Corpus]:
     """Everything that can be checked is checked before a weight is read."""
+    with failing_together():
+        if pretrained.needs_no_download:
+            pretrained.require_weights()
     pretrained.agree_on_family()
-    family = pretrained.family
-    fixed_plan(cutter.settings, len(family.layers), family.modules, bool(family.halves))
-    if recipe.lora and not recipe.lora.adapter:
-        recipe.lora.check(pretrained)  # before the long wait for the data
-    elif not recipe.lora and stored_settings(pretrained.config).get("load_in_4bit"):
-        raise FlashPipeError(f"{recipe.model} is stored in 4 bits, which can't be trained. Add a lora section.")
-    if recipe.router_aux_loss_coef and not family.routers:
-        raise FlashPipeError(f"router_aux_loss_coef is set, but {recipe.model} reports no routers. Leave it out.")
+    _check_against_model(recipe, pretrained, cutter)
+    announce("reading the data")
     corpus, tokenizer = recipe.load_data(pretrained)
-    lora = recipe.lora and recipe.lora.training_tokens(
-        tokenizer.convert_tokens_to_ids(recipe.data.added_tokens), pretrained
-    )
-    if lora and (lora.adapter or lora is not recipe.lora):
-        lora.check(pretrained)
+    lora = recipe.lora and recipe.lora.for_data(tokenizer.convert_tokens_to_ids(recipe.data.added_tokens), pretrained)
     longest = max(part.typical_row(recipe.data)[2] for part in corpus.parts.values())
     if longest > (limit := position_limit(pretrained.empty_model(quantized=False)) or longest):
         raise FlashPipeError(
@@ -100,22 +100,46 @@ def _prepare(
         )
     if args.should_save:
         report(summarise(corpus))
+        if recipe.objective and recipe.disable_dropout and lora and lora.config().lora_dropout:
+            report("Dropout is off in preference tuning, LoRA's too. To keep it, set objective.disable_dropout=false.")
+    check_hub(args)
 
     model = _load_model(recipe, lora, cutter, args, corpus)
     rows: dict[str, Any] = {name: part.tokens for name, part in corpus.parts.items()}
     collate = pad_rows if recipe.objective is None else pad_pairs
     if isinstance(recipe.objective, KTO):
-        rows, collate = {name: WithMismatched(own, recipe.data.max_length) for name, own in rows.items()}, pad_judged
+        rows, collate = (
+            {name: WithMismatched(own, corpus.encoder.lengths.limit) for name, own in rows.items()},
+            pad_judged,
+        )
     kind = FlashPipeTrainer if recipe.objective is None else PreferenceTrainer
     trainer = kind(model, args, collate, rows["train"], rows.get("eval"), processing_class=tokenizer, flashpipe=cutter)
     if recipe.data.streaming:  # of which the trainer has seen the start
         trainer.train_dataset = corpus.training_rows(warns=args.should_save)
     if isinstance(trainer, PreferenceTrainer) and recipe.objective:
         trainer.preference, trainer.precomputes_reference = recipe.objective, not (lora and lora.starts_as_the_base)
+        trainer.disables_dropout = recipe.disable_dropout
     trainer.router_aux_loss_coef = recipe.router_aux_loss_coef
     trainer.record.sources["model"] = describe_base(model)
     trainer.record.sources["data"] = corpus.identify()
     return trainer, corpus
+
+
+def _check_against_model(recipe: Recipe, pretrained: Pretrained, cutter: Cutter) -> None:
+    """Before the long wait for the data, and all at once."""
+    family = pretrained.family
+    with Mistakes() as mistakes:
+        with mistakes.noted():
+            fixed_plan(cutter.settings, len(family.layers), family.modules, bool(family.halves))
+        with mistakes.noted():
+            if recipe.lora and not recipe.lora.adapter:
+                recipe.lora.check(pretrained)
+        if not recipe.lora and stored_settings(pretrained.config).get("load_in_4bit"):
+            mistakes.found.append(f"{recipe.model} is stored in 4 bits, which can't be trained. Add a lora section.")
+        if recipe.router_aux_loss_coef and not family.routers:
+            mistakes.found.append(f"router_aux_loss_coef is set, but {recipe.model} reports no routers. Leave it out.")
+        if mistakes.found:
+            open_sources(recipe.data)  # a file that is missing is one more
 
 
 def _load_model(

@@ -3,28 +3,42 @@
 import copy
 import dataclasses
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+from pydantic import Field
+
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.validation import checked, one_of, refuse_unknown_keys
-from hf_flashpipe.weights.adapters import adapts_one_side_of_a_tie, add_adapters, token_rows
+from hf_flashpipe.recipes.lora_names import require_known_names, require_known_tokens
+from hf_flashpipe.validation import Count, Mistakes, Rate, Size, must_be, one_of, valid_values
+from hf_flashpipe.weights.adapters import add_adapters, token_rows
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.stored_adapter import StoredAdapter
 
+_Name = Annotated[str, Field(min_length=1)]
+_Names = Annotated[list[_Name] | None, must_be("a list of names, like [q_proj, v_proj]")]
+_NamesOrPattern = Annotated[list[_Name] | _Name | None, must_be("a list of names, like [q_proj, v_proj], or a pattern")]
+_Tokens = list[Size]
 # LoraConfig's other fields need a pass over data or the whole model.
-_SUPPORTED = (
-    *("r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "init_lora_weights"),
-    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "bias", "lora_bias", "task_type"),
-    *("loftq_config", "target_parameters"),
-)
-_CHOICES = {
-    "merge": (True, False),
-    "task_type": ("CAUSAL_LM",),
-    "init_lora_weights": (True, False, "gaussian", "orthogonal", "pissa", "olora", "loftq"),
-    "bias": ("none", "all", "lora_only"),
+KINDS = {
+    "r": Count,
+    "lora_alpha": Rate,
+    "lora_dropout": Annotated[float, Field(ge=0, lt=1), must_be("a number from 0 to below 1")],
+    "rank_pattern": Annotated[dict[_Name, Count] | None, must_be("like {q_proj: 16}")],
+    "alpha_pattern": Annotated[dict[_Name, Rate] | None, must_be("like {q_proj: 32}")],
+    **dict.fromkeys(("use_rslora", "use_dora", "ensure_weight_tying", "lora_bias", "merge"), bool),
+    **dict.fromkeys(("target_modules", "exclude_modules", "layers_pattern"), _NamesOrPattern),
+    **dict.fromkeys(("target_parameters", "modules_to_save"), _Names),
+    "layers_to_transform": Annotated[list[Size] | Size | None, must_be("a layer's number, or a list of them")],
+    "trainable_token_indices": Annotated[
+        _Tokens | dict[_Name, _Tokens] | None, must_be("like [5, 6] or {embed_tokens: [5], lm_head: [5]}")
+    ],
+    "init_lora_weights": Annotated[object, one_of(True, False, "gaussian", "orthogonal", "pissa", "olora", "loftq")],
+    "loftq_config": Annotated[dict[str, Count] | None, must_be("like {loftq_bits: 4, loftq_iter: 1}")],
+    "bias": Annotated[object, one_of("none", "all", "lora_only")],
+    "task_type": Annotated[object, one_of("CAUSAL_LM")],
+    "adapter": str | None,
 }
 _BESIDE_AN_ADAPTER = ("adapter", "merge", "lora_dropout")
 
@@ -36,30 +50,39 @@ class LoraSettings:
     adapter: StoredAdapter | None = None  # to go on from
 
     @classmethod
-    def from_section(cls, section: dict[str, Any]) -> Self:
+    def from_section(cls, section: dict[str, Any], hints: Mapping[str, str]) -> Self:
         from peft import LoraConfig
 
-        refuse_unknown_keys(
-            section, [*(field.name for field in dataclasses.fields(LoraConfig)), *_BESIDE_AN_ADAPTER], "lora"
-        )
-        adapter = checked(str | None, section.get("adapter"), "lora.adapter", strict=True)
-        for key, value in section.items():
-            if key in _CHOICES:
-                checked(Annotated[object, one_of(*_CHOICES[key])], value, f"lora.{key}")
-            if adapter and key not in _BESIDE_AN_ADAPTER:
-                raise FlashPipeError(f"lora.{key} is set, but lora.adapter brings its own settings. Leave it out.")
-            if key not in (*_SUPPORTED, *_BESIDE_AN_ADAPTER):
-                raise FlashPipeError(f"lora.{key} is set, but a recipe can't honour it. Use: {', '.join(_SUPPORTED)}.")
-        fields = {key: value for key, value in section.items() if key not in ("merge", "adapter")}
-        return cls(fields, section.get("merge", False), StoredAdapter(adapter) if adapter else None)
+        refused = section.keys() & {field.name for field in dataclasses.fields(LoraConfig)} - KINDS.keys()
+        with Mistakes() as mistakes:
+            fields = valid_values(
+                {k: v for k, v in section.items() if k not in refused}, KINDS, "lora", mistakes, hints
+            )
+            mistakes.found += [f"lora.{key} is set, but a recipe can't honour it. Leave it out." for key in refused]
+            if fields.get("adapter"):
+                mistakes.found += [
+                    f"lora.{key} is set, but lora.adapter brings its own settings. Leave it out."
+                    for key in fields
+                    if key not in _BESIDE_AN_ADAPTER
+                ]
+        merge, adapter = fields.pop("merge", False), fields.pop("adapter", None)
+        fields = {key: value for key, value in fields.items() if value is not None}
+        return cls(fields, merge, StoredAdapter(adapter) if adapter else None)
 
-    def training_tokens(self, tokens: list[int], pretrained: Pretrained) -> Self:
+    def for_data(self, added_tokens: list[int], pretrained: Pretrained) -> Self:
+        """Checked, once `pretrained` has the rows that the data needs."""
+        if self.adapter:
+            fitted = dataclasses.replace(self, adapter=self.adapter.for_family(pretrained.family))
+        else:
+            fitted = self._training_tokens(added_tokens, pretrained)
+        require_known_tokens(fitted.fields, pretrained.vocabulary)
+        if fitted is not self:
+            fitted.check(pretrained)
+        return fitted
+
+    def _training_tokens(self, tokens: list[int], pretrained: Pretrained) -> Self:
         """With the rows of these new tokens trained too, unless the recipe says itself what is."""
-        if (
-            not tokens
-            or self.adapter
-            or not self.fields.keys().isdisjoint(("trainable_token_indices", "modules_to_save"))
-        ):
+        if not tokens or not self.fields.keys().isdisjoint(("trainable_token_indices", "modules_to_save")):
             return self
         rows = token_rows(pretrained.config, pretrained.family, tokens)
         return dataclasses.replace(self, fields=self.fields | {"trainable_token_indices": rows})
@@ -74,6 +97,10 @@ class LoraSettings:
         """A new one each time, as PEFT writes into it."""
         from peft import LoraConfig
 
+        if self.adapter and not self.adapter.is_lora:
+            raise FlashPipeError(
+                f"lora.adapter is {self.adapter.name}, which is not LoRA. Merge it with `flashpipe merge`."
+            )
         try:
             if self.adapter:
                 return dataclasses.replace(self.adapter.config(), **self.fields)
@@ -83,6 +110,7 @@ class LoraSettings:
 
     def check(self, pretrained: Pretrained) -> None:
         """Try the adapters on a model that has no weights."""
+        require_known_names(self.fields, pretrained)
         adapted = add_adapters(pretrained.empty_model(quantized=False), self.config(), seed=0)
         if self.adapter:
             self.adapter.require_fit(adapted)
@@ -92,9 +120,4 @@ class LoraSettings:
             raise FlashPipeError(
                 f"lora.init_lora_weights is {kind}, which PEFT computes from unquantized weights only. Use olora, or "
                 "leave out the quantization."
-            )
-        if self.merge and adapts_one_side_of_a_tie(without_adapters(adapted)):
-            raise FlashPipeError(
-                "lora.merge is set, but the model ties its head to its embedding, and adapters on those can't be "
-                "merged into one shared weight. Use lora.trainable_token_indices for them, or don't merge."
             )

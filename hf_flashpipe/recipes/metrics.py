@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+METRICS = ("metrics.jsonl", "eval_metrics.jsonl")
 _WHOLE_LINE = re.compile(r'\{"step": (\d+)[^{]*\}\n')
 
 
@@ -19,9 +20,10 @@ class MetricsWriter(TrainerCallback):
 
     def __init__(self, folder: Path, count_tokens: Callable[[], int]) -> None:
         """`count_tokens` gives those that all pipelines have trained on so far."""
-        self.training_file, self.evaluation_file = folder / "metrics.jsonl", folder / "eval_metrics.jsonl"
+        self.training_file, self.evaluation_file = (folder / name for name in METRICS)
         self._count_tokens, self._tokens = count_tokens, 0
-        self._since = 0.0
+        self._since = self._step_end = 0.0
+        self._has_evaluated = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         with _only_warning(self.training_file):
@@ -30,10 +32,19 @@ class MetricsWriter(TrainerCallback):
             self.training_file.touch()
         self._tokens, self._since = self._count_tokens(), time.perf_counter()
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """Leaves out an evaluation and its answers, so that tokens over seconds is the training's speed."""
+        if self._has_evaluated:
+            self._since += time.perf_counter() - max(self._since, self._step_end)
+            self._has_evaluated = False
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._step_end = time.perf_counter()
+
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         logs = {"step": state.global_step, **kwargs["logs"]}
         if "eval_loss" in logs:
-            self._since += logs["eval_runtime"]  # so that tokens over seconds is the training speed
+            self._has_evaluated = True
             _append(self.evaluation_file, logs)
         elif "loss" in logs:
             now, tokens = time.perf_counter(), self._count_tokens()

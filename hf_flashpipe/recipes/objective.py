@@ -1,32 +1,37 @@
 """A recipe's `objective`, and the batches that each takes."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 import torch
 from datasets import Dataset
+from pydantic import StrictBool
 from torch import Tensor
 
 from hf_flashpipe.data.formats import NO_LABEL
 from hf_flashpipe.objectives.preferences import DPO, KTO
-from hf_flashpipe.pipeline.yaml_files import as_mapping
 from hf_flashpipe.recipes.padding import pad_rows
-from hf_flashpipe.validation import checked, one_of, refuse_unknown_keys
+from hf_flashpipe.validation import Mistakes, checked, one_of, refuse_unknown_keys
 
 _OBJECTIVES = {"sft": None, "dpo": DPO, "kto": KTO}
 
 
-def read_objective(section: object) -> DPO | KTO | None:
-    """A name, or the name with its settings."""
-    fields: dict[str, Any] = (
-        {"name": section} if isinstance(section, str) else as_mapping(section or {"name": "sft"}, "objective")
-    )
+def read_objective(section: str | dict[str, Any] | None) -> tuple[DPO | KTO | None, bool]:
+    """From a name, or the name with its settings. The second result is `disable_dropout`."""
+    fields: dict[str, Any] = {"name": section} if isinstance(section, str) else dict(section or {"name": "sft"})
     name = checked(Annotated[object, one_of(*_OBJECTIVES)], fields.pop("name", None), "objective.name")
     if (kind := _OBJECTIVES[name]) is None:
         refuse_unknown_keys(fields, ["name"], "objective")
-        return None
+        return None, False
     if isinstance(fields.get("loss_type"), str):
         fields["loss_type"] = [fields["loss_type"]]
-    return checked(kind, fields, "objective")
+    known = get_type_hints(kind, include_extras=True) | {"disable_dropout": StrictBool}
+    with Mistakes() as mistakes:
+        for key, value in fields.items():
+            with mistakes.noted():
+                refuse_unknown_keys([key], known, "objective")
+                checked(known[key], value, f"objective.{key}")
+    disables_dropout = fields.pop("disable_dropout", True)
+    return checked(kind, fields, "objective"), disables_dropout
 
 
 def pad_pairs(rows: list[dict[str, Any]]) -> dict[str, Tensor]:

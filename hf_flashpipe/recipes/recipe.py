@@ -1,39 +1,71 @@
 """A recipe: the model, data, plugin and Trainer settings of one run."""
 
 import dataclasses
-import types
-import typing
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self, get_type_hints
 
 import torch
 from pydantic import Field
 from transformers import TrainingArguments
 
 from hf_flashpipe.data.corpus import Corpus, load_corpus
+from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, load_tokenizer
 from hf_flashpipe.distributed.gpus import cards_have_bfloat16
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.limits import MAX_BATCH_ROWS, require_within
 from hf_flashpipe.models.liger import TESTED_TYPES, liger_can_run
 from hf_flashpipe.objectives.preferences import DPO, KTO
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.yaml_files import SWITCHES, as_mapping, parse_yaml, read_mapping
+from hf_flashpipe.recipes import lora as lora_section
+from hf_flashpipe.recipes import training_section
 from hf_flashpipe.recipes.lora import LoraSettings
 from hf_flashpipe.recipes.objective import read_objective
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
-from hf_flashpipe.validation import Amount, Count, checked, must_be, refuse_unknown_keys
+from hf_flashpipe.validation import Amount, Count, Mistakes, must_be, valid_values
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.quantization import four_bit_config
 
 _NEW_TOKENS = 64
-_Prompts = Annotated[list[Annotated[str, Field(strict=True, min_length=1)]], must_be("a list of texts")]
-_KEYS = (
-    *("model", "trust_remote_code", "quantization", "router_aux_loss_coef"),
-    *("data", "lora", "flashpipe", "training", "overwrite"),
-    *("objective", "prompts", "max_new_tokens"),
-)
+_Section = Annotated[dict[Any, Any] | None, must_be("`key: value` pairs")]
+_NameOrSection = Annotated[str | dict[Any, Any] | None, must_be("a name, or `key: value` pairs")]
+_KINDS = {
+    "model": str | None,
+    "trust_remote_code": bool,
+    "quantization": _NameOrSection,
+    "router_aux_loss_coef": Annotated[Amount | None, must_be("a number, 0 or more")],
+    **dict.fromkeys(("data", "lora", "flashpipe", "training"), _Section),
+    "overwrite": bool,
+    "objective": _NameOrSection,
+    "prompts": Annotated[list[Annotated[str, Field(min_length=1)]] | None, must_be("a list of texts")],
+    "max_new_tokens": Count,
+}
+_DATA_KINDS = get_type_hints(DataSettings, include_extras=True)
+_REQUIRED = {
+    "model": "a hub name or a folder",
+    "data.train": "the file or dataset to train on",
+    "training.output_dir": "the folder for the result",
+}
+# What a key that stands in the wrong section, or comes from another program, is called here.
+_HINTS = {
+    **{key: f"training.{key}" for key in training_section.KEYS},
+    **{key: f"data.{key}" for key in _DATA_KINDS if key != "seed"},
+    **{field.name: f"flashpipe.{field.name}" for field in dataclasses.fields(FlashPipePlugin)},
+    **{key: f"lora.{key}" for key in lora_section.KINDS},
+    **{key: key for key in _KINDS},
+    **dict.fromkeys(("lora_r", "lora_rank", "rank"), "lora.r"),
+    **dict.fromkeys(("lora_target", "lora_target_modules"), "lora.target_modules"),
+    **dict.fromkeys(("max_seq_length", "max_seq_len", "sequence_len", "cutoff_len"), "data.max_length"),
+    **dict.fromkeys(("base_model", "model_name", "model_name_or_path"), "model"),
+    **dict.fromkeys(("batch_size", "micro_batch_size"), "training.per_device_train_batch_size"),
+    **dict.fromkeys(("epochs", "num_epochs"), "training.num_train_epochs"),
+    "alpha": "lora.lora_alpha",
+    "dropout": "lora.lora_dropout",
+    "lr": "training.learning_rate",
+    "warmup_ratio": "training.warmup_steps",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +75,13 @@ class Recipe:
     flashpipe: FlashPipePlugin
     training: dict[str, Any]  # building TrainingArguments joins the processes, so that waits until all is checked
     lora: LoraSettings | None
-    overwrite: bool
     content: dict[str, Any]  # as it was written
+    overwrite: bool = False
     quantization: str | dict[str, Any] | None = None  # a type's name, or BitsAndBytesConfig's fields
     trust_remote_code: bool = False
     router_aux_loss_coef: float | None = None
     objective: DPO | KTO | None = None  # None is supervised fine-tuning
+    disable_dropout: bool = True  # with an objective
     prompts: Sequence[str] = ()  # whose answers are shown
     max_new_tokens: int = _NEW_TOKENS
 
@@ -58,48 +91,42 @@ class Recipe:
 
     @classmethod
     def from_mapping(cls, content: dict[str, Any]) -> Self:
-        refuse_unknown_keys(content, _KEYS)
-        data = _checked_section(content, "data", DataSettings)
-        training = _checked_section(content, "training", TrainingArguments)
-        for key, value, meaning in (
-            ("model", content.get("model"), "a hub name or a folder"),
-            ("data.train", data.get("train") and str(data["train"]), "the file or dataset to train on"),
-            ("training.output_dir", training.get("output_dir"), "the folder for the result"),
-        ):
-            if not value or not isinstance(value, str):
-                raise FlashPipeError(f"The recipe gives no text for {key}. Set it to {meaning}.")
-        objective = read_objective(content.get("objective"))
-        settings = DataSettings(**data).for_objective(_name_of(objective))
-        if not settings.has_eval and (training.get("eval_strategy", "no") != "no" or training.get("eval_on_start")):
-            raise FlashPipeError(
-                "training asks for evaluation, but data.eval is not set. Name the file to evaluate on."
-            )
-        for key in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
-            require_within(MAX_BATCH_ROWS, training.get(key) or 0, f"training.{key}")
-        if settings.streaming:
-            _check_for_a_stream(training)
-        section = content.get("flashpipe")
-        plugin = FlashPipePlugin.or_default(None) if section is None else FlashPipePlugin.from_section(section)
-        lora = None if content.get("lora") is None else LoraSettings.from_section(as_mapping(content["lora"], "lora"))
-        overwrite = _checked_value("overwrite", content.get("overwrite", False), bool)
-        if (quantization := content.get("quantization")) is not None:
-            quantization = quantization if isinstance(quantization, str) else as_mapping(quantization, "quantization")
-            four_bit_config(quantization, torch.float32)
-            if lora is None:
-                raise FlashPipeError("quantization is set, but 4-bit weights can't be trained. Add a lora section.")
-        trusts = checked(bool, content.get("trust_remote_code", False), "trust_remote_code", strict=True)
-        coefficient = content.get("router_aux_loss_coef")
-        coefficient = None if coefficient is None else checked(Amount, coefficient, "router_aux_loss_coef")
-        of_the_model = quantization, trusts, coefficient
-        prompts = checked(_Prompts, content.get("prompts") or [], "prompts")
-        new_tokens = checked(Count, content.get("max_new_tokens", _NEW_TOKENS), "max_new_tokens")
-        if "max_new_tokens" in content and not prompts:
-            raise FlashPipeError(
-                "max_new_tokens is set, but there are no prompts to answer. List some, or leave it out."
-            )
-        of_the_run = objective, prompts, new_tokens
+        """Raises one error for all of its mistakes."""
+        with Mistakes() as mistakes:
+            given = valid_values(content, _KINDS, "", mistakes, _HINTS)
+            given = {key: value for key, value in given.items() if value is not None}
+            mistakes.found += _missing(content)
+            training = training_section.read_training(given.pop("training", {}), mistakes, _HINTS)
+            data = valid_values(given.pop("data", {}), _DATA_KINDS, "data", mistakes, _HINTS)
+            with mistakes.noted():
+                given["objective"], given["disable_dropout"] = read_objective(given.pop("objective", None))
+            with mistakes.noted():
+                data["train"] = data.get("train") or "unnamed"  # which is noted, and must not hide other mistakes
+                given["data"] = DataSettings(**data)
+                training_section.check_against_data(training, given["data"], mistakes)
+                if "objective" in given:
+                    given["data"] = given["data"].for_objective(_name_of(given["objective"]))
+            with mistakes.noted():
+                section = given.pop("flashpipe", None)
+                plugin = (
+                    FlashPipePlugin.or_default(None)
+                    if section is None
+                    else FlashPipePlugin.from_section(section, _HINTS)
+                )
+            with mistakes.noted():
+                section = given.pop("lora", None)
+                lora = None if section is None else LoraSettings.from_section(section, _HINTS)
+            if "quantization" in given:
+                with mistakes.noted():
+                    four_bit_config(given["quantization"], torch.float32)
+                if content.get("lora") is None:
+                    mistakes.found.append(
+                        "quantization is set, but 4-bit weights can't be trained. Add a lora section."
+                    )
+            if "max_new_tokens" in content and not content.get("prompts"):
+                mistakes.found.append("max_new_tokens is set, but there are no prompts. List some, or leave it out.")
         return cls(
-            content["model"], settings, plugin, training, lora, bool(overwrite), content, *of_the_model, *of_the_run
+            with_home(given.pop("model")), flashpipe=plugin, training=training, lora=lora, content=content, **given
         )
 
     def loading_options(self, bf16: bool = False) -> dict[str, Any]:
@@ -111,10 +138,10 @@ class Recipe:
     def load_data(self, pretrained: Pretrained) -> tuple[Corpus, Any]:
         """And the tokenizer, for whose tokens `pretrained` is resized. An adapter may bring its own."""
         adapter = self.lora.adapter if self.lora else None
-        owner = adapter.name if adapter and adapter.has(TOKENIZER_CONFIG) else self.model
+        owner = adapter.name if adapter and adapter.find(TOKENIZER_CONFIG) else self.model
         tokenizer = load_tokenizer(owner, self.trust_remote_code)
-        pretrained.resize(adapter.vocabulary(pretrained.family) if adapter else None)
-        corpus = load_corpus(self.data, tokenizer, pretrained.vocabulary)
+        pretrained.resize(adapter.for_family(pretrained.family).vocabulary(pretrained.family) if adapter else None)
+        corpus = load_corpus(self.data, tokenizer, pretrained.vocabulary, Context.of(pretrained.config))
         if adapter and corpus.encoder.vocabulary > pretrained.vocabulary:
             raise FlashPipeError(
                 f"data.added_tokens has tokens that {adapter.name} has no rows for. Merge it with `flashpipe merge`, "
@@ -152,6 +179,7 @@ class Recipe:
             "use_cpu": not torch.cuda.is_available(),
             "dataloader_pin_memory": torch.cuda.is_available(),
             "remove_unused_columns": self.objective is None,
+            "hub_private_repo": True,
             "use_cache": True,  # the Trainer writes this into the saved config
         }
         if not self.training.get("use_cpu", defaults["use_cpu"]):
@@ -183,29 +211,11 @@ def _name_of(objective: DPO | KTO | None) -> str:
     return "sft" if objective is None else type(objective).__name__.lower()
 
 
-def _check_for_a_stream(training: dict[str, Any]) -> None:
-    if training.get("max_steps", -1) <= 0 or "num_train_epochs" in training:
-        raise FlashPipeError("data.streaming is set, so there are no epochs. Set training.max_steps in their place.")
-    if training.get("dataloader_num_workers", 0) > 1:
-        raise FlashPipeError("A stream has one reader. Set training.dataloader_num_workers to 1, or leave it out.")
-    if training.get("train_sampling_strategy", "random") != "random":
-        raise FlashPipeError("A stream comes in its own order. Leave training.train_sampling_strategy out.")
-
-
-def _checked_section(content: dict[str, Any], section: str, schema: type) -> dict[str, Any]:
-    values = as_mapping(content.get(section), section)
-    annotations: dict[str, object] = {field.name: field.type for field in dataclasses.fields(schema) if field.init}
-    if "resume_from_checkpoint" in annotations:
-        annotations["resume_from_checkpoint"] = str | bool | None  # true means the latest
-    refuse_unknown_keys(values, annotations, section)
-    return {key: _checked_value(f"{section}.{key}", value, annotations[key]) for key, value in values.items()}
-
-
-def _checked_value(key: str, value: object, annotation: object) -> object:
-    """Checks plain types only. Richer ones are left to the class that takes them."""
-    allowed = typing.get_args(annotation) or (annotation,)
-    if value is False and str in allowed and bool not in allowed:
-        return "no"  # as in `eval_strategy: no`, which YAML reads as false
-    if set(allowed) <= {bool, int, float, str, types.NoneType}:
-        checked(annotation, value, key, strict=True)
-    return value
+def _missing(content: Mapping[str, Any]) -> list[str]:
+    found = []
+    for path, meaning in _REQUIRED.items():
+        section, _, key = path.rpartition(".")
+        values = content.get(section) or {} if section else content
+        if isinstance(values, Mapping) and values.get(key) in (None, "", []):
+            found.append(f"The recipe gives no text for {path}. Set it to {meaning}.")
+    return found

@@ -16,7 +16,11 @@ MERGED_ADAPTER = "adapter"  # beside a merged model's files, from_pretrained wou
 _CARD = re.compile(r"README\.md")
 _MODEL = re.compile(r"config\.json|(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
-_BESIDE = re.compile(r"chat_template\.jinja|loss\.svg|(eval_)?metrics\.earlier\.jsonl")
+_BESIDE = re.compile(
+    r"chat_template\.jinja|loss\.svg|base_quantization\.json|prompt_format\.json"
+    r"|tokenizer\.model|tekken\.json|vocab\.json|merges\.txt"
+)
+_EARLIER_METRICS = re.compile(r"(eval_)?metrics\.earlier\.jsonl")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
@@ -69,8 +73,14 @@ class EarlierCheckpoints(TrainerCallback):
 
 def leftovers(folder: Path, recipe: Recipe) -> list[Path]:
     """What leaves with an earlier result. Its other kind of weights, or its template, would be loaded with the new."""
-    stale = _matching(folder, _MODEL if recipe.kind == "adapter" else _ADAPTER) + _matching(folder, _BESIDE)
+    stale = _matching(folder, _MODEL if recipe.kind == "adapter" else _ADAPTER) + files_beside_weights(folder)
+    stale += _matching(folder, _EARLIER_METRICS)
     return stale + ([] if recipe.kind == "merged" else _matching(folder / MERGED_ADAPTER, _ADAPTER))
+
+
+def files_beside_weights(folder: Path) -> list[Path]:
+    """Those that only some results have."""
+    return _matching(folder, _BESIDE)
 
 
 def _checkpoint_owner(name: str) -> list[Path]:

@@ -16,8 +16,9 @@ from hf_flashpipe.reports.plan_table import format_plan
 from hf_flashpipe.reports.tables import format_table
 
 _PACKAGES = ("hf_flashpipe", "torch", "transformers", "accelerate", "datasets")
-_PICTURE = "loss.svg"
 _LOSS_ROWS = 12
+CARD, PICTURE = "README.md", "loss.svg"
+FOLDER = '"path/to/this/folder"'
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Run:
     notice: str | None = None  # stands above all else
     changes: Sequence[str] = ()  # made when it was resumed, a sentence each
     quantization: Mapping[str, Any] = field(default_factory=dict)  # the base model's `BitsAndBytesConfig`
-    has_vision: bool = False
+    loader: str = "AutoModelForCausalLM"  # of the base model
+    vocabulary: int | None = None  # if tokens were added beyond the base model's rows
     objective: str = "sft"
     answers: Sequence[tuple[str, int, str]] = ()  # each a prompt, a step, and the model's text
 
@@ -59,7 +61,7 @@ def write_model_card(folder: Path, run: Run) -> None:
         f"# {as_text(run.base_model)}, fine-tuned{' with LoRA' * is_lora}",
         *([f"> {run.notice}"] if run.notice else []),
         f"{method} in pipeline stages, with hf_flashpipe. The terms of the base model and the data apply.",
-        f"{(fence := _ticks_around(code := _loading_code(run), 3))}python\n{code}\n{fence}",
+        f"{(fence := ticks_around(code := _loading_code(run), 3))}python\n{code}\n{fence}",
         "## Data",
         "\n".join(f"- {sentence}" for sentence in run.data),
         "## Settings",
@@ -78,10 +80,10 @@ def write_model_card(folder: Path, run: Run) -> None:
         "## To repeat it",
         "Save this as `recipe.yaml`. Absolute paths are cut to their last part, so put those files beside it, and "
         "any other that the command names.",
-        f"{(fence := _ticks_around(recipe, 3))}yaml\n{recipe}{fence}",
+        f"{(fence := ticks_around(recipe, 3))}yaml\n{recipe}{fence}",
         f"```sh\n{run.command}\n```",
     ]
-    ModelCard("\n\n".join(sections) + "\n").save(folder / "README.md")
+    ModelCard("\n\n".join(sections) + "\n").save(folder / CARD)
 
 
 def as_text(text: str) -> str:
@@ -90,30 +92,41 @@ def as_text(text: str) -> str:
 
 
 def as_code(text: str) -> str:
-    ticks, gap = _ticks_around(text, 1), " " * ("`" in text)
+    ticks, gap = ticks_around(text, 1), " " * ("`" in text)
     return f"{ticks}{gap}{' '.join(text.splitlines())}{gap}{ticks}"
 
 
-def _ticks_around(text: str, least: int) -> str:
+def ticks_around(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _loading_code(run: Run) -> str:
-    """For a vision model, PEFT's auto class may load the text model alone, under names that the adapter lacks."""
-    is_adapter, folder = run.kind == "adapter", '"path/to/this/folder"'
-    loader = "AutoModelForImageTextToText" if run.has_vision else f"Auto{'Peft' * is_adapter}ModelForCausalLM"
-    imports, lines, options = [f"{'peft' if 'Peft' in loader else 'transformers'} import {loader}"], [], ""
-    if is_adapter and run.quantization:
-        imports.append("transformers import BitsAndBytesConfig")
+    """For a vision model, PEFT's auto class loads the text model alone, under names that the adapter lacks."""
+    options = ", trust_remote_code=True" * bool(run.recipe.get("trust_remote_code"))
+    if run.kind != "adapter":
+        return whole_model_code(run.loader, options)
+    imports, lines = list[str](), list[str]()
+    if run.quantization:
         fields = "".join(f"    {name}={value!r},\n" for name, value in run.quantization.items())
-        lines, options = [f"four_bit = BitsAndBytesConfig(\n{fields})"], ", quantization_config=four_bit"
-    options += ", trust_remote_code=True" * bool(run.recipe.get("trust_remote_code"))
-    if is_adapter and run.has_vision:
-        imports.insert(0, "peft import PeftModel")
-        lines.append(f"base = {loader}.from_pretrained({run.base_model!r}{options})")
-        loader, folder, options = "PeftModel", f"base, {folder}", ""
-    lines.append(f"model = {loader}.from_pretrained({folder}{options})")
-    return "\n".join([*(f"from {line}" for line in imports), "", *lines])
+        imports, lines = ["BitsAndBytesConfig"], [f"four_bit = BitsAndBytesConfig(\n{fields})"]
+        options = f", quantization_config=four_bit{options}"
+    if run.loader == "AutoModelForCausalLM":
+        of_peft = "AutoPeftModelForCausalLM"
+        lines.append(f"model = {of_peft}.from_pretrained({FOLDER}{options})")
+    else:
+        of_peft, imports = "PeftConfig, PeftModel", [run.loader, *imports]
+        lines += [
+            f"folder = {FOLDER}",
+            f"base = {run.loader}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path{options})",
+            *([f"base.resize_token_embeddings({run.vocabulary})"] if run.vocabulary else []),
+            "model = PeftModel.from_pretrained(base, folder)",
+        ]
+    of_transformers = [f"from transformers import {', '.join(imports)}"] if imports else []
+    return "\n".join([f"from peft import {of_peft}", *of_transformers, "", *lines])
+
+
+def whole_model_code(loader: str, options: str) -> str:
+    return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({FOLDER}{options})"
 
 
 def _changes_section(changes: Sequence[str]) -> list[str]:
@@ -137,11 +150,11 @@ def _loss_section(folder: Path, log: Sequence[Mapping[str, Any]]) -> list[str]:
     }
     if (picture := draw_losses(curves)) is None:
         return []
-    (folder / _PICTURE).write_text(picture, "utf-8")
+    (folder / PICTURE).write_text(picture, "utf-8")
     losses = {name: dict(curve) for name, curve in curves.items() if curve}
     steps = sorted({step for curve in losses.values() for step in _spread(list(curve))})
     rows = [(step, *(f"{curve[step]:.4f}" if step in curve else "" for curve in losses.values())) for step in steps]
-    return ["## Loss", f"![The loss by step]({_PICTURE})", format_table(("step", *losses), rows)]
+    return ["## Loss", f"![The loss by step]({PICTURE})", format_table(("step", *losses), rows)]
 
 
 def _spread(steps: list[int]) -> list[int]:

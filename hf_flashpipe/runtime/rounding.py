@@ -5,6 +5,7 @@ or down with the right odds, it keeps each of them on average (Zamirai et al., 2
 """
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -33,42 +34,71 @@ def round_stochastically_(wide: Tensor, seed: int) -> Tensor:
 
 
 class RoundedUpdates:
-    """Serves any optimizer that treats each parameter by itself. Its state is that of float32 weights."""
+    """The optimizer's state is that of float32 weights."""
 
     def __init__(self, optimizer: Optimizer, names: Callable[[], Mapping[Tensor, str]]) -> None:
         self._names, self._narrow = names, dict[Tensor, Tensor]()
-        optimizer.register_load_state_dict_pre_hook(self._pose_as_wide)
+        optimizer.register_load_state_dict_pre_hook(self._present_as_float32)
         optimizer.register_load_state_dict_post_hook(self._restore)
+        for name in ("train", "eval"):  # in which a schedule-free optimizer moves the weights towards its state
+            if callable(method := getattr(optimizer, name, None)):
+                setattr(optimizer, name, functools.partial(self._call_widened, optimizer, method))
+
+    def narrow_weights(self, optimizer: Optimizer) -> list[Tensor]:
+        """Those in bfloat16 that are trained."""
+        names = self._names()
+        return [p for p in parameters_of(optimizer) if p.dtype == torch.bfloat16 and p.requires_grad and p in names]
 
     def apply(self, optimizer: Optimizer) -> list[Tensor]:
         """Updates the bfloat16 weights that have a gradient, a few at a time, and returns them."""
-        names, seeds = self._names(), dict[Tensor, int]()
-        for group in optimizer.param_groups:
-            group[_UPDATES] = group.get(_UPDATES, 0) + 1
-            for weight in filter(self._is_narrow, group["params"]):
-                if weight.grad is not None:  # by name, so that all copies of a weight round alike
-                    seeds[weight] = zlib.crc32(f"{names[weight]} {group[_UPDATES]}".encode())
+        seeds = {weight: seed for weight, seed in self._next_seeds(optimizer).items() if weight.grad is not None}
         with without_gradients(parameters_of(optimizer)) as gradients:
             for weights in _in_turns(seeds):
-                self._narrow = {weight: weight.data for weight in weights}
-                try:
-                    for weight in weights:
-                        weight.data = weight.data.to(torch.float32, memory_format=torch.contiguous_format)
-                        weight.grad = gradients[weight].float()
+                with self._widened({weight: seeds[weight] for weight in weights}, gradients):
                     step_without_hooks(optimizer)
-                    for weight, narrow in self._narrow.items():
-                        weight.grad = None  # which makes room for the noise
-                        narrow.copy_(round_stochastically_(weight.data, seeds[weight]))
-                finally:
-                    self._restore()
         return list(seeds)
 
-    def _is_narrow(self, weight: Tensor) -> bool:
-        return weight.dtype == torch.bfloat16 and weight in self._names()
+    @contextlib.contextmanager
+    def all_widened(self, optimizer: Optimizer) -> Iterator[None]:
+        """Around the step of an optimizer that may need all its weights at once."""
+        seeds = self._next_seeds(optimizer)
+        with without_gradients(seeds) as gradients, self._widened(seeds, gradients):
+            yield
 
-    def _pose_as_wide(self, optimizer: Optimizer, _: object) -> None:
+    def _call_widened(self, optimizer: Optimizer, method: Callable[[], None]) -> None:
+        seeds = self._seeds(optimizer)
+        with without_gradients(seeds), self._widened(seeds, {}):
+            method()
+
+    def _next_seeds(self, optimizer: Optimizer) -> dict[Tensor, int]:
+        for group in optimizer.param_groups:
+            group[_UPDATES] = group.get(_UPDATES, 0) + 1
+        return self._seeds(optimizer)
+
+    def _seeds(self, optimizer: Optimizer) -> dict[Tensor, int]:
+        """By name, so that all copies of a weight round alike."""
+        names = self._names()
+        updates = {weight: group.get(_UPDATES, 0) for group in optimizer.param_groups for weight in group["params"]}
+        return {p: zlib.crc32(f"{names[p]} {updates[p]}".encode()) for p in self.narrow_weights(optimizer)}
+
+    @contextlib.contextmanager
+    def _widened(self, seeds: Mapping[Tensor, int], gradients: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """The weights have no gradient before and after."""
+        self._narrow = {weight: weight.data for weight in seeds}
+        try:
+            for weight in seeds:
+                weight.data = weight.data.to(torch.float32, memory_format=torch.contiguous_format)
+                weight.grad = gradients[weight].float() if weight in gradients else None
+            yield
+            for weight, narrow in self._narrow.items():
+                weight.grad = None  # which makes room for the noise
+                narrow.copy_(round_stochastically_(weight.data, seeds[weight]))
+        finally:
+            self._restore()
+
+    def _present_as_float32(self, optimizer: Optimizer, _: object) -> None:
         """torch casts a loaded state to its weight's dtype."""
-        self._narrow = {weight: weight.data for weight in filter(self._is_narrow, parameters_of(optimizer))}
+        self._narrow = {weight: weight.data for weight in self.narrow_weights(optimizer)}
         for weight in self._narrow:
             weight.data = weight.new_empty((), dtype=torch.float32).expand_as(weight)
 

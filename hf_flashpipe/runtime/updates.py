@@ -27,26 +27,24 @@ def treats_parameters_apart(optimizer: Optimizer) -> bool:
 
 
 class Updates:
-    """Of one model's weights on this rank. With `rounds`, those in bfloat16 are rounded stochastically."""
+    """Of one model's weights on this rank. Those in bfloat16 are rounded stochastically."""
 
-    def __init__(self, network: Network, *, shards: bool = True, rounds: bool = False) -> None:
+    def __init__(self, network: Network, *, shards: bool = True) -> None:
         self.names: Mapping[Tensor, str] = {}
-        self._network, self._shards, self._rounds = network, shards and network.replica_count > 1, rounds
-        self._optimizers: dict[Optimizer, RoundedUpdates | None] = {}
+        self._network, self._shards = network, shards and network.replica_count > 1
+        self._optimizers: dict[Optimizer, RoundedUpdates] = {}
         self._owners: dict[Tensor, int] = {}  # as replicas
         self._step = contextlib.ExitStack()
 
     def take_over(self, optimizer: Optimizer) -> None:
-        if self._rounds and not treats_parameters_apart(optimizer):
+        self._optimizers[optimizer] = rounding = RoundedUpdates(optimizer, lambda: self.names)
+        if isinstance(optimizer, torch.optim.LBFGS) and rounding.narrow_weights(optimizer):
             raise FlashPipeError(
-                "flashpipe.dtype is bfloat16, so weights are updated a few at a time, which "
-                f"{type(optimizer).__name__} may not allow. Use an optimizer from torch or bitsandbytes, or leave "
-                "dtype out."
+                "LBFGS runs the model inside its step, so updates of bfloat16 weights can't be rounded stochastically, "
+                "and most would be lost. Load the model in float32, and leave flashpipe.dtype out."
             )
-        self._optimizers[optimizer] = RoundedUpdates(optimizer, lambda: self.names) if self._rounds else None
-        if self._rounds or self._shards:
-            optimizer.register_step_pre_hook(self._before_step)
-            optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
         if self._shards and self._network.placement.stages == 1 and treats_parameters_apart(optimizer):
             optimizer.register_state_dict_pre_hook(_warn_of_a_shard)
 
@@ -64,19 +62,27 @@ class Updates:
         return self._owners
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        owners, rounding = self.owners(), self._optimizers[optimizer]
+        rounds = bool(rounding.narrow_weights(optimizer))
+        if not (owners or rounds):
+            return None
         if closure := (args[1] if len(args) > 1 else kwargs.get("closure")):  # its gradients are needed now
             with torch.enable_grad():
                 loss = closure()
-        owners, own = self.owners(), self._network.replica
+        own = self._network.replica
         self._step = contextlib.ExitStack()
         self._step.enter_context(without_gradients(p for p in parameters_of(optimizer) if owners.get(p, own) != own))
-        if rounding := self._optimizers[optimizer]:
+        if rounds and treats_parameters_apart(optimizer):
             self._step.enter_context(without_gradients(rounding.apply(optimizer)))
+        elif rounds:
+            self._step.enter_context(rounding.all_widened(optimizer))
         return ((optimizer,), kwargs | {"closure": lambda: loss}) if closure else None
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._step.close()
         shared, group = [p for p in parameters_of(optimizer) if p in self._owners], self._network.replicas
+        if not shared:
+            return
         with trace.span("sync", "updated weights"):
             for work in [dist.broadcast(p.data, group=group, group_src=self._owners[p], async_op=True) for p in shared]:
                 work.wait()

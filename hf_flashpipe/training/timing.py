@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import ProgressCallback, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
 from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
@@ -66,6 +67,24 @@ def _belies(plan: Plan, seconds: float, tokens: float) -> bool:
         return False
     share = tokens / (plan.workload.documents * plan.workload.document_length * plan.batches)
     return side_of(share, 1) == 0 and side_of(seconds, plan.step_seconds * share) != 0
+
+
+class PauseProgressBar(TrainerCallback):
+    """The bar would count an evaluation as part of the next step, and predict the time left from that."""
+
+    def __init__(self, handler: CallbackHandler) -> None:
+        self._handler, self._has_evaluated = handler, False
+
+    def on_evaluate(self, *_: Any, **__: Any) -> None:
+        self._has_evaluated = True
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        if not self._has_evaluated:
+            return
+        self._has_evaluated = False
+        for callback in self._handler.callbacks:
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.training_bar.unpause()
 
 
 class TraceSteps(TrainerCallback):

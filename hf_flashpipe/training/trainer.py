@@ -28,6 +28,7 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.loss import TokenLoss
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.transformers_private import use_one_gpu_per_process
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline import saving
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
@@ -43,10 +44,12 @@ from hf_flashpipe.training.setup import (
     trainer_cutter,
 )
 from hf_flashpipe.training.termination import VoteToStop
-from hf_flashpipe.training.timing import TraceSteps, comparing_with_plan
+from hf_flashpipe.training.timing import PauseProgressBar, TraceSteps, comparing_with_plan
 from hf_flashpipe.training.trainer_losses import ComputesLosses
 from hf_flashpipe.training.trainer_options import refuse_loading_options, refuse_unsupported_options
-from hf_flashpipe.training.untrained_tokens import warn_of_untrained_tokens
+from hf_flashpipe.training.untrained_tokens import UntrainedTokens
+from hf_flashpipe.training.uploads import Uploads, check_hub, open_repository
+from hf_flashpipe.weights.inheritance import save_tokenizer
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -98,6 +101,7 @@ class FlashPipeTrainer(ComputesLosses):
             args.use_liger_kernel = False  # the Trainer would apply it again, as to a whole model
             use_one_gpu_per_process(args)
 
+        check_hub(args)
         rows = sample_rows(given.get("train_dataset"))
         self.cutter.workload = self.cutter.workload or sample_workload(rows, args)
         staged = model
@@ -107,7 +111,11 @@ class FlashPipeTrainer(ComputesLosses):
         super().__init__(staged, args, *positional, **keywords)
         self._choose_token_loss(token_loss)
         self.neftune_noise_alpha = None  # the Trainer's hook would go by a micro-batch's length
-        warn_of_untrained_tokens(staged, self.processing_class, rows)
+        self._untrained = UntrainedTokens.find(staged, self.processing_class, rows)
+        if self._untrained and (self.cutter.settings.as_ddp or not self._untrained.can_be_added):
+            self._untrained.warn()  # a script must train what it would under DDP
+            self._untrained = None
+        self.add_callback(PauseProgressBar(self.callback_handler))
         # Without adapters a checkpoint replaces every weight, and scripts often load the model from it.
         self.record = RunRecord({"model": describe_base(staged)} if hasattr(staged, "peft_config") else {})
         if self.flashpipe.trace_steps:
@@ -136,9 +144,10 @@ class FlashPipeTrainer(ComputesLosses):
         caller_saves_next = signals.is_deferring()
         with signals.deferring(), watched(self.cutter.settings.timeout_seconds), holding(self._series.parent):
             checkpoint = self._series.latest() if resume_from_checkpoint is True else resume_from_checkpoint
+            folder = located(Path(with_home(checkpoint))) if checkpoint else None
+            self._train_untrained_tokens(folder)
             self._rehearse_saves()
             self._vote = VoteToStop(self.pipeline.runner.lag, self.args.device)
-            folder = located(Path(checkpoint)) if checkpoint else None
             self._before_training(folder)
             with (
                 comparing_with_plan(self, self.pipeline),
@@ -150,6 +159,8 @@ class FlashPipeTrainer(ComputesLosses):
                 serve_errands()
                 self.accelerator.drain()
             self._vote.close()
+            if self.uploads:
+                self.uploads.wait()
             self._rotate_checkpoints(is_last_chance=True)
             if signals.agreed() and not caller_saves_next:
                 self._stop()
@@ -190,28 +201,71 @@ class FlashPipeTrainer(ComputesLosses):
         if self.is_in_train and signals.is_deferring() and signals.agreed():
             raise _Signalled  # an evaluation may take longer than the launcher waits
 
+    def _train_untrained_tokens(self, checkpoint: Path | None) -> None:
+        """Not in a run that began without them, nor behind an optimizer that the caller has built."""
+        untrained, self._untrained = self._untrained, None
+        if untrained is None:
+            return
+        if self.optimizer is not None or (checkpoint and not untrained.were_trained_in(checkpoint, self.model)):
+            untrained.warn()
+            return
+        untrained.train_in(self.model)
+        self.cutter.prepare(self.model)
+
     def _before_training(self, checkpoint: Path | None) -> None:
         """For a subclass. The checkpoint's weights are not loaded yet."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """If only the first process calls it, the others take part once they reach `wait_for_everyone`, or exit."""
-        folder = Path(output_dir or self.args.output_dir or ".")
+        folder, pushes = (
+            Path(with_home(output_dir or self._series.parent)),
+            self.args.push_to_hub and not _internal_call,
+        )
         write = saving.write_model if folder == self._unpublished else saving.save_model
-        write(self.model, folder, saving.Extras(self.save_tokenizer))
+        if not (pushes and folder.resolve() == self._series.parent.resolve()):  # where the push saves
+            write(self.model, folder, saving.Extras(self.save_tokenizer))
+        if pushes:
+            self.push_to_hub(commit_message="Model save")
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        if self.is_world_process_zero():
+            self.uploads = Uploads(open_repository(self.args, token, private), self.args)
+            self.hub_model_id: Any = self.uploads.repository.name
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """The model is saved before the hub is asked for anything."""
+        self.save_model(_internal_call=True)
+        if not self.is_world_process_zero():
+            return None
+        if self.uploads is None:
+            try:
+                self.init_hf_repo(token, private)
+            except FlashPipeError as error:
+                raise FlashPipeError(f"The model is saved in {self.args.output_dir}. {error}") from error
+        assert self.uploads is not None
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        tags = [card["tags"]] if isinstance(card.get("tags"), str) else card.get("tags") or []
+        card["tags"] = list(dict.fromkeys([*tags, *(getattr(self.model, "model_tags", None) or ())]))
+        self.create_model_card(**{"model_name": self.uploads.repository.name.rpartition("/")[2]} | card)
+        return self.uploads.push_output(commit_message, blocking=blocking, token=token, revision=revision)
 
     def save_tokenizer(self, folder: Path) -> None:
         if (tokenizer := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
-            tokenizer.save_pretrained(folder)
+            save_tokenizer(tokenizer, folder)
 
     def count_saved_bytes(self) -> int:
         """Collective. The least that the disk must take: the result, and one checkpoint if any is planned."""
         result = saving.count_bytes(self.model, only_trained=hasattr(self.model, "peft_config"))
         trained = self.pipeline.count_parameters(only_trainable=True)
-        size = (
-            4
-            if self.cutter.settings.rounds_updates
-            else saving.count_bytes(self.model, only_trained=True) // max(1, trained)
-        )
+        size = max(4, saving.count_bytes(self.model, only_trained=True) // max(1, trained))  # bf16 has float32 states
         states = round(step_workload(self.args, 1).optimizer_state.bytes_for(trained, copy_size=size))
         checkpoint = result if self.args.save_only_model else 2 * result + states
         return result + checkpoint * (self.args.save_strategy != "no")

@@ -1,6 +1,8 @@
 """A Trainer's checkpoints, whose state is spread over the ranks. These override private methods of the Trainer."""
 
+import itertools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from hf_flashpipe.checkpoints.parameter_groups import settings_of
 from hf_flashpipe.checkpoints.run_record import RunRecord, differences, require_consent
 from hf_flashpipe.checkpoints.series import Series
 from hf_flashpipe.checkpoints.state import TrainingState, restore_random_state
-from hf_flashpipe.checkpoints.tensor_store import holds_tensors
+from hf_flashpipe.checkpoints.tensor_store import StoredTensors, holds_tensors
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.ranks import failing_together, own_rank
 from hf_flashpipe.errors import FlashPipeError
@@ -24,6 +26,8 @@ from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.saving import state_of
 from hf_flashpipe.training.accelerate_private import stock_optimizer
 from hf_flashpipe.training.resuming import adapter_changes, training_settings
+from hf_flashpipe.training.uploads import Uploads
+from hf_flashpipe.weights.uploading import files_in
 
 
 class SavesCheckpoints(Trainer):
@@ -32,9 +36,12 @@ class SavesCheckpoints(Trainer):
     model: nn.Module
     pipeline: Pipeline
     record: RunRecord
+    uploads: Uploads | None = None  # on the first rank
     _resumed_randomness: dict[str, Any]
     _unpublished: Path | None = None  # the checkpoint that is being written
     _is_stopping = False
+    _batches_to_skip = 0  # in a stream, beyond those that the Trainer skips
+    _rows_at_step_0 = 0  # what earlier runs' other batch sizes add to this run's count of rows
     _saved_step = 0  # stopping at this step would lose nothing
     _unproven_since: int | None = None  # the updates made before the newest checkpoint, until a finite one follows
 
@@ -54,6 +61,7 @@ class SavesCheckpoints(Trainer):
         with publishing(folder, series.next_sequence()) as partial:
             self._unpublished = partial
             self.save_model(str(partial), _internal_call=True)
+            model_files = files_in(partial) if self.uploads else []
             if resumable or not args.save_only_model:
                 self._training_state().save(partial, {"rows_per_step": self.get_total_train_batch_size(args)})
             elif args.load_best_model_at_end:
@@ -63,10 +71,13 @@ class SavesCheckpoints(Trainer):
                     self._export_callbacks()
                     state.save_to_json(str(partial / TRAINER_STATE_NAME))
                     self.record.optimizer = describe_optimizer(stock_optimizer(self.optimizer), self.lr_scheduler)
+                    self.record.rows = self._rows_at_step_0 + state.global_step * self.get_total_train_batch_size(args)
                     self.record.save(partial)
                     self._save_beside_state(partial)
         self._saved_step = state.global_step if resumable or not args.save_only_model else self._saved_step
         self._unproven_since = self.pipeline.runner.skipped.step
+        if self.uploads and args.push_to_hub and not self._is_stopping:
+            self.uploads.push_checkpoint(folder, model_files, state.global_step)
 
     def _objective_settings(self) -> dict[str, Any]:
         """A subclass's, which a resumed run compares too."""
@@ -83,7 +94,8 @@ class SavesCheckpoints(Trainer):
         if is_last_chance or skipped.step > self._unproven_since:
             self._unproven_since = None
             if self.args.should_save:
-                self._series.rotate(self.args.save_total_limit, [Path(best)] if best else [])
+                kept = ([Path(best)] if best else []) + (self.uploads.folders_in_use if self.uploads else [])
+                self._series.rotate(self.args.save_total_limit, kept)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """The Trainer calls this first. The weights come later, with the optimizer."""
@@ -129,10 +141,33 @@ class SavesCheckpoints(Trainer):
         self.pipeline.runner.skipped.step, self.pipeline.runner.skipped.in_a_row = self.state.global_step, 0
         if self.state.global_step >= max_steps:  # it would make one step more
             return epochs, 0
-        if resume_from_checkpoint is None or self.args.ignore_data_skip or not has_length(self.train_dataset):
+        self._rows_at_step_0 = 0
+        if resume_from_checkpoint is None or self.args.ignore_data_skip:
             return place
+        if not has_length(self.train_dataset):
+            return 0, self._place_in_stream(Path(resume_from_checkpoint))
         epoch, step = divmod(int((self.state.epoch or 0) * steps_per_epoch + 1e-6), steps_per_epoch)
         return epoch, step * self.args.gradient_accumulation_steps
+
+    def _place_in_stream(self, checkpoint: Path) -> int:
+        """The batches for the Trainer to skip. With more than its steps had, it would start the stream again early."""
+        step, accumulation = self.state.global_step, self.args.gradient_accumulation_steps
+        batch = self.get_total_train_batch_size(self.args) // accumulation
+        if (rows := RunRecord.load(checkpoint).rows) is None:
+            rows = step * StoredTensors(checkpoint).read_plain()["notes"]["rows_per_step"]
+        skipped = min(step, rows // batch // accumulation) * accumulation
+        self._batches_to_skip, self._rows_at_step_0 = (
+            rows // batch - skipped,
+            (rows // batch - step * accumulation) * batch,
+        )
+        return skipped
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        return super().get_batch_samples(self._from_its_place(epoch_iterator), *args, **kwargs)
+
+    def _from_its_place(self, batches: Iterator[Any]) -> Iterator[Any]:
+        count, self._batches_to_skip = self._batches_to_skip, 0
+        return itertools.islice(batches, count, None) if count else batches
 
     def _load_best_model(self) -> None:
         serve_errands()

@@ -18,7 +18,6 @@ _REASONS = {
     "the stages would not all act on it together": ("auto_find_batch_size",),
     "a pipeline always saves a checkpoint on SIGTERM": ("enable_jit_checkpoint",),
     "all stages save into one shared folder": ("save_on_each_node",),
-    "a pipeline doesn't upload; use `hf upload` on the output folder": ("push_to_hub",),
 }
 
 

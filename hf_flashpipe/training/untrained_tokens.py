@@ -1,61 +1,104 @@
-"""Warns when adapters can't learn a special token, as its row in the embedding or the head is untrained and frozen."""
+"""Special tokens that adapters can't learn, as their rows in the embedding or the head are untrained and frozen."""
 
+import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
+from transformers.utils import ADAPTER_CONFIG_NAME
 
+from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 from hf_flashpipe.layers.quantized import is_4bit
 from hf_flashpipe.models.families import Family, without_adapters
-from hf_flashpipe.weights.adapters import token_rows
+from hf_flashpipe.models.placeholders import Skipped, whole_again
+from hf_flashpipe.weights.peft_private import add_trainable_tokens
+from hf_flashpipe.weights.saving import adapter_folder
 
 _ROWS_PER_BLOCK = 4096
 _TINY_NORM = 0.01  # of the median
 _SAME_DIRECTION = 0.999  # in SmolLM2, trained tokens stay below 0.98
 
 
-def warn_of_untrained_tokens(model: nn.Module, tokenizer: Any, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Collective. `rows` are some of the tokenised data, which show all that a template adds."""
-    configs, base = getattr(model, "peft_config", {}).values(), without_adapters(model)
-    if not configs or base is model:
-        return
-    family, tokenizer = Family.of(base), getattr(tokenizer, "tokenizer", tokenizer)  # it may be a processor
-    ends = getattr(tokenizer or base.config.get_text_config(), "eos_token_id", None)
-    used = {ends} if isinstance(ends, int) else set(ends or ())
-    if rows:
-        special = used.union(getattr(tokenizer, "added_tokens_decoder", ()))
-        used = special.intersection(int(token) for row in rows for token in row["input_ids"])
-    asked: Any = next(filter(None, (getattr(config, "trainable_token_indices", None) for config in configs)), [])
-    by_module = asked if isinstance(asked, dict) else {family.embedding: asked}
+@dataclass(frozen=True)
+class UntrainedTokens:
+    names: list[str]
+    indices: list[int] | dict[str, list[int]]  # the `trainable_token_indices` that train them, and all that was before
+    can_be_added: bool
 
-    found: list[int] = []
-    is_tied = getattr(base.config, "tie_word_embeddings", False)
-    for name in (family.embedding,) if is_tied else (family.embedding, family.head):
-        module, chosen = (
-            base.get_submodule(name),
-            [i for key, ids in by_module.items() if name.endswith(key) for i in ids],
+    @classmethod
+    def find(cls, model: Any, tokenizer: Any, rows: Sequence[Mapping[str, Any]]) -> Self | None:
+        """Collective. `rows` are some of the tokenised data, which show all that a template adds."""
+        if (base := without_adapters(model)) is model:
+            return None
+        family, tokenizer = Family.of(base), getattr(tokenizer, "tokenizer", tokenizer)  # it may be a processor
+        used, config = _special_tokens_in(rows, tokenizer, base), model.active_peft_config
+        asked = getattr(config, "trainable_token_indices", None) or []
+        by_key = asked if isinstance(asked, dict) else {family.embedding: asked}
+        tables, is_tied = (family.embedding, family.head), getattr(base.config, "tie_word_embeddings", False)
+        chosen = {name: [n for key, ids in by_key.items() if name.endswith(key) for n in ids] for name in tables}
+
+        found, adapted = list[int](), list[str]()
+        for name in tables:
+            table = base.get_submodule(name)
+            if isinstance(table, Skipped):
+                continue
+            weight: Any = table.weight
+            if is_4bit(weight) or any(
+                p.requires_grad and "trainable_tokens" not in n for n, p in table.named_parameters()
+            ):
+                adapted.append(name)
+            elif name == family.embedding or not is_tied:
+                found += find_untrained(weight, [n for n in used.difference(chosen[name]) if n < len(weight)])
+        held = gather_objects((found, adapted))
+        if not (untrained := sorted({token for found, _ in held for token in found})):
+            return None
+
+        frozen = [name for name in tables if not any(name in adapted for _, adapted in held)]
+        with_new = {name.rpartition(".")[2]: list(dict.fromkeys(chosen[name] + untrained)) for name in frozen}
+        return cls(
+            tokenizer.convert_ids_to_tokens(untrained) if tokenizer else [f"token {token}" for token in untrained],
+            next(iter(with_new.values())) if is_tied else with_new,
+            hasattr(config, "trainable_token_indices") and not (is_tied and len(frozen) < len(tables)),
         )
-        weight: Any = module.weight
-        if (
-            not weight.is_meta
-            and not is_4bit(weight)
-            and (chosen or not any(p.requires_grad for p in module.parameters()))
-        ):
-            found += find_untrained(weight, [token for token in used.difference(chosen) if token < len(weight)])
-    untrained = sorted({token for held in gather_objects(found) for token in held})
-    if untrained and own_rank() == 0:
-        names = tokenizer.convert_ids_to_tokens(untrained) if tokenizer else [f"token {token}" for token in untrained]
-        fix = token_rows(base.config, family, sorted({*untrained, *(i for ids in by_module.values() for i in ids)}))
-        warnings.warn(
-            f"The rows of {', '.join(names)} in the embedding or the head look untrained, and LoRA leaves them frozen. "
-            "So the model can't learn these tokens, and won't stop if one ends its turn. To train them, set LoRA's "
-            f"trainable_token_indices to {fix}.",
-            stacklevel=1,
-        )
+
+    def were_trained_in(self, checkpoint: Path, model: Any) -> bool:
+        path = adapter_folder(checkpoint, model.active_adapter) / ADAPTER_CONFIG_NAME
+        return path.exists() and json.loads(path.read_bytes()).get("trainable_token_indices") == self.indices
+
+    def train_in(self, model: Any) -> None:
+        model.active_peft_config.trainable_token_indices = self.indices
+        with whole_again(base := without_adapters(model)):
+            add_trainable_tokens(base, model.active_peft_config, model.active_adapter)
+        if own_rank() == 0:
+            report(f"{self._finding}, so they are trained too: trainable_token_indices is {self.indices}.")
+
+    def warn(self) -> None:
+        if own_rank() == 0:
+            warnings.warn(
+                f"{self._finding}, and the adapters leave them frozen. So the model can't learn these tokens, and "
+                f"won't stop if one ends its turn. To train them, set LoRA's trainable_token_indices to {self.indices}.",
+                stacklevel=1,
+            )
+
+    @property
+    def _finding(self) -> str:
+        return f"The rows of {', '.join(self.names)} in the embedding or the head look untrained"
+
+
+def _special_tokens_in(rows: Sequence[Mapping[str, Any]], tokenizer: Any, model: nn.Module) -> set[int]:
+    """With no rows to look at, the end tokens."""
+    ends = getattr(tokenizer or model.config.get_text_config(), "eos_token_id", None)  # type: ignore[operator, union-attr]
+    special = {ends} if isinstance(ends, int) else set(ends or ())
+    if not rows:
+        return special
+    special.update(getattr(tokenizer, "added_tokens_decoder", ()))
+    return special.intersection(int(token) for row in rows for token in row["input_ids"])
 
 
 @torch.no_grad()

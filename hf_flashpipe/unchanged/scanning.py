@@ -1,7 +1,6 @@
 """Finds the lines of a script that would fail only after its training."""
 
 import ast
-import re
 from collections.abc import Iterator
 
 from hf_flashpipe.errors import FlashPipeError
@@ -10,22 +9,17 @@ _WRITERS = ("save", "save_file")
 
 
 def refuse_by_line(source: bytes, path: str) -> None:
-    for node, problem in _problems(ast.parse(source, path), conditions=""):
+    for node, problem in _problems(ast.parse(source, path)):
         raise FlashPipeError(f"{path}, line {node.lineno}, {problem}")
 
 
-def _problems(node: ast.AST, conditions: str) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
-    """`conditions` is the text of the `if`s around `node`. A line that waits for a flag is judged when it runs."""
+def _problems(node: ast.AST) -> Iterator[tuple[ast.expr | ast.stmt, str]]:
     if isinstance(node, ast.ImportFrom) and any(alias.name.startswith("FlashPipe") for alias in node.names):
         yield node, "imports flashpipe's own classes, which take a batch per pipeline. Start it with accelerate launch."
     if isinstance(node, ast.Call) and _name(node) in _WRITERS and any(map(_is_a_model_s_state, ast.walk(node))):
         yield node, "saves the model's state dict, of which each process has only a part. Use save_pretrained."
-    is_upload = isinstance(node, ast.Call) and _name(node) == "push_to_hub" and re.search("model|trainer", _owner(node))
-    if isinstance(node, ast.Call) and is_upload and not re.search("push|hub", conditions):
-        yield node, "uploads the model, which a pipeline doesn't do. Save it, and use `hf upload` on that folder."
-    inner = conditions + ast.unparse(node.test).lower() if isinstance(node, ast.If) else conditions
     for child in ast.iter_child_nodes(node):
-        yield from _problems(child, inner)
+        yield from _problems(child)
 
 
 def _is_a_model_s_state(node: ast.AST) -> bool:

@@ -2,16 +2,18 @@
 
 import contextlib
 import copy
-import dataclasses
+import warnings
 from typing import TYPE_CHECKING
 
+import torch
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_flashpipe.distributed.ranks import private_randomness
+from hf_flashpipe.distributed.ranks import gather_objects, private_randomness
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.layers.quantized import is_4bit_linear
 from hf_flashpipe.models.families import Family, without_adapters
-from hf_flashpipe.models.placeholders import whole_again
+from hf_flashpipe.models.placeholders import Skipped, whole_again
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.peft_private import around_injection
 from hf_flashpipe.weights.quantization import dequantize_to_host, stored_settings
@@ -51,19 +53,42 @@ def adapted_for_planning(pretrained: Pretrained, config: "PeftConfig") -> PreTra
 
 
 def merge_adapters(model: "PeftModel") -> PreTrainedModel:
-    """Into a quantized model's dequantized weights. PEFT would quantize the sum again, and round small updates away."""
+    """Collective. A tied head stays tied if it ends up equal to the embedding."""
+    if stored_settings(model.config):
+        model = _on_dequantized_weights(model)
+    base = without_adapters(model)
+    family, was_tied = Family.of(base), getattr(base.config, "tie_word_embeddings", False)
+    holds_head = not isinstance(head := base.get_submodule(family.head), Skipped)
+    layer = getattr(head, "base_layer", head)
+    if was_tied and holds_head and isinstance(layer, nn.Linear):  # or one side's update would reach the other
+        layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*(tie_word_embeddings|tied)")
+            merged = model.merge_and_unload()
+    except (ValueError, TypeError, NotImplementedError, AttributeError) as error:
+        raise FlashPipeError(f"PEFT can't merge this adapter: {error}. Load it beside its base model.") from error
+    if was_tied:
+        embedding, head = merged.get_submodule(family.embedding), merged.get_submodule(family.head)
+        is_tied = all(gather_objects(not holds_head or torch.equal(embedding.weight, head.weight)))
+        merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
+        if is_tied and holds_head:
+            head.weight = embedding.weight
+    return merged
+
+
+def _on_dequantized_weights(model: "PeftModel") -> "PeftModel":
+    """PEFT would quantize the sum again, and round small updates away."""
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
-    if not stored_settings(model.config):
-        return model.merge_and_unload()
-    tensors = {
-        name: tensor.cpu() for name, tensor in get_peft_model_state_dict(model, save_embedding_layers=False).items()
-    }
-    config = dataclasses.replace(model.active_peft_config, init_lora_weights=True)  # others would change the base again
+    state = get_peft_model_state_dict(model, save_embedding_layers=False)
+    tensors, config = {name: tensor.cpu() for name, tensor in state.items()}, copy.copy(model.active_peft_config)
+    if hasattr(config, "init_lora_weights"):
+        config.init_lora_weights = True  # others would change the base again
     dequantize_to_host(base := model.unload())
     model = add_adapters(base, config, seed=0)
     set_peft_model_state_dict(model, tensors)
-    return model.merge_and_unload()
+    return model
 
 
 def token_rows(config: PreTrainedConfig, family: Family, tokens: list[int]) -> list[int] | dict[str, list[int]]:
@@ -71,12 +96,3 @@ def token_rows(config: PreTrainedConfig, family: Family, tokens: list[int]) -> l
     if getattr(config, "tie_word_embeddings", False):
         return tokens
     return {name.rpartition(".")[2]: tokens for name in (family.embedding, family.head)}
-
-
-def adapts_one_side_of_a_tie(model: PreTrainedModel) -> bool:
-    """Whether merging would have to part a whole model's head from the embedding that it is tied to."""
-    family = Family.of(model)
-    sides = map(model.get_submodule, (family.embedding, family.head))
-    names = [name for side in sides for name, _ in side.named_parameters(prefix="side")]
-    tied = getattr(model.config, "tie_word_embeddings", False)
-    return bool(tied) and any(".lora_" in name or ".modules_to_save." in name for name in names)

@@ -46,3 +46,10 @@ def model_class(name: str, config: PreTrainedConfig, trusted: bool, **hub_option
             "models. Choose one that AutoModelForCausalLM loads."
         )
     return fitting[0]
+
+
+def loader_of(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str:
+    """The name in transformers of the auto class that gives `kind`. For a vision model, the causal one may not."""
+    vision: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_vision = config.get_text_config() is not config and type(config) in vision and vision[type(config)] is kind
+    return "AutoModelForImageTextToText" if is_vision else _AUTO

@@ -7,12 +7,13 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import is_offline_mode
 from huggingface_hub.errors import GatedRepoError
 from safetensors import SafetensorError, safe_open
 from torch import nn
@@ -26,8 +27,10 @@ from hf_flashpipe.models.empty import build_empty_model, use_attention
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.hub_kernels import ask_for_hub_kernels
 from hf_flashpipe.models.transformers_private import load_tensors, quantize_layers, takes_hub_kernels_unasked
+from hf_flashpipe.paths import with_home
 from hf_flashpipe.weights.classes import model_class, require_known
 from hf_flashpipe.weights.hub import find_file
+from hf_flashpipe.weights.inheritance import PROCESSOR_FILES, Inheritance
 from hf_flashpipe.weights.quantization import settings_to_load_with, stored_settings
 from hf_flashpipe.weights.resizing import with_rows
 
@@ -37,7 +40,6 @@ _VALUES_PER_READ = 2**24
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # What these ask for is what happens anyway.
 _ALWAYS_SATISFIED = {"use_safetensors": (True,), "low_cpu_mem_usage": (True, False)}
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _FLOATING = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _CPU = torch.device("cpu")
 
@@ -65,8 +67,10 @@ class Pretrained:
         **options: Any,
     ) -> None:
         """`kind` is its class, if that is known. With `is_placed`, keywords that would place it are dropped."""
-        self.name = os.fspath(name)
+        self.name = with_home(name)
         self._paths: dict[str, str | None] = {}
+        self._stored_config: dict[str, Any] = {}
+        self.tensors_read: set[str] = set()
         options = {
             key: value
             for key, value in options.items()
@@ -83,6 +87,8 @@ class Pretrained:
         if (attention := options.pop("attn_implementation", NAME)) != NAME:
             warnings.warn(f"A pipeline packs documents, so it uses {NAME} attention, not {attention}.", stacklevel=3)
 
+        # A script saves what it would under DDP, and layers that were left out on purpose stay out.
+        self._keeps_unread = not (is_placed or "config" in options or "num_hidden_layers" in options)
         self.config = options.pop("config", None)
         if self.config is None:
             self.config, options = self._read_config(options)
@@ -97,8 +103,8 @@ class Pretrained:
         self.kind = kind or model_class(self.name, self.config, self._is_trusted, **self._hub_options)
         self.dtype = _resolve_dtype((self.config.dtype or self._dtype_of_the_weights()) if dtype == "auto" else dtype)
         self.quantization = settings_to_load_with(self.config, quantization)
-        if self.kind.config_class is type(text := self.config.get_text_config()):
-            self.config = text
+        if self.kind.config_class is type(text := self.config.get_text_config()) and text is not self.config:
+            self.config, self._stored_config, self._keeps_unread = text, {}, False
         self._stored_vocabulary = self.vocabulary
         self.resize(vocabulary)
 
@@ -126,7 +132,27 @@ class Pretrained:
 
     def require_loadable(self) -> None:
         """Reads no weights."""
-        assert self.family and self._files_by_tensor()
+        self.require_weights()
+        assert self.family
+
+    def require_weights(self) -> None:
+        """Where they can't be downloaded, some must be here. A machine may hold the shards of its own stages alone."""
+        files = sorted(set(self._files_by_tensor().values()))
+        if self._is_offline and not any(map(self._find, files)):
+            raise self._not_cached("its weights")
+
+    @property
+    def needs_no_download(self) -> bool:
+        return self._is_offline or Path(self.name).exists()
+
+    def unread_tensors(self, read: Collection[str]) -> dict[str, torch.Tensor]:
+        """Mapped. `read` are those that any stage has read. The rest, such as next-token layers, no module takes."""
+        is_tied, unread = getattr(self.config, "tie_word_embeddings", False), {}
+        for name, file in self._files_by_tensor().items() if self._keeps_unread else ():
+            if name not in read and not (is_tied and name.endswith(f"{self.family.head}.weight")):
+                with self._open(file) as tensors:
+                    unread[name] = tensors.get_tensor(name)
+        return unread
 
     def empty_model(self, device: torch.device = _CPU, *, quantized: bool = True) -> PreTrainedModel:
         """`device` is where its weights will go."""
@@ -141,7 +167,7 @@ class Pretrained:
             model.generation_config = GenerationConfig.from_pretrained(self.name, **self._hub_options)
         return model
 
-    def load_into(self, model: PreTrainedModel, device: torch.device) -> None:
+    def load_into(self, model: PreTrainedModel, device: torch.device, *, has_bar: bool = False) -> None:
         """Fill the parameters that `model` still has. No other tensor is read, and no other shard downloaded."""
         family, retie = self.family, self.family.is_tied(model)
         tensors = {
@@ -155,7 +181,7 @@ class Pretrained:
         if not is_stored and head in tensors and self.config.tie_word_embeddings:
             tensors[embedding] = tensors.pop(head)
 
-        for name, stored, expected in sorted(load_tensors(model, tensors, self.dtype, device)):
+        for name, stored, expected in sorted(load_tensors(model, tensors, self.dtype, device, has_bar)):
             raise FlashPipeError(
                 f"{name} is {tuple(stored)} in {self.name}, but the config makes it {tuple(expected)}. "
                 "Check that the config fits the weights."
@@ -172,8 +198,8 @@ class Pretrained:
             if parameter.is_meta:
                 raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
         nn.Module.to(model, device)
-        found = filter(None, map(self._find, _PROCESSOR_FILES if family.idle else ()))
-        vars(model)["flashpipe_processor_files"] = {Path(path).name: Path(path).read_bytes() for path in found}
+        found = map(Path, filter(None, map(self._find, PROCESSOR_FILES if family.idle else ())))
+        Inheritance(self._stored_config, {path.name: path.read_bytes() for path in found}).attach_to(model)
 
     def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
         try:
@@ -183,6 +209,7 @@ class Pretrained:
                     "adapter, give its base model here, and the adapter in a recipe's lora.adapter."
                 )
             require_known(self.name, stored, self._is_trusted)
+            self._stored_config = {key: value for key, value in stored.items() if key not in overrides}
             config, unused = AutoConfig.from_pretrained(
                 self.name,
                 return_unused_kwargs=True,
@@ -205,6 +232,17 @@ class Pretrained:
                 raise self._unreadable(error, f"Check the connection and the free space for {file}") from error
         return self._paths[file]
 
+    @property
+    def _is_offline(self) -> bool:
+        return not Path(self.name).exists() and bool(is_offline_mode() or self._hub_options.get("local_files_only"))
+
+    def _not_cached(self, what: str) -> FlashPipeError:
+        mode = "HF_HUB_OFFLINE" if is_offline_mode() else "local_files_only"
+        return FlashPipeError(
+            f"{self.name} is read in offline mode, as {mode} is set, and the cache lacks {what}. Unset that, or run "
+            f"`hf download {self.name}` while online."
+        )
+
     def _unreadable(self, error: Exception, advice: str) -> FlashPipeError:
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
             return FlashPipeError(
@@ -220,12 +258,15 @@ class Pretrained:
                 return dict.fromkeys(tensors.keys(), SAFE_WEIGHTS_NAME)
         if (index := self._find(SAFE_WEIGHTS_INDEX_NAME)) is not None:
             return json.loads(Path(index).read_text("utf-8"))["weight_map"]
+        if self._is_offline:
+            raise self._not_cached("its weights")
         raise FlashPipeError(
             f"Found neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME} in {self.name}. If its weights are "
             "in another format, convert them with from_pretrained and save_pretrained."
         )
 
     def _read(self, file: str, name: str, device: torch.device) -> torch.Tensor:
+        self.tensors_read.add(name)
         values, tables = self._read_stored(file, name, device), (self.family.embedding, self.family.head)
         is_a_table = name.split(".")[-2:-1] in [table.split(".")[-1:] for table in tables]
         if self.vocabulary == self._stored_vocabulary or not is_a_table or len(values) != self._stored_vocabulary:
@@ -258,7 +299,9 @@ class Pretrained:
 
     @contextlib.contextmanager
     def _open(self, file: str) -> Iterator[Any]:
-        if (path := self._find(file)) is None:
+        if (path := self._find(file)) is None and self._is_offline:
+            raise self._not_cached(file)
+        if path is None:
             raise FlashPipeError(f"{self.name} lacks {file}, which its index names. Download or copy it again.")
         try:
             with safe_open(path, framework="pt") as tensors:

@@ -1,61 +1,76 @@
-"""Folds a stored adapter into its base model, one shard at a time."""
+"""Folds a stored adapter into its base model. With LoRA that takes one shard in memory at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
-from torch import nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_flashpipe.checkpoints.pieces import Entry, in_file_order
-from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.layers.quantized import dequantized_bytes
-from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.placeholders import keep_only
-from hf_flashpipe.weights.adapters import adapts_one_side_of_a_tie, add_adapters, merge_adapters
+from hf_flashpipe.weights.adapters import add_adapters, merge_adapters
 from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.saving import own_tensors, shard_names, write_configs, write_index, write_shard
+from hf_flashpipe.weights.saving import (
+    entries_of,
+    in_shards,
+    own_tensors,
+    shard_names,
+    write_configs,
+    write_index,
+    write_shard,
+)
 from hf_flashpipe.weights.stored_adapter import StoredAdapter
+
+_Shard = tuple[Mapping[str, Tensor], dict[str, Entry]]
 
 
 class Merger:
     """Building one checks that the two fit, and reads no weights."""
 
     def __init__(self, base: Pretrained, adapter: StoredAdapter, max_shard_size: int | str) -> None:
-        self._base, self._adapter = base, adapter
-        base.resize(adapter.vocabulary(base.family))
+        self._base, self._adapter, self._max_shard_size = base, adapter.for_family(base.family), max_shard_size
+        base.resize(self._adapter.vocabulary(base.family))
         whole = base.empty_model(quantized=False)
         self.bytes = sum(map(dequantized_bytes, whole.parameters()))
-        self._groups = self._group_modules(whole, max_shard_size)
-        adapter.require_fit(adapted := add_adapters(whole, config := adapter.config(), seed=0))
-        self._unties = adapts_one_side_of_a_tie(without_adapters(adapted))
-        if self._unties and config.ensure_weight_tying:
-            raise FlashPipeError(
-                f"{adapter.name} adapts a tied embedding and head together, which can't be merged a shard at a time. "
-                "Load it whole with PEFT."
-            )
+        self._groups = [list(base.family.modules())]  # other methods may share weights between layers
+        if adapter.is_lora:
+            self._groups = self._group_modules(whole, max_shard_size)
+            self._adapter.require_fit(add_adapters(whole, self._adapter.config(), seed=0))
 
     def write(self, folder: Path) -> None:
-        names = shard_names(len(self._groups))
-        write_index(
-            folder, {name: self._write(folder / name, own) for name, own in zip(names, self._groups, strict=True)}
-        )
+        written: list[dict[str, Entry]] = []
+        for tensors, entries in self._shards(folder):
+            write_shard(folder / f"shard-{len(written)}", tensors, entries)
+            written.append(entries)
+            del tensors  # before the next is loaded
+        names = shard_names(len(written))
+        for number, name in enumerate(names):
+            (folder / f"shard-{number}").rename(folder / name)
+        write_index(folder, dict(zip(names, written, strict=True)))
 
-    def _write(self, path: Path, modules: Sequence[str]) -> dict[str, Entry]:
-        model, family = self._base.empty_model(), self._base.family
+    def _shards(self, folder: Path) -> Iterator[_Shard]:
+        for modules in self._groups:
+            yield from self._merged(modules, folder)
+        inherited = self._base.unread_tensors(self._base.tensors_read)
+        if inherited:
+            yield from ((inherited, entries) for entries in in_shards(entries_of(inherited), self._max_shard_size))
+
+    def _merged(self, modules: Sequence[str], folder: Path) -> list[_Shard]:
+        model = self._base.empty_model()
         keep_only(model, modules)
         self._base.load_into(model, torch.device("cpu"))
-        if self._unties and family.head in modules:
-            head = model.get_submodule(family.head)
-            head.weight = nn.Parameter(model.get_parameter(f"{family.head}.weight").detach().clone())
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        self._adapter.load_into(adapted := add_adapters(model, self._adapter.config(), seed=0))
+        adapted = add_adapters(model, self._adapter.config(), seed=0)
+        if not self._adapter.is_lora:
+            self._adapter.require_fit(adapted)
+        self._adapter.load_into(adapted)
         tensors, entries = own_tensors(merged := merge_adapters(adapted))
-        write_shard(path, tensors, entries := in_file_order(entries))
-        if family.head in modules:
-            write_configs(merged, path.parent)
-        return entries
+        if self._base.family.head in modules:
+            write_configs(merged, folder)
+        shards = [in_file_order(entries)] if len(self._groups) > 1 else in_shards(entries, self._max_shard_size)
+        return [(tensors, own) for own in shards]
 
     def _group_modules(self, whole: PreTrainedModel, max_shard_size: int | str) -> list[list[str]]:
         """A tied head stays with its embedding."""

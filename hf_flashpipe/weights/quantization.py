@@ -1,8 +1,10 @@
 """Which quantized models can be trained, and the settings that ask for one."""
 
 import inspect
+import json
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +20,17 @@ from hf_flashpipe.models.transformers_private import forget_stored_form
 from hf_flashpipe.validation import refuse_unknown_keys
 
 TYPES = ("nf4", "fp4")
+BASE_QUANTIZATION = "base_quantization.json"  # beside an adapter that was trained on 4-bit weights
+_OF_THE_WEIGHTS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
 _BLOCK, _SCALES_PER_BLOCK = 64, 256
 
 
 def four_bit_config(asked: str | Mapping[str, Any], dtype: torch.dtype) -> BitsAndBytesConfig:
     """From a type's name, or the class's fields. What they leave out is as in the QLoRA paper."""
     fields = {"bnb_4bit_quant_type": asked} if isinstance(asked, str) else dict(asked)
-    refuse_unknown_keys(fields, set(inspect.signature(BitsAndBytesConfig).parameters) - {"kwargs"}, "quantization")
+    refuse_unknown_keys(
+        fields, sorted(set(inspect.signature(BitsAndBytesConfig).parameters) - {"kwargs"}), "quantization"
+    )
     defaults = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
     try:
         config = BitsAndBytesConfig(**{"load_in_4bit": not fields.get("load_in_8bit"), **defaults, **fields})
@@ -61,6 +67,13 @@ def require_trainable(model: PreTrainedModel) -> None:
 def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
     found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
     return found.to_dict() if hasattr(found, "to_dict") else dict(found or {})
+
+
+def write_base_quantization(config: PreTrainedConfig, folder: Path) -> None:
+    """PEFT's own config doesn't say which weights its adapter met."""
+    if (settings := stored_settings(config)).get("load_in_4bit"):
+        fields = {name: settings[name] for name in _OF_THE_WEIGHTS if settings.get(name) is not None}
+        (folder / BASE_QUANTIZATION).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
 
 
 def bytes_per_weight(settings: Mapping[str, Any]) -> float | None:

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import (
     ADAPTER_SAFE_WEIGHTS_NAME,
+    CONFIG_NAME,
     GENERATION_CONFIG_NAME,
     SAFE_WEIGHTS_INDEX_NAME,
     SAFE_WEIGHTS_NAME,
@@ -27,7 +28,10 @@ from hf_flashpipe.checkpoints.result_folder import saving_to
 from hf_flashpipe.distributed.groups import host_group
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.weights.inheritance import Inheritance
+from hf_flashpipe.weights.older_readers import widen_config
 from hf_flashpipe.weights.peft_private import auto_mapping
+from hf_flashpipe.weights.quantization import write_base_quantization
 from hf_flashpipe.weights.stored_form import StoredForm
 
 if TYPE_CHECKING:
@@ -43,7 +47,7 @@ def write_weights(model: nn.Module, folder: Path, max_shard_size: int | str) -> 
         return
     for adapter in cast("PeftModel", model).peft_config:  # PEFT wants one file for each
         own = adapter_tensors(model, adapter)
-        by_rank = gather_objects(_entries(own))
+        by_rank = gather_objects(entries_of(own))
         owners = {name: rank for rank, held in reversed(list(enumerate(by_rank))) for name in held}
         entries = in_file_order({name: by_rank[rank][name] for name, rank in sorted(owners.items())})
         _write_on_first_rank(adapter_folder(folder, adapter) / ADAPTER_SAFE_WEIGHTS_NAME, own, entries, owners)
@@ -57,13 +61,15 @@ def write_configs(model: nn.Module, folder: Path) -> None:
             vars(saved).update({key: sorted(value) for key, value in vars(saved).items() if isinstance(value, set)})
             mapping = None if config.task_type else auto_mapping(base)
             saved.save_pretrained(adapter_folder(folder, adapter), auto_mapping_dict=mapping)
+            write_base_quantization(base.config, adapter_folder(folder, adapter))
     elif isinstance(model, PreTrainedModel):
         whole = copy.deepcopy(model.config)
         whole.architectures, whole.dtype = [type(model).__name__], model.dtype
         if model.is_remote_code():
             custom_object_save(model, folder, config=whole)  # type: ignore[arg-type]
         whole.save_pretrained(folder)
-        for name, content in vars(model).get("flashpipe_processor_files", {}).items():
+        widen_config(folder / CONFIG_NAME, whole, Inheritance.of(model).config)
+        for name, content in Inheritance.of(model).files.items():
             (folder / name).write_bytes(content)
         write_generation_config(model, folder)
 
@@ -89,8 +95,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _write_shards(model: nn.Module, folder: Path, max_shard_size: int | str) -> None:
     """Each rank writes its own if all see the folder."""
-    tensors, own = own_tensors(model)
-    by_rank = gather_objects(_in_shards(own, max_shard_size))
+    trained, own = own_tensors(model)
+    inherited = Inheritance.of(model).tensors
+    tensors: Mapping[str, Tensor] = collections.ChainMap(trained, inherited)  # type: ignore[arg-type]
+    by_rank = gather_objects(in_shards(entries_of(inherited) | own, max_shard_size))
     shards = [(rank, entries) for rank, held in enumerate(by_rank) for entries in held]
     by_file = dict(zip(shard_names(len(shards)), shards, strict=True))
     is_shared = all(gather_objects(folder.is_dir()))
@@ -156,7 +164,7 @@ def _passed_to_first_rank(
                 yield received
 
 
-def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
+def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
     return {name: Entry(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
@@ -167,12 +175,12 @@ def own_tensors(model: nn.Module) -> tuple[Mapping[str, Tensor], dict[str, Entry
     earlier = {name for held in gather_objects(list(tensors))[: own_rank()] for name in held}
     tensors = {name: t for name, t in tensors.items() if name not in earlier and (is_sequential or name not in tied)}
     if not isinstance(model, PreTrainedModel):
-        return tensors, _entries(tensors)
+        return tensors, entries_of(tensors)
     stored = StoredForm(model, tensors)
     return stored, stored.entries
 
 
-def _in_shards(entries: Mapping[str, Entry], max_shard_size: int | str) -> list[dict[str, Entry]]:
+def in_shards(entries: Mapping[str, Entry], max_shard_size: int | str) -> list[dict[str, Entry]]:
     empty = {name: torch.empty(entry.shape, dtype=entry.dtype, device="meta") for name, entry in entries.items()}
     split = split_torch_state_dict_into_shards(empty, max_shard_size=max_shard_size)
     return [in_file_order({name: entries[name] for name in names}) for names in split.filename_to_tensors.values()]

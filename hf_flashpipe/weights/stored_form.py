@@ -29,8 +29,9 @@ class StoredForm(Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._latest:
+            source = self._sources[name]
             self._latest = {}  # first, to make room
-            self._latest = as_stored(self._model, self._sources[name])
+            self._latest = as_stored(self._model, source)
         return self._latest[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -3,14 +3,17 @@
 import json
 
 from hf_flashpipe.data.corpus import load_corpus
+from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.preview import mark_trained
 from hf_flashpipe.data.settings import DataSettings
 from tests.tiny import tiny_tokenizer
 
+ROTARY = Context(2048, can_be_passed=True)
 
-def corpus_of(path, tokenizer=None, **settings):
+
+def corpus_of(path, tokenizer=None, context=ROTARY, **settings):
     tokenizer = tokenizer or tiny_tokenizer()
-    return load_corpus(DataSettings(str(path), **settings), tokenizer, len(tokenizer))
+    return load_corpus(DataSettings(str(path), **settings), tokenizer, len(tokenizer), context)
 
 
 def marked(path, tokenizer=None, **settings):

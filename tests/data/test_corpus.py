@@ -10,7 +10,7 @@ from hf_flashpipe.data.encoding import Encoder
 from hf_flashpipe.data.files.source import Source
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.recipes.padding import pad_rows
-from tests.data.marked import chat, corpus_of, marked, pair, write_jsonl
+from tests.data.marked import ROTARY, chat, corpus_of, marked, pair, write_jsonl
 from tests.tiny import tiny_tokenizer
 
 
@@ -123,7 +123,7 @@ def test_a_seeded_fraction_is_held_out_with_all_its_windows(tmp_path):
 
 
 def load(**settings):
-    return load_corpus(DataSettings(**settings), tokenizer := tiny_tokenizer(), len(tokenizer))
+    return load_corpus(DataSettings(**settings), tokenizer := tiny_tokenizer(), len(tokenizer), ROTARY)
 
 
 def decoded(rows):

@@ -1,10 +1,10 @@
 """Messages of any common dialect, in the one form that chat templates expect."""
 
-import json
 import re
 from typing import Any
 
-from hf_flashpipe.data.cells import as_list, as_structure, as_text, describe, look_up, plain_name
+from hf_flashpipe.data.cells import as_list, as_structure, describe, look_up, plain_name
+from hf_flashpipe.data.chats.parts import fields_of, read_content
 from hf_flashpipe.data.marks import WEIGHTS, is_wanted
 from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.limits import MAX_TURNS
@@ -17,10 +17,9 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
 }
-_SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_USUAL_KEYS = {"from": "role", "value": "content", "parts": "content"}  # for ShareGPT's and Gemini's
 _MESSAGES_AS_TEXT = re.compile(
-    rf"""\s*\[\s*\{{(?=.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["'])\s*["'](role|from|content|value)["']""",
+    rf"""\s*\[\s*\{{(?=.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["'])\s*["'](role|from|content|value|parts)["']""",
     re.DOTALL | re.IGNORECASE,
 )
 
@@ -30,7 +29,7 @@ def read_messages(value: object, column: str) -> list[Message]:
     given = as_list([value] if isinstance(value, dict) else value, column, dict, 'messages like {"role", "content"}')
     if len(given) > MAX_TURNS:
         raise BadRow(f"has {len(given):,} turns, which is above the limit of {MAX_TURNS:,}. Split it, or remove it.")
-    return list(map(_read_message, given))
+    return [message for one in given for message in _read_message(one)]
 
 
 def holds_messages(value: object) -> bool:
@@ -40,21 +39,39 @@ def holds_messages(value: object) -> bool:
     return isinstance(value, dict) or (isinstance(value, list) and bool(value) and isinstance(value[0], dict))
 
 
-def read_tools(value: object, column: str) -> list[dict[str, Any]] | None:
-    """No tools is None: Llama's template would describe an empty list."""
+def read_system(value: object) -> str:
+    """Text, parts as Bedrock has them, or a message as Gemini does."""
+    if isinstance(value, dict):
+        value = next(filter(None, (look_up(value, key) for key in ("parts", "content"))), value)
+    return "" if value in (None, []) else read_content(value).text
+
+
+def read_tools(value: object, column: str) -> list[dict[str, Any]]:
     value = as_structure(value, column)
     tools = as_list(value, column, dict, "tool schemas") if value else []
-    return [
-        tool if isinstance(tool.get("function"), dict) else {"type": "function", "function": tool} for tool in tools
-    ] or None
+    return [{"type": "function", "function": function} for tool in tools for function in _functions_in(tool, column)]
 
 
-def _read_message(given: dict[str, Any]) -> Message:
-    """Keys that we don't know stay, as a template may: `reasoning_content`, `tool_call_id`."""
+def _functions_in(tool: dict[str, Any], column: str) -> list[dict[str, Any]]:
+    """Each with its schema under `parameters`, as templates expect."""
+    fields = fields_of(tool)
+    if "functiondeclarations" in fields:
+        return as_list(fields["functiondeclarations"], column, dict, "tool schemas")
+    function = next((fields[key] for key in ("function", "toolspec") if isinstance(fields.get(key), dict)), tool)
+    if not isinstance(schema := fields_of(function).get("inputschema"), dict):
+        return [function]
+    others = {key: value for key, value in function.items() if value is not schema}
+    return [others | {"parameters": schema.get("json", schema)}]
+
+
+def _read_message(given: dict[str, Any]) -> list[Message]:
+    """Tools' results among its parts become messages of their own. Keys that we don't know stay, as a template may."""
     named = ((plain_name(key), look_up(given, key)) for key in given)
     message = {key: value for key, value in named if value is not None}
+    if "parts" in message:
+        message.setdefault("role", "user")  # as Gemini does
     message |= {
-        usual: message.pop(key) for key, usual in _SHAREGPT_KEYS.items() if key in message and usual not in message
+        usual: message.pop(key) for key, usual in _USUAL_KEYS.items() if key in message and usual not in message
     }
     written = message.get("role")
     role = plain_name(written) if isinstance(written, str) else None
@@ -63,38 +80,19 @@ def _read_message(given: dict[str, Any]) -> Message:
 
     # ShareGPT holds a call as a turn's text, and OpenAI's first format under another key.
     holder = "tool_calls" if "tool_calls" in message else "content" if role == "function_call" else "function_call"
-    calls = as_structure(message.pop(holder, None), "tool_calls")
-    content = _read_content(message.get("content", "" if calls else None), _ROLES[role])
-    message |= {"role": _ROLES[role], "content": content}
+    calls = as_structure(message.pop(holder, None), "tool_calls") or []
+    content = read_content(message.get("content", "" if calls else None), is_a_result=_ROLES[role] == "tool")
+    message |= {"role": _ROLES[role], "content": content.text}
+    calls = as_list([calls] if isinstance(calls, dict) else calls, "tool_calls", dict, "calls") + content.calls
     if calls:
-        calls = as_list([calls] if isinstance(calls, dict) else calls, "tool_calls", dict, "calls")
         message["tool_calls"] = [_read_call(call) for call in calls]
+    if content.reasoning and content.reasoning != message.setdefault("reasoning_content", content.reasoning):
+        raise BadRow("has a message with one reasoning among its parts and another beside them. Remove one.")
     weight = int(is_wanted(message, "has a message whose"))
     plain = {key: value for key, value in message.items() if key not in WEIGHTS}
-    return plain if plain == message else plain | {"weight": weight}
-
-
-def _read_content(content: object, role: str) -> str:
-    """Text, a list of typed parts, or a tool's result as an object."""
-    parts = content if isinstance(content, list) else []
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in parts]
-    if kinds and all(kind in _TEXT_PARTS for kind in kinds):
-        return "".join(map(_read_part, parts))
-    if role == "tool" and isinstance(content, dict | list):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    for kind in kinds:
-        if kind not in (*_TEXT_PARTS, None):
-            raise BadRow(f"has a message with a part of type {kind!r}. Only text is trained on, so remove that part.")
-    return as_text(content, "content")
-
-
-def _read_part(part: dict[str, Any]) -> str:
-    marks = {plain_name(key): value for key, value in part.items()}
-    if not is_wanted(marks, "has a part of a message whose"):
-        raise BadRow("has a weight on a part of a message, but only whole turns can have one. Move it to the turn.")
-    return as_text(
-        next((marks[key] for key in ("text", "value", "content") if marks.get(key) is not None), None), "text"
-    )
+    if content.results and not (content.text or content.reasoning or calls):
+        return content.results
+    return [*content.results, plain if plain == message else plain | {"weight": weight}]
 
 
 def _read_call(call: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ DEFAULT_TEMPLATE = """\
     {{- '### ' + message.role | capitalize + ':\\n' }}
     {%- if message.role == 'assistant' %}
         {%- generation %}
+            {%- if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>' }}{% endif %}
             {{- message.content or '' }}
             {%- for call in message.tool_calls or [] %}
                 {{- '<tool_call>' + call.function | tojson + '</tool_call>' }}
@@ -93,7 +94,11 @@ class ChatTemplate:
 
     def render(self, example: Example) -> Rendered:
         """Refuses a chat that loses any of its context, its calls or a whole answer. Other losses are noted."""
-        messages, tools, keywords = example["messages"], example["tools"], example["keywords"]
+        messages, tools, keywords = (
+            list(map(self._with_its_reasoning_key, example["messages"])),
+            example["tools"],
+            example["keywords"],
+        )
         text, chat = self._render(messages, tools, keywords), MarkedChat(messages, tools)
         render = functools.partial(self._render, tools=chat.tools, keywords=keywords)
         marked = MarkedText(render(chat.messages))
@@ -119,10 +124,23 @@ class ChatTemplate:
                 raise BadRow(f"{problem} Remove that turn, {_OTHER_TEMPLATE}.")
             if turn.get("is_trained_elsewhere"):
                 continue
-            is_earlier = piece.kind != "text" and piece.turn + 1 < len(messages) and self._keeps_reasoning(piece.kind)
-            note = notes.EARLIER_REASONING if is_earlier else notes.REASONING
-            found.append(notes.ANSWER_TEXT if piece.kind == "text" else note)
+            if piece.kind == "text":
+                found.append(notes.ANSWER_TEXT)
+            elif not turn.get("weight", 1):
+                found.append(notes.CONTEXT_REASONING)
+            elif piece.turn + 1 < len(messages) and self._keeps_reasoning(piece.kind):
+                found.append(notes.EARLIER_REASONING)
+            else:
+                found.append(notes.REASONING)
         return found
+
+    def _with_its_reasoning_key(self, turn: Message) -> Message:
+        """Each family's template reads reasoning under another name."""
+        given = [key for key in REASONING_KEYS if turn.get(key) and isinstance(turn[key], str)]
+        if len({turn[key] for key in given}) != 1:
+            return turn
+        own = next(filter(self._keeps_reasoning, (*given, *REASONING_KEYS)), given[0])
+        return {key: value for key, value in turn.items() if key not in given} | {own: turn[given[0]]}
 
     def _spans(
         self, messages: list[Message], chat: MarkedChat, marked: MarkedText, render: _Render
@@ -165,7 +183,7 @@ class ChatTemplate:
 
     def _writes_last_reasoning(self, key: str) -> bool:
         reasoning = {key: "<think>Hmm.</think>Pong!" if key == "content" else "Hmm."}
-        return "Hmm." in self._render([_QUESTION, _ANSWER | reasoning])
+        return key in self._words and "Hmm." in self._render([_QUESTION, _ANSWER | reasoning])
 
     def _render(self, messages: list[Message], tools: Any = None, keywords: Any = None, *, prompt: bool = False) -> str:
         if self._takes_parts:

@@ -1,7 +1,7 @@
 """Which of a folder's files hold a split's rows."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 _SPLIT_WORDS = {
@@ -13,16 +13,18 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json",
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Without hidden files, and those that only describe the data."""
+    """Without hidden files, Excel's locks, and those that only describe the data."""
     found = (path for path in folder.rglob("*") if path.is_file() and not _ABOUT_THE_DATA.fullmatch(path.name))
-    return sorted(path for path in found if not any(p.startswith((".", "__")) for p in path.relative_to(folder).parts))
+    return sorted(
+        path for path in found if not any(p.startswith((".", "__", "~$")) for p in path.relative_to(folder).parts)
+    )
 
 
-def by_split(folder: Path, kind_of: Callable[[Path], str | None]) -> dict[str, list[Path]]:
-    """A file is for training unless a word in its path says otherwise. Plain text counts only where all is."""
+def by_split(folder: Path, kind_of: Callable[[Path], str | None], prose: Collection[str]) -> dict[str, list[Path]]:
+    """A file is for training unless a word in its path says otherwise. The kinds in `prose` count only if alone."""
     kinds = {path: kind for path in files_in(folder) if (kind := kind_of(path))}
     splits: dict[str, list[Path]] = {}
-    for path in [path for path, kind in kinds.items() if kind != ".txt"] or kinds:
+    for path in [path for path, kind in kinds.items() if kind not in prose] or kinds:
         words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
         splits.setdefault(next((_SPLIT_WORDS[w] for w in words if w in _SPLIT_WORDS), "train"), []).append(path)
     # As on the hub, data/NAME-00000-of-00002.parquet belongs to the split NAME.

@@ -11,12 +11,13 @@ from hf_flashpipe.data.files.arrow_tables import arrow_rows
 from hf_flashpipe.data.files.source import ROWS_PER_READ, Source
 from hf_flashpipe.data.settings import SourceSettings
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.paths import with_home
 
 _USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test", "eval")}
 
 
 def of_dataset(settings: SourceSettings, streaming: bool, is_on_hub: bool) -> Source:
-    name = settings.path if is_on_hub else str(Path(settings.path).expanduser())
+    name = settings.path if is_on_hub else with_home(settings.path)
     with loading(settings):
         options = {"streaming": True} if streaming else {}
         loaded = datasets.load_dataset(name, settings.subset, split=settings.split, **options)

@@ -12,12 +12,18 @@ import datasets
 
 from hf_flashpipe.data.files.folders import by_split, files_in
 from hf_flashpipe.data.files.loaded import choose_split, loading, of_dataset, of_loaded
-from hf_flashpipe.data.files.source import KINDS, TABLES, TEXT, Source, kind_of, of_files
+from hf_flashpipe.data.files.source import KINDS, PROSE, TABLES, TEXT, WORKBOOK, Source, kind_of, of_files
 from hf_flashpipe.data.settings import DataSettings, SourceSettings
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.paths import with_home
 
 _PATTERN = re.compile(r"[*?[]")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_KEYS_OF_KINDS = (
+    ("encoding", TEXT, "a text file"),
+    ("quoted", TABLES, "a CSV or TSV file"),
+    ("row_per_line", PROSE, "a .txt or Markdown file"),
+)
 
 
 def open_sources(settings: DataSettings) -> dict[str, list[Source]]:
@@ -26,20 +32,25 @@ def open_sources(settings: DataSettings) -> dict[str, list[Source]]:
     held_out = [_open(source, settings.streaming, ()) for source in listed.get("eval", ())]
     elsewhere = {path.resolve() for source in held_out for path in source.paths}
     sources = {"train": [_open(source, settings.streaming, elsewhere) for source in listed["train"]]}
-    for key, kinds, noun in (("encoding", TEXT, "a text file"), ("quoted", TABLES, "a CSV or TSV file")):
+    for key, kinds, noun in _KEYS_OF_KINDS:
         asking = [source for source in (*sources["train"], *held_out) if getattr(source.settings, key) is not None]
         if asking and not any(kind_of(path) in kinds for source in asking for path in source.paths):
             raise FlashPipeError(f"data.{key} is set, but {asking[0].name} is not {noun}. Leave it out.")
     with_subset = [source for source in (*sources["train"], *held_out) if source.settings.subset is not None]
-    if with_subset and not any(source.is_on_hub or Path(source.name).expanduser().is_dir() for source in with_subset):
+    if with_subset and not any(map(_has_subsets, with_subset)):
         raise FlashPipeError(
             f"data.subset is set, but {with_subset[0].name} is a file, which has no subsets. Leave it out."
         )
     return sources | ({"eval": held_out} if held_out else {})
 
 
+def _has_subsets(source: Source) -> bool:
+    """A workbook's are its sheets."""
+    return source.is_on_hub or Path(with_home(source.name)).is_dir() or WORKBOOK in map(kind_of, source.paths)
+
+
 def _open(settings: SourceSettings, streaming: bool, elsewhere: Collection[Path]) -> Source:
-    name, path = settings.path, Path(settings.path).expanduser()
+    name, path = settings.path, Path(with_home(settings.path))
     if path.is_file():
         _refuse_split(settings)
         return of_files(settings, {"": path})
@@ -69,7 +80,7 @@ def _open_folder(settings: SourceSettings, folder: Path, streaming: bool, elsewh
             _refuse_split(settings)
         return of_loaded(settings, saved, is_on_hub=False)
 
-    splits = by_split(folder, kind_of)
+    splits = by_split(folder, kind_of, PROSE)
     card = folder / "README.md"
     if settings.subset is not None or (card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE)):
         with loading(settings):

@@ -8,8 +8,6 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import lzma
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,8 +18,10 @@ import pyarrow.parquet
 
 from hf_flashpipe.data.files.arrow_tables import arrow_rows
 from hf_flashpipe.data.files.json_files import json_rows
+from hf_flashpipe.data.files.prose import text_rows
 from hf_flashpipe.data.files.tables import table_rows
-from hf_flashpipe.data.files.text_files import COMPRESSED, text_rows
+from hf_flashpipe.data.files.text_files import COMPRESSED
+from hf_flashpipe.data.files.workbooks import workbook_rows
 from hf_flashpipe.data.formats import find_schema
 from hf_flashpipe.data.rows import Rows
 from hf_flashpipe.data.settings import SourceSettings
@@ -29,8 +29,10 @@ from hf_flashpipe.errors import FlashPipeError
 
 ROWS_PER_READ = 256
 TABLES = {".csv": ",", ".tsv": "\t"}
-TEXT = (".jsonl", ".ndjson", ".json", *TABLES, ".txt")
-KINDS = (*TEXT, ".parquet", ".arrow")
+PROSE = (".txt", ".md", ".markdown")
+TEXT = (".jsonl", ".ndjson", ".json", *TABLES, *PROSE)
+WORKBOOK = ".xlsx"
+KINDS = (*TEXT, WORKBOOK, ".parquet", ".arrow")
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,13 @@ def _file_rows(path: Path, settings: SourceSettings) -> Rows:
             return arrow_rows(datasets.Dataset.from_file(str(path)).with_format("arrow").iter(ROWS_PER_READ))
         case ".csv" | ".tsv":
             return table_rows(path, settings.encoding, TABLES[kind], settings.quoted, is_header)
-    return (text_rows if kind == ".txt" else json_rows)(path, settings.encoding)
+        case ".xlsx":
+            return workbook_rows(path, settings.subset, is_header)
+        case ".txt":
+            return text_rows(path, settings.encoding, settings.row_per_line)
+        case ".md" | ".markdown":
+            return text_rows(path, settings.encoding, bool(settings.row_per_line))
+    return json_rows(path, settings.encoding)
 
 
 def kind_of(path: Path) -> str | None:
@@ -100,5 +108,7 @@ def kind_of(path: Path) -> str | None:
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+    except FlashPipeError:
+        raise
+    except Exception as error:  # the decompressors, Arrow and openpyxl share no base class
         raise FlashPipeError(f"Can't read {name}: {error}. Check its rights, or mend it, or copy it again.") from error

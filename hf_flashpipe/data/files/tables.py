@@ -14,7 +14,7 @@ from hf_flashpipe.data.rows import TOO_LARGE, Rows, row_error
 from hf_flashpipe.limits import MAX_ROW_CHARACTERS
 
 _DELIMITERS = ",;\t|"
-_LINES_SEARCHED = 30  # for the header
+LINES_SEARCHED = 30  # for the header
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,16 @@ def table_rows(
     """`is_header` says whether cells name the wanted columns, which tells the header from a title above it."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = read_lines(path, encoding)
-    first_lines = list(itertools.islice(lines, _LINES_SEARCHED))
+    first_lines = list(itertools.islice(lines, LINES_SEARCHED))
     header = _find_header(first_lines, usual_delimiter, is_header)
     records = _records(itertools.chain(first_lines[header.lines_above :], lines), header, quoted, path)
+    return under_header(records, path, is_header, _advice(header))
+
+
+def under_header(
+    records: Iterator[tuple[str, list[Any]]], path: Path, is_header: Callable[[list[str]], bool], advice: str
+) -> Rows:
+    """The first record names the others' cells. `advice` is for one that has more or fewer."""
     place, names = next(records, ("", []))
     names = names[: _filled_width(names)]
     for name, count in Counter(filter(str.strip, names)).items():
@@ -48,18 +55,18 @@ def table_rows(
     for place, cells in records:
         if len(cells) < width or _filled_width(cells) > width:
             problem = f"has {len(cells)} cells, but the header has {width} names."
-            raise row_error(path, place, f"{problem} {_advice(header)}")
+            raise row_error(path, place, f"{problem} {advice}")
         cells = cells[:width]
         if cells == names or (width > 1 and _as_header(cells) == known):  # files that were joined keep their headers
             names = cells
-        elif width > 1 and {cell.strip() for cell in cells} <= set(COLUMN_KEYS) and len(set(cells)) == width:
+        elif width > 1 and {str(cell).strip() for cell in cells} <= set(COLUMN_KEYS) and len(set(cells)) == width:
             raise row_error(path, place, "is a second header, with other names. Put its rows in a file of their own.")
         else:
             yield place, dict(zip(names, cells, strict=True))
 
 
 def _as_header(cells: list[str]) -> list[str]:
-    return sorted(cell.strip().casefold() for cell in cells)
+    return sorted(str(cell).strip().casefold() for cell in cells)
 
 
 def _find_header(lines: list[str], usual: str, is_header: Callable[[list[str]], bool]) -> _Header:
@@ -105,7 +112,7 @@ def _records(lines: Iterable[str], header: _Header, quoted: bool | None, path: P
 
 
 def _filled_width(cells: list[str]) -> int:
-    return next((width for width in range(len(cells), 0, -1) if cells[width - 1].strip()), 0)
+    return next((width for width in range(len(cells), 0, -1) if str(cells[width - 1]).strip()), 0)
 
 
 def _advice(header: _Header) -> str:

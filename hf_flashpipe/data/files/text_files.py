@@ -1,18 +1,17 @@
 """Text files as people save them: any Unicode encoding and any line ending."""
 
-import bz2
 import codecs
-import gzip
 import json
-import lzma
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from hf_flashpipe.data.rows import TOO_LARGE, Rows, row_error
+from xopen import xopen
+
+from hf_flashpipe.data.rows import TOO_LARGE, row_error
 from hf_flashpipe.limits import MAX_ROW_CHARACTERS
 
-COMPRESSED: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 # No decoder yields a lone surrogate, so one can stand for bad bytes until their line is known.
@@ -22,10 +21,10 @@ codecs.register_error("flashpipe.mark", lambda error: (_UNDECODED, error.end))
 
 def open_text(path: Path, encoding: str | None) -> TextIO:
     """A byte-order mark overrules `encoding`. Pass what is read to `check_decoded`."""
-    opener = COMPRESSED.get(path.suffix.lower(), open)
-    with opener(path, "rb") as file:
+    with xopen(path, "rb", threads=0) as file:
         found = json.detect_encoding(file.read(4))
-    return opener(path, "rt", encoding=found if found in _MARKED else encoding or found, errors="flashpipe.mark")
+    encoding = found if found in _MARKED else encoding or found
+    return xopen(path, "rt", threads=0, encoding=encoding, errors="flashpipe.mark")
 
 
 def check_decoded(text: str, path: Path, first_line: int) -> None:
@@ -47,9 +46,3 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
                 raise row_error(path, f"line {number}", TOO_LARGE)
             check_decoded(line, path, number)
             yield line.lstrip("\ufeff")  # files that were joined keep their marks
-
-
-def text_rows(path: Path, encoding: str | None) -> Rows:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if line.strip():
-            yield f"line {number}", {"text": line.removesuffix("\n")}
