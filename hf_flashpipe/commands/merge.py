@@ -81,8 +81,8 @@ def _choose_way(
     name: str, adapter: StoredAdapter, max_shard_size: str, options: dict[str, Any]
 ) -> tuple[Callable[[Path], None], int, str]:
     """What writes the weights, their size if that is known, and the class that loads them."""
-    reason = f"its task is {adapter.config().task_type}."
-    if adapter.config().task_type in (None, "CAUSAL_LM"):
+    config, reason = adapter.config(), "the adapter changes the model's head or its layers."
+    if config.task_type in (None, "CAUSAL_LM") and not getattr(config, "layer_replication", None):
         try:
             (base := Pretrained(name, **options)).require_loadable()
         except FlashPipeError as error:

@@ -85,7 +85,7 @@ def _prepare(
 ) -> tuple[FlashPipeTrainer, Corpus]:
     """Everything that can be checked is checked before a weight is read."""
     with failing_together():
-        if pretrained.needs_no_download:
+        if pretrained.is_offline:
             pretrained.require_weights()
     pretrained.agree_on_family()
     _check_against_model(recipe, pretrained, cutter)
@@ -102,6 +102,8 @@ def _prepare(
         report(summarise(corpus))
         if recipe.objective and recipe.disable_dropout and lora and lora.config().lora_dropout:
             report("Dropout is off in preference tuning, LoRA's too. To keep it, set objective.disable_dropout=false.")
+    with failing_together():
+        pretrained.require_weights()
     check_hub(args)
 
     model = _load_model(recipe, lora, cutter, args, corpus)

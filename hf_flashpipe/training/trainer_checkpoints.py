@@ -162,9 +162,6 @@ class SavesCheckpoints(Trainer):
         )
         return skipped
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        return super().get_batch_samples(self._from_its_place(epoch_iterator), *args, **kwargs)
-
     def _from_its_place(self, batches: Iterator[Any]) -> Iterator[Any]:
         count, self._batches_to_skip = self._batches_to_skip, 0
         return itertools.islice(batches, count, None) if count else batches

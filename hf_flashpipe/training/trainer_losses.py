@@ -38,6 +38,7 @@ class ComputesLosses(StageTrainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Tensor | int | None]:
         """An update's batches, and the labelled tokens in them all: the loss of each is divided by that."""
+        epoch_iterator = self._from_its_place(epoch_iterator)
         if self.pipeline.settings.as_ddp:
             return super().get_batch_samples(epoch_iterator, num_batches, device)
         batches = list(itertools.islice(epoch_iterator, num_batches))

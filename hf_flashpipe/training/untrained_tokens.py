@@ -76,13 +76,13 @@ class UntrainedTokens:
         with whole_again(base := without_adapters(model)):
             add_trainable_tokens(base, model.active_peft_config, model.active_adapter)
         if own_rank() == 0:
-            report(f"{self._finding}, so they are trained too: trainable_token_indices is {self.indices}.")
+            report(f"{self._finding}, so they train too, as trainable_token_indices={self.indices}.")
 
     def warn(self) -> None:
         if own_rank() == 0:
             warnings.warn(
-                f"{self._finding}, and the adapters leave them frozen. So the model can't learn these tokens, and "
-                f"won't stop if one ends its turn. To train them, set LoRA's trainable_token_indices to {self.indices}.",
+                f"{self._finding}, and the adapters leave them frozen. So the model can't learn these, and "
+                f"won't stop if one ends its turn. To train them, set trainable_token_indices to {self.indices}.",
                 stacklevel=1,
             )
 

@@ -54,6 +54,8 @@ def adapted_for_planning(pretrained: Pretrained, config: "PeftConfig") -> PreTra
 
 def merge_adapters(model: "PeftModel") -> PreTrainedModel:
     """Collective. A tied head stays tied if it ends up equal to the embedding."""
+    from peft.utils import ModulesToSaveWrapper
+
     if stored_settings(model.config):
         model = _on_dequantized_weights(model)
     base = without_adapters(model)
@@ -62,6 +64,10 @@ def merge_adapters(model: "PeftModel") -> PreTrainedModel:
     layer = getattr(head, "base_layer", head)
     if was_tied and holds_head and isinstance(layer, nn.Linear):  # or one side's update would reach the other
         layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+    for module in base.modules():
+        if isinstance(module, ModulesToSaveWrapper):  # whose copy may have been trained in float32
+            dtypes = [weight.dtype for weight in module.original_module.parameters() if weight.is_floating_point()]
+            module.modules_to_save.to(*dtypes[:1] or [base.dtype])
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(tie_word_embeddings|tied)")

@@ -24,6 +24,7 @@ class Inheritance:
     config: Mapping[str, Any] = field(default_factory=dict)  # its config.json
     files: Mapping[str, bytes] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)  # that its class doesn't load. They stay mapped
+    was_resized: bool = False  # for new tokens
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:

@@ -119,6 +119,11 @@ class Pretrained:
             self.config.get_text_config().vocab_size = vocabulary
 
     @property
+    def is_offline(self) -> bool:
+        """Whether it is a model on the hub, of which only the cache may be read."""
+        return not Path(self.name).exists() and bool(is_offline_mode() or self._hub_options.get("local_files_only"))
+
+    @property
     def is_quantized(self) -> bool:
         return bool(self.quantization or stored_settings(self.config))
 
@@ -138,12 +143,8 @@ class Pretrained:
     def require_weights(self) -> None:
         """Where they can't be downloaded, some must be here. A machine may hold the shards of its own stages alone."""
         files = sorted(set(self._files_by_tensor().values()))
-        if self._is_offline and not any(map(self._find, files)):
+        if self.is_offline and not any(map(self._find, files)):
             raise self._not_cached("its weights")
-
-    @property
-    def needs_no_download(self) -> bool:
-        return self._is_offline or Path(self.name).exists()
 
     def unread_tensors(self, read: Collection[str]) -> dict[str, torch.Tensor]:
         """Mapped. `read` are those that any stage has read. The rest, such as next-token layers, no module takes."""
@@ -199,7 +200,11 @@ class Pretrained:
                 raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
         nn.Module.to(model, device)
         found = map(Path, filter(None, map(self._find, PROCESSOR_FILES if family.idle else ())))
-        Inheritance(self._stored_config, {path.name: path.read_bytes() for path in found}).attach_to(model)
+        files, was_resized = (
+            {path.name: path.read_bytes() for path in found},
+            self.vocabulary != self._stored_vocabulary,
+        )
+        Inheritance(self._stored_config, files, was_resized=was_resized).attach_to(model)
 
     def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
         try:
@@ -232,10 +237,6 @@ class Pretrained:
                 raise self._unreadable(error, f"Check the connection and the free space for {file}") from error
         return self._paths[file]
 
-    @property
-    def _is_offline(self) -> bool:
-        return not Path(self.name).exists() and bool(is_offline_mode() or self._hub_options.get("local_files_only"))
-
     def _not_cached(self, what: str) -> FlashPipeError:
         mode = "HF_HUB_OFFLINE" if is_offline_mode() else "local_files_only"
         return FlashPipeError(
@@ -258,7 +259,7 @@ class Pretrained:
                 return dict.fromkeys(tensors.keys(), SAFE_WEIGHTS_NAME)
         if (index := self._find(SAFE_WEIGHTS_INDEX_NAME)) is not None:
             return json.loads(Path(index).read_text("utf-8"))["weight_map"]
-        if self._is_offline:
+        if self.is_offline:
             raise self._not_cached("its weights")
         raise FlashPipeError(
             f"Found neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME} in {self.name}. If its weights are "
@@ -299,7 +300,7 @@ class Pretrained:
 
     @contextlib.contextmanager
     def _open(self, file: str) -> Iterator[Any]:
-        if (path := self._find(file)) is None and self._is_offline:
+        if (path := self._find(file)) is None and self.is_offline:
             raise self._not_cached(file)
         if path is None:
             raise FlashPipeError(f"{self.name} lacks {file}, which its index names. Download or copy it again.")

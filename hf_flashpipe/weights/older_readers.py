@@ -3,7 +3,7 @@
 Given `rope_parameters` alone, it rotates by its default of 10,000, and says nothing.
 """
 
-import copy
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,11 +17,13 @@ _NOT_CARRIED = ("quantization_config", "rope_scaling", *_ROPE_KEYS)
 
 def widen_config(path: Path, config: PreTrainedConfig, base: Mapping[str, Any]) -> None:
     """`base` is the base model's file. Nothing is added if this transformers would then read another model."""
-    saved = json.loads(path.read_bytes())
-    widened = _with_older_keys(saved, config, base)
-    before, after = (type(config).from_dict(copy.deepcopy(one)).to_dict() for one in (saved, widened))
-    if _agrees(before, after):
-        _write(path, widened)
+    saved, kind = path.read_bytes(), type(config)
+    with contextlib.suppress(Exception):  # a config's checks raise whatever they like
+        before = kind.from_json_file(path).to_dict()
+        _write(path, _with_older_keys(json.loads(saved), config, base))
+        if _agrees(before, kind.from_json_file(path).to_dict()):
+            return
+    path.write_bytes(saved)
 
 
 def widen_tokenizer_config(path: Path) -> None:

@@ -84,8 +84,9 @@ def adapter_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
     """This rank's part of what PEFT saves, which includes embeddings that were resized or adapted."""
     from peft import get_peft_model_state_dict
 
+    tables = Inheritance.of(without_adapters(model)).was_resized or "auto"  # PEFT misses that in a vision model
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # which say so, at every save on every rank
-        return get_peft_model_state_dict(model, adapter_name=adapter)
+        return get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=tables)
 
 
 def weight_files(folder: Path) -> list[Path]:

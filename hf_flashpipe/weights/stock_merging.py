@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import nn
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.weights.stored_adapter import StoredAdapter
@@ -38,9 +39,18 @@ def merge_whole(base: str, adapter: StoredAdapter, folder: Path, max_shard_size:
             model.dequantize()
         adapted = PeftModel.from_pretrained(model, adapter.name)
         unplaced = adapted.load_adapter(adapter.name, "default").unexpected_keys  # of which PEFT says nothing
+        if getattr(adapted.active_peft_config, "layer_replication", None):
+            _give_each_module_its_own_weights(adapted)
         merged = adapted.merge_and_unload()
     except (OSError, ValueError, TypeError, RuntimeError, AttributeError, ImportError) as error:
         raise FlashPipeError(f"PEFT can't merge {adapter.name} into {base}: {' '.join(str(error).split())}") from error
     if unplaced:
         raise FlashPipeError(f"{base} has no place for {unplaced[0]}. Give the model that the adapter was trained on.")
     merged.save_pretrained(folder, max_shard_size=max_shard_size)
+
+
+def _give_each_module_its_own_weights(model: nn.Module) -> None:
+    """Repeated layers share theirs, and have different adapters."""
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(weight.detach().clone(), requires_grad=False))

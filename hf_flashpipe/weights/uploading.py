@@ -52,7 +52,7 @@ class Repository:
         return f"{self.api.endpoint}/{self.name}"
 
     def upload(self, folder: Path, files: Collection[str], message: str | None, **options: Any) -> CommitInfo:
-        """In one commit. `files` are relative to `folder`, and `options` are `upload_folder`'s."""
+        """`files` are relative to `folder`, and `options` are `upload_folder`'s."""
         try:
             return self.api.upload_folder(
                 repo_id=self.name,

@@ -3,24 +3,27 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from peft import IA3Config, LoHaConfig, LoraConfig, PeftModel, PromptTuningConfig, VeraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from hf_flashpipe.cli import main
 from hf_flashpipe.weights.loading import Pretrained
+from tests.exactness.architectures import tiny_whole
+from tests.recipes.runs import loaded_as_the_card_says, run_on
 from tests.tiny import ragged_batch, tiny_model, tiny_tokenizer
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 
 
-def save_adapter(folder, model, **fields):
+def save_adapter(folder, model, config=None, loader=AutoModelForCausalLM, safe=True, **fields):
     for part in (model, tiny_tokenizer()):
         part.save_pretrained(folder / "base")
-    config = LoraConfig(**{"task_type": "CAUSAL_LM", "r": 2, "target_modules": "all-linear"} | fields)
-    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(folder / "base"), config)
+    config = config or LoraConfig(**{"task_type": "CAUSAL_LM", "r": 2, "target_modules": "all-linear"} | fields)
+    adapted = get_peft_model(loader.from_pretrained(folder / "base"), config)
     for weight in adapted.parameters():
         weight.data += 0.05 * torch.randn_like(weight) * weight.requires_grad
-    adapted.save_pretrained(folder / "adapter")
+    adapted.save_pretrained(folder / "adapter", safe_serialization=safe)
+    return adapted.eval()
 
 
 def merge(folder, *flags):
@@ -34,6 +37,19 @@ def merge(folder, *flags):
         ("llama", {"tie_word_embeddings": True}, {}, False),
         ("llama", {"tie_word_embeddings": True}, {"modules_to_save": ["embed_tokens", "lm_head"]}, False),
         ("llama", {"tie_word_embeddings": True}, {"target_modules": ["lm_head", "q_proj"]}, False),
+        (
+            "llama",
+            {"tie_word_embeddings": True},
+            {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+            False,
+        ),
+        (
+            "llama",
+            {"tie_word_embeddings": True},
+            {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+            False,
+        ),
+        ("llama", {}, {"layer_replication": [(0, 3), (2, 5)]}, False),
         ("mixtral", {"num_local_experts": 4}, {}, False),
         ("llama", WIDE, {}, True),
     ],
@@ -49,6 +65,50 @@ def test_the_merged_model_computes_what_the_adapted_one_does(family, config, fie
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(merged(**ragged_batch()).logits, expected, rtol=1e-4, atol=2e-5)
     assert (tmp_path / "merged/tokenizer.json").exists()
+
+
+OTHERS = {
+    "the text model of a vision model": lambda: {
+        "model": tiny_whole("qwen3_5"),
+        "rank_pattern": {"model.layers.0.mlp.up_proj": 4},
+    },
+    "IA3": lambda: {"config": IA3Config(task_type="CAUSAL_LM")},
+    "a classifier": lambda: {"loader": AutoModelForSequenceClassification, "task_type": "SEQ_CLS"},
+    "a pickle": lambda: {"safe": False},
+    "LoHa": lambda: {"config": LoHaConfig(target_modules=["q_proj"])},
+    "VeRA": lambda: {"config": VeraConfig(r=4, target_modules=["q_proj"])},
+    "a model that can't be cut": lambda: {"model": tiny_model("opt", layerdrop=0.1, ffn_dim=48, pad_token_id=0)},
+}
+
+
+@pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.sample(3)
+def test_it_takes_what_stock_peft_merges(case, tmp_path):
+    adapted, ids = save_adapter(tmp_path, **{"model": tiny_model()} | OTHERS[case]()), torch.tensor([[1, 5, 9, 4]])
+    assert merge(tmp_path) == 0
+    merged = loaded_as_the_card_says(tmp_path / "merged")
+    torch.testing.assert_close(merged(input_ids=ids).logits, adapted(input_ids=ids).logits, rtol=1e-4, atol=2e-5)
+
+
+def test_a_learned_prompt_is_refused(tmp_path, capsys):
+    save_adapter(tmp_path, tiny_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert merge(tmp_path) == 1 and "learned prompt" in capsys.readouterr().err
+
+
+def test_it_knows_that_a_run_was_quantized_and_goes_on_with_its_card(ranks, tmp_path):
+    for part in (tiny_model(num_hidden_layers=2, **WIDE), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    settings = "lora.r=2", "quantization=fp4", "training.bf16=false", "training.max_steps=1", "data.eval=null"
+    run_on(ranks(2), tmp_path, tmp_path / "base", *settings).rename(tmp_path / "adapter")
+    expected = loaded_as_the_card_says(tmp_path / "adapter").train()(**ragged_batch()).logits
+
+    def error():
+        return (loaded_as_the_card_says(tmp_path / "merged")(**ragged_batch()).logits - expected).abs().max()
+
+    assert merge(tmp_path) == 0 and error() < 1e-4
+    card = (tmp_path / "merged/README.md").read_text()
+    assert "rounded to fp4" in card and "## Loss" in card and str(tmp_path) not in card
+    assert merge(tmp_path, "--overwrite", "--quantization", "none") == 0 and error() > 0.1
 
 
 def test_it_holds_one_shard_at_a_time(tmp_path):

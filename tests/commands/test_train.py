@@ -77,7 +77,16 @@ def test_the_demo_shows_the_plan_and_answers_before_and_after(checkpoints, tmp_p
         BIN / "flashpipe", "train", f"model={checkpoints[False]}", "training.max_steps=2", cwd=tmp_path
     )
     assert status == 0, output
+    stages = "importing", "starting 2 processes", "checking", "reading the data", "profiling", "loading the weights"
+    places = [output.index(f"flashpipe: {stage}") for stage in stages]
+    assert places == sorted(places) and places[0] == 0
     assert output.index("| 1 ") < output.index("Before:") < output.index("After:")
+
+
+def test_the_command_speaks_before_it_imports_the_package(tmp_path):
+    code = "import sys, flashpipe_command; sys.modules['hf_flashpipe'] = None; flashpipe_command.main()"
+    _, output = run(sys.executable, "-c", code, "train", cwd=tmp_path)
+    assert output.startswith("flashpipe: importing") and "import of hf_flashpipe halted" in output
 
 
 def test_the_doctor_passes_right_kernels_and_fails_wrong_ones(monkeypatch, capsys):

@@ -11,6 +11,7 @@ from hf_flashpipe import FlashPipeError
 from hf_flashpipe.data.chats.templates import ChatTemplate
 from hf_flashpipe.data.columns import Row
 from hf_flashpipe.data.formats import find_schema
+from hf_flashpipe.data.preview import summarise
 from hf_flashpipe.data.rows import BadRow
 from tests.data.marked import call, chat, corpus_of, marked, write_jsonl
 from tests.tiny import tiny_tokenizer
@@ -156,28 +157,49 @@ def reasoned(thought, answer, inline):
 
 
 @pytest.mark.parametrize("inline", [False, True])
-def test_reasoning_that_earlier_turns_lose_is_counted_and_can_get_rows_of_its_own(inline, tmp_path):
-    path = write_jsonl(tmp_path, chat("Q", "A"), chat("Q", reasoned("T", "A", inline), "R", reasoned("U", "B", inline)))
-    [warning] = corpus_of(path, tokenizer_with("qwen3")).warnings
-    assert warning.startswith(f"1 of the turns in {path}, the first at line 2, lose") and "row_per_answer" in warning
-    assert not corpus_of(path, tokenizer_with("qwen3"), row_per_answer=True).warnings
-    _, first, second = marked(path, tokenizer_with("qwen3"), row_per_answer=True)
+def test_a_chat_whose_earlier_reasoning_would_be_dropped_gets_a_row_for_each_answer(inline, tmp_path):
+    reasoning = chat("Q", reasoned("T", "A", inline), "R", reasoned("U", "B", inline))
+    path, tokenizer = write_jsonl(tmp_path, chat("Q", "A", "R", "B"), reasoning), tokenizer_with("qwen3")
+    whole, first, second = marked(path, tokenizer)
     assert trained(first + second) == [f"<think>\n{t}\n</think>\n\n{a}<|im_end|>" for t, a in ("TA", "UB")]
-    assert "\nA<|im_end|>" in second
+    assert "\nA<|im_end|>" in second and len(trained(whole)) == 2
+    assert "1 of its chats became a row for each answer" in summarise(corpus := corpus_of(path, tokenizer))
+    assert not corpus.warnings and len(marked(path, tokenizer, row_per_answer=True)) == 4
+    [warning] = corpus_of(path, tokenizer, row_per_answer=False).warnings
+    assert warning.startswith(f"1 of the turns in {path}, the first at line 2, lose")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+@pytest.mark.parametrize("key", ["reasoning_content", "thinking"])
+def test_reasoning_reaches_the_template_under_the_name_that_it_reads(name, key, tmp_path):
+    path = write_jsonl(tmp_path, chat("Q", {"role": "assistant", "content": "A", key: "MUSED"}))
+    assert "MUSED" in trained(*marked(path, tokenizer_with(name)))[0]
 
 
 @pytest.mark.parametrize(
-    ("name", "row", "loss"),
+    ("name", "row", "word", "loss"),
     [
-        ("smollm2", chat("Q", reasoned("T", "A", False), "R", reasoned("U", "B", False)), "^2 of .* never writes"),
-        ("deepseek_r1_distill", chat("Q", reasoned("T", "A", True)), "^1 of .* never writes"),
-        ("llama3_1", chat("Q", call("add", {}) | {"content": "Let me see."}), "^1 of .* beside a tool call"),
-        ("smollm2", chat({"role": "user", "content": "Q", "train": True}, "A"), "^1 of .* not the assistant's"),
+        (
+            "smollm2",
+            chat("Q", reasoned("T", "A", False), "R", reasoned("U", "B", False)),
+            "reasoning",
+            "^2 of .* never",
+        ),
+        ("deepseek_r1_distill", chat("Q", reasoned("T", "A", True)), "reasoning", "^1 of .* never writes"),
+        ("llama3_1", chat("Q", call("add", {}) | {"content": "Let me see."}), "text", "^1 of .* beside a tool call"),
     ],
 )
-def test_turns_that_lose_something_are_counted(name, row, loss, tmp_path):
-    [warning] = corpus_of(write_jsonl(tmp_path, row), tokenizer_with(name)).warnings
-    assert re.search(loss, warning)
+def test_turns_that_would_lose_something_are_refused_until_that_is_meant(name, row, word, loss, tmp_path):
+    path = write_jsonl(tmp_path, row)
+    with pytest.raises(FlashPipeError, match=rf"line 1, has .* data\.allow_dropped=\[{word}\]"):
+        corpus_of(path, tokenizer_with(name))
+    [warning] = corpus_of(path, tokenizer_with(name), allow_dropped=[word]).warnings
+    assert re.search(loss, warning) and not corpus_of(path, tokenizer_with(name), chat_template="default").warnings
+
+
+def test_a_user_s_turn_that_asks_to_be_trained_on_is_counted(tmp_path):
+    [warning] = corpus_of(write_jsonl(tmp_path, chat({"role": "user", "content": "Q", "train": True}, "A"))).warnings
+    assert re.search("^1 of .* not the assistant's", warning)
 
 
 def test_keywords_reach_the_template_from_the_recipe_or_the_row(tmp_path):

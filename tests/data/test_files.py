@@ -9,10 +9,12 @@ import tracemalloc
 
 import pytest
 from datasets import Dataset, DatasetDict
+from xopen import xopen
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.data.files import json_files
 from hf_flashpipe.data.files.opening import open_sources
+from hf_flashpipe.data.files.text_files import COMPRESSED
 from hf_flashpipe.data.preview import summarise
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.limits import MAX_ROW_CHARACTERS
@@ -47,6 +49,14 @@ SAVED_FILES = {
 def test_a_file_as_people_save_it_gives_the_tokens_of_a_clean_one(name, tmp_path):
     (tmp_path / name).write_bytes(SAVED_FILES[name])
     assert marked(tmp_path / name) == MARKED
+
+
+@pytest.mark.parametrize("suffix", COMPRESSED)
+def test_a_compressed_file_is_read_to_the_end_of_its_last_frame(suffix, tmp_path):
+    for row in (FIRST, SECOND):
+        with xopen(tmp_path / f"rows.jsonl{suffix}", "at", threads=0) as file:
+            print(row, file=file)
+    assert marked(tmp_path / f"rows.jsonl{suffix}") == MARKED
 
 
 def test_parquet_files_saved_datasets_and_repositories_give_those_tokens_too(tmp_path):
@@ -106,7 +116,9 @@ def test_another_encoding_is_never_guessed_but_can_be_named(tmp_path):
     ("name", "content", "message"),
     [
         ("rows.jsonl", None, "no such file"),
-        ("rows.xlsx", "", "unknown type"),
+        ("rows.docx", "", "unknown type"),
+        ("rows.xlsx", "text", "Can't read"),
+        ("rows.jsonl.zst", "text", "Can't read"),
         ("rows.jsonl", "", "no rows"),
         ("rows.csv", "", "no rows"),
         ("rows.csv", "prompt,completion\n", "no rows"),
@@ -180,6 +192,7 @@ def test_a_json_array_is_read_a_part_at_a_time(monkeypatch, tmp_path):
         ({"chat_template": "default"}, "holds text, not chats"),
         ({"row_per_answer": True}, "holds text, not chats"),
         ({"quoted": False}, "is not a CSV or TSV file"),
+        ({"row_per_line": True}, "is not a .txt or Markdown file"),
         ({"separator": " "}, r"data\.separator is set"),
         ({"text": "a", "prompt": "b"}, r"data\.prompt and data\.text belong to different formats"),
     ],

@@ -14,6 +14,10 @@ EXCHANGES = (
 TURNS = chat("Q", "A", "R\n\nI", "4")["messages"]
 
 
+def gemini(role, content):
+    return {"role": "model" if role == "assistant" else role, "parts": [{"text": content}]}
+
+
 def sharegpt(*turns):
     return [{"from": role, "value": text} for role, text in turns]
 
@@ -32,6 +36,8 @@ def sharegpt(*turns):
         ({"instruction": "R", "input": "I", "output": 4, "system": "S", "history": [["Q", "A"]], "text": "no"}, {}),
         (chat("Q", {"role": "assistant", "content": [{"type": "text", "value": "A"}]}, *TURNS[2:], system="S"), {}),
         ({"messages": str(TURNS), "system": "S"}, {}),
+        ({"systemInstruction": {"parts": [{"text": "S"}]}, "contents": [gemini(**turn) for turn in TURNS]}, {}),
+        ({"system": [{"text": "S"}], "messages": [t | {"content": [{"text": t["content"]}]} for t in TURNS]}, {}),
     ],
     ids=[
         "messages",
@@ -42,6 +48,8 @@ def sharegpt(*turns):
         "Alpaca",
         "parts with a value",
         "as pandas writes it",
+        "Gemini",
+        "Bedrock",
     ],
 )
 def test_every_form_of_a_chat_gives_the_same_tokens(row, settings, tmp_path):
@@ -99,6 +107,46 @@ def test_tool_calls_render_alike_however_they_are_stored(tmp_path):
     assert marked(tmp_path / "rows.parquet")[0] == expected
 
 
+SCHEMA = {"type": "object"}
+# The tools, and then the parts of a reasoned call and of its result.
+DIALECTS = {
+    "Anthropic": (
+        {"tools": [{"name": "add", "input_schema": SCHEMA}]},
+        [{"type": "thinking", "thinking": "T"}, {"type": "tool_use", "id": "1", "name": "add", "input": {"x": 1}}],
+        [{"type": "tool_result", "tool_use_id": "1", "content": '{"sum": 2}'}],
+    ),
+    "Gemini": (
+        {"tools": [{"functionDeclarations": [{"name": "add", "parameters": SCHEMA}]}]},
+        [{"text": "T", "thought": True}, {"functionCall": {"name": "add", "args": {"x": 1}}}],
+        [{"functionResponse": {"name": "add", "response": {"sum": 2}}}],
+    ),
+    "Bedrock": (
+        {"toolConfig": {"tools": [{"toolSpec": {"name": "add", "inputSchema": {"json": SCHEMA}}}]}},
+        [{"reasoningContent": {"reasoningText": {"text": "T"}}}, {"toolUse": {"name": "add", "input": {"x": 1}}}],
+        [{"toolResult": {"toolUseId": "1", "content": [{"json": {"sum": 2}}]}}],
+    ),
+}
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_reasoning_calls_and_results_may_be_parts(dialect, tmp_path):
+    tools, asking, result = DIALECTS[dialect]
+    row = chat("Q", {"role": "assistant", "content": asking}, {"role": "user", "content": result}, "A", **tools)
+    usual = call("add", {"x": 1}) | {"reasoning_content": "T"}, {"role": "tool", "content": {"sum": 2}}
+    ours, expected = marked(
+        write_jsonl(tmp_path, row, chat("Q", *usual, "A", tools=[{"name": "add", "parameters": SCHEMA}]))
+    )
+    assert ours == expected and "⟦<think>T</think><tool_call>" in ours
+
+
+def test_a_tool_s_result_that_only_looks_like_parts_stays_json(tmp_path):
+    hits = [{"text": "a", "score": 1}, {"type": "page", "text": "b"}]
+    assert (
+        json.dumps(hits)
+        in marked(write_jsonl(tmp_path, chat("Q", call("find", {}), {"role": "tool", "content": hits}, "A")))[0]
+    )
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -106,6 +154,7 @@ def test_tool_calls_render_alike_however_they_are_stored(tmp_path):
         (chat("Q", {"role": "assistant"}), "nothing in 'content'"),
         (chat("Q", {"role": "assistant", "content": "A", "weight": 0.5}), "weight is 0.5"),
         (chat({"role": "user", "content": [{"type": "image"}]}, "A"), "part of type 'image'"),
+        ({"contents": [{"parts": [{"inlineData": {"data": "AA"}}]}]}, "part of type 'inlineData'"),
         (chat("Q", "A", images=["kite.png"]), "'images' is not empty"),
         (chat({"role": "user", "content": "Q", "images": ["a"]}, "A"), "message whose 'images' is not empty"),
         (chat("Q", "A", weight=2), "weight is 2.*data.ignore_columns"),

@@ -1,11 +1,15 @@
+import itertools
 import json
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_flashpipe import FlashPipeError, cli
+from hf_flashpipe import FlashPipeError, FlashPipeTrainer, cli
 from hf_flashpipe.pipeline.yaml_files import parse_yaml
+from hf_flashpipe.recipes.finetune import finetune
+from hf_flashpipe.weights.loading import Pretrained
 from tests.data.marked import pair, write_jsonl
 from tests.recipes.runs import loaded_as_the_card_says, read_lines, recipe_in, run_on
 from tests.tiny import VOCABULARY, ragged_batch
@@ -27,6 +31,35 @@ def test_a_stream_resumes_bit_for_bit_across_its_end(ranks, checkpoints, tmp_pat
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out).state_dict(), expected, rtol=0, atol=0)
     with pytest.raises(pytest.fail.Exception, match="data"):
         run_on(ranks(2), tmp_path, checkpoints[True], *settings, resume, "data.seed=1")
+
+
+def rows_trained_on(recipe):
+    seen, step = [], FlashPipeTrainer.training_step
+
+    def noting(trainer, model, inputs, *args):
+        seen.extend(inputs["input_ids"].tolist())
+        return step(trainer, model, inputs, *args)
+
+    with mock.patch.object(FlashPipeTrainer, "training_step", noting):
+        finetune(recipe)
+    return seen
+
+
+def test_a_stream_keeps_its_place_over_changes_of_the_batch_size(ranks, checkpoints, tmp_path):
+    (tmp_path / "new").mkdir()
+    data = write_jsonl(tmp_path / "new", *(pair(f"{row:02}", "good" + "!" * (row == 7)) for row in range(40)))
+    common = f"data={{train: {data}, streaming: true, max_length: 9}}", "training.save_steps=2"
+
+    def run(steps, size, *more):
+        sizes = f"training.max_steps={steps}", f"training.per_device_train_batch_size={size}"
+        return ranks(2).run(rows_trained_on, recipe_in(tmp_path, checkpoints[True], *common, *sizes, *more))[0]
+
+    resumed = "training.resume_from_checkpoint=true"
+    seen = run(2, 4) + run(4, 2, resumed) + run(6, 3, resumed, "training.gradient_accumulation_steps=2")
+    recipe = recipe_in(tmp_path, checkpoints[True], *common)
+    stream = recipe.load_data(Pretrained(recipe.model))[0].training_rows(warns=False)
+    assert seen == [row["input_ids"] for row in itertools.islice(stream, 24)]
+    assert "40 rows were read, of which 1 were cut" in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.parametrize(("tied", "lora"), [(False, True), (True, True), (True, False)], ids=str)

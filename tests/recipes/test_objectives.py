@@ -6,11 +6,10 @@ from transformers import AutoModelForCausalLM
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.data.preview import preview
 from hf_flashpipe.weights.loading import Pretrained
-from tests.data.marked import chat, pair, write_jsonl
+from tests.data.marked import pair, write_jsonl
 from tests.recipes.runs import read_lines, recipe_in, run_on
-from tests.tiny import tiny_tokenizer
+from tests.tiny import tiny_model, tiny_tokenizer
 
-QUESTION, GOOD, BAD = chat("Q", "A")["messages"][0], *(chat("Q", text)["messages"][1] for text in "AB")
 JUDGED = [pair(f"say {n}", "good" * (1 + n % 3) if n % 2 else "bad") | {"label": bool(n % 2)} for n in range(8)]
 PAIRS = [{"prompt": f"say {n}", "chosen": "good", "rejected": "bad"} for n in range(8)]
 
@@ -20,33 +19,29 @@ def data_in(folder, rows):
     return f"data={{train: {write_jsonl(folder / 'own', *rows)}}}"
 
 
-def shown(folder, model, row, *overrides):
-    recipe = recipe_in(folder, model, data_in(folder, [row]), "objective=dpo", *overrides)
-    return preview(*recipe.load_data(Pretrained(model)), 1).split("trained\n")[1].split("train:")[0].strip()
+def test_the_preview_shows_both_sides_of_a_pair_from_named_columns(checkpoints, tmp_path):
+    data = data_in(tmp_path, [{"prompt": "q", "good": "a", "bad": "b"}])
+    recipe = recipe_in(tmp_path, checkpoints[True], data, "objective=dpo", "data.chosen=good", "data.rejected=bad")
+    shown = preview(*recipe.load_data(Pretrained(checkpoints[True])), 1)
+    assert "<s>q\n⟦a</s>⟧\n--- and rejected:\n<s>q\n⟦b</s>⟧" in shown
 
 
 @pytest.mark.parametrize(
-    "row",
+    ("family", "overrides", "is_off"),
     [
-        {"prompt": [QUESTION], "chosen": [GOOD], "rejected": [BAD]},
-        {"messages": [QUESTION], "chosen": GOOD, "rejected": BAD},
-        {"prompt": [QUESTION], "chosen": "A", "rejected": "B"},
-        {"prompt": "Q", "chosen": [GOOD], "rejected": [BAD]},
-        {"prompt": "Q", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, BAD]},
+        ("llama", ["lora={r: 2, layers_to_transform: [0], lora_dropout: 0.5}", "training.bf16=false"], True),
+        ("opt", [], True),
+        ("llama", ["objective={name: dpo, disable_dropout: false}"], False),
     ],
+    ids=["and a stage with no adapter", "as a function", "unless it is asked for"],
 )
-def test_every_form_of_a_preferred_chat_gives_the_same_tokens(row, checkpoints, tmp_path):
-    side = "<s>### User:\nQ\n\n### Assistant:\n⟦{}</s>⟧"
-    assert shown(tmp_path, checkpoints[True], row) == f"{side.format('A')}\n\n\n--- and rejected:\n{side.format('B')}"
-
-
-def test_plain_pairs_have_a_prompt_or_start_with_one(checkpoints, tmp_path):
-    row, columns = {"prompt": "q", "good": "a", "bad": "b"}, ("data.chosen=good", "data.rejected=bad")
-    assert shown(tmp_path, checkpoints[True], row, *columns) == "<s>q\n⟦a</s>⟧\n--- and rejected:\n<s>q\n⟦b</s>⟧"
-    row = {"chosen": "Is it? No", "rejected": "Is it? Never"}
-    assert shown(tmp_path, checkpoints[True], row) == "<s>Is it?⟦ No</s>⟧\n--- and rejected:\n<s>Is it?⟦ Never</s>⟧"
-    with pytest.raises(FlashPipeError, match=r"No row .* prompts alone fill 3 tokens"):
-        shown(tmp_path, checkpoints[True], row, "data.max_length=3")
+def test_dropout_is_off_so_that_the_policy_starts_as_its_reference(family, overrides, is_off, ranks, tmp_path):
+    rates = {"attention_dropout": 0.5} if family == "llama" else {"dropout": 0.5, "ffn_dim": 48, "pad_token_id": 0}
+    for part in (tiny_model(family, num_hidden_layers=2, **rates), tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    settings = "objective=dpo", data_in(tmp_path, PAIRS), "training.max_steps=1", *overrides
+    [line] = read_lines(run_on(ranks(2), tmp_path, tmp_path / "base", *settings) / "metrics.jsonl")
+    assert (line["loss"] == pytest.approx(math.log(2), abs=1e-5)) == is_off
 
 
 @pytest.mark.parametrize(

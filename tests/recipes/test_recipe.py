@@ -4,7 +4,10 @@ import pytest
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin
 from hf_flashpipe.commands.launch import default_processes
+from hf_flashpipe.pipeline.settings import Settings
 from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.weights.loading import Pretrained
+from tests.data.marked import chat, write_jsonl
 from tests.recipes.runs import recipe_in
 
 RECIPE = """
@@ -44,10 +47,19 @@ def test_an_empty_lora_section_means_its_defaults_and_only_null_means_none(recip
         ("training.bf16=maybe", "true or false"),
         ("training.eval_strategy=epoch", "data.eval is not set"),
         ("training.output_dir=", "training.output_dir"),
-        ("data=train.jsonl", "data must hold"),
+        ("data=train.jsonl", "data is .* It must be `key: value` pairs"),
         ("data.max_length=0", "at least 2"),
         ("max_steps", "key=value"),
-        ("lora.rank=8", r"Unknown key lora\.rank"),
+        ("lora.lora_r=8", r"Did you mean lora\.r\?"),
+        ("training.max_length=8", r"Did you mean data\.max_length\?"),
+        ("lora.r='16'", r"lora\.r is '16'"),
+        ("lora.use_dora='no'", "true or false"),
+        ("lora.modules_to_save=lm_head", "a list of names"),
+        ("training.lr_scheduler_type=cosin", "one of: linear, cosine"),
+        ("training.learning_rate=-1", "0 or more"),
+        ("training.label_names=3", "a list"),
+        ("training.report_to=wandbb", "Use none, or"),
+        ("training.hub_model_id=a/b", "not training.push_to_hub"),
         ("lora.init_lora_weights=eva", r"lora\.init_lora_weights is 'eva'"),
         ("lora.layer_replication=[[0, 1]]", r"lora\.layer_replication is set, but a recipe can't honour it"),
         ("overwrite=please", "true or false"),
@@ -73,6 +85,34 @@ def test_a_malformed_file_is_named(text, message, recipe):
     recipe.write_text(text)
     with pytest.raises(FlashPipeError, match=message):
         Recipe.from_file(recipe)
+
+
+def test_all_mistakes_are_reported_at_once(recipe):
+    keys = "modle", "data.max_length", "data.seed", "lora.r", "lora.rnk", "objective.beta", "training.max_steps"
+    keys += "training.learning_rate", "flashpipe.schedule", "flashpipe.num_stage", "overwrite"
+    with pytest.raises(FlashPipeError) as caught:
+        Recipe.from_file(recipe, ["objective.name=dpo", "model=", *(f"{key}=bad" for key in keys)])
+    title, *lines = str(caught.value).splitlines()
+    assert title == "There are 12 mistakes." and all(any(key in line for line in lines) for key in keys)
+
+
+@pytest.mark.parametrize("value", ["no", "'no'", "none", "null", "false"])
+def test_report_to_no_means_none(value, recipe):
+    assert Recipe.from_file(recipe, [f"training.report_to={value}"]).training_arguments().report_to == []
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(recipe, checkpoints, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "base").symlink_to(checkpoints[True])
+    (tmp_path / "chat.jinja").write_text("{% for turn in messages %}{{ turn.content }}</s>{% endfor %}")
+    write_jsonl(tmp_path, chat("Q", "A"))
+    paths = "model=~/base", "data={train: ~/rows.jsonl, chat_template: ~/chat.jinja}", "flashpipe.partition=~/plan"
+    read = Recipe.from_file("~/recipe.yaml", [*paths, "training={output_dir: ~/a, resume_from_checkpoint: ~/b}"])
+    assert read.load_data(Pretrained(read.model))[0].template == "the chat template of chat.jinja"
+    assert read.training == {"output_dir": f"{tmp_path}/a", "resume_from_checkpoint": f"{tmp_path}/b"}
+    assert Recipe.from_file(recipe, ["lora.adapter=~/c"]).lora.adapter.name == f"{tmp_path}/c"
+    with pytest.raises(FlashPipeError, match=f'partition is "{tmp_path}/plan"'):
+        Settings.resolve(read.flashpipe, 2)
 
 
 def test_a_script_finds_the_plugin_through_the_environment(recipe, monkeypatch):

@@ -1,5 +1,6 @@
 import re
 import shutil
+import time
 from unittest import mock
 from xml.etree import ElementTree
 
@@ -7,11 +8,12 @@ import pytest
 import yaml
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
-from transformers import TrainerState
+from transformers import ProgressCallback, TrainerState
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.planner.plan import Plan
+from hf_flashpipe.recipes.answers import ShowAnswers
 from hf_flashpipe.recipes.finetune import finetune
 from hf_flashpipe.recipes.metrics import MetricsWriter
 from hf_flashpipe.recipes.recipe import Recipe
@@ -97,13 +99,47 @@ def test_a_resumed_run_keeps_the_metrics_up_to_its_checkpoint(tmp_path):
     assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1}, {"step": 2}]
 
 
+def timed_with_slow_answers(recipe):
+    """Returns the seconds that the progress bar has counted. Each evaluation's answers take an hour."""
+    hours, bars, show, advance = [0], [], ShowAnswers.show, ProgressCallback.on_step_end
+
+    def slowly(*args):
+        hours[0] += 1
+        return show(*args)
+
+    def noting(callback, *args, **kwargs):
+        bars.append(callback.training_bar and callback.training_bar.format_dict["elapsed"])
+        advance(callback, *args, **kwargs)
+
+    def clock():
+        return time.monotonic() + 3600 * hours[0]
+
+    with (
+        mock.patch.object(ShowAnswers, "show", slowly),
+        mock.patch.object(ProgressCallback, "on_step_end", noting),
+        mock.patch("hf_flashpipe.recipes.metrics.time", mock.Mock(perf_counter=clock)),
+        mock.patch("tqdm.std.time", clock),
+    ):
+        finetune(recipe)
+    return bars[-1]
+
+
+def test_an_evaluation_and_its_answers_are_no_part_of_a_step_s_time(ranks, checkpoints, tmp_path):
+    settings = "training.max_steps=3", "training.eval_steps=2", "training.disable_tqdm=false"
+    on_the_bar, _ = ranks(2).run(timed_with_slow_answers, recipe_in(tmp_path, checkpoints[True], *settings))
+    seconds = [line["seconds"] for line in read_lines(tmp_path / "out/metrics.jsonl")]
+    assert len(seconds) == 3 and all(0 < counted < 3600 for counted in (on_the_bar, *seconds))
+
+
 def test_the_metrics_count_the_tokens_of_all_replicas(ranks, checkpoints, tmp_path):
     out = run_on(ranks(2), tmp_path, checkpoints[True], "flashpipe.num_stages=1", "training.max_steps=2")
     assert [line["tokens"] for line in read_lines(out / "metrics.jsonl")] == [2 * 4 * 12] * 2
 
 
 def test_the_card_tells_of_the_run_and_its_recipe_repeats_it(ranks, checkpoints, tmp_path):
-    out = run_on(ranks(2), tmp_path, checkpoints[True], "lora.r=4", "training.hub_token=hf_secret")
+    out = run_on(
+        ranks(2), tmp_path, checkpoints[True], "lora.r=4", "training.hub_token=hf_secret", "training.push_to_hub=false"
+    )
     card, losses = ModelCard.load(out / "README.md"), [line["loss"] for line in read_lines(out / "metrics.jsonl")]
     assert card.data.library_name == "peft" and {"flashpipe", "lora"} <= set(card.data.tags)
     for told in (

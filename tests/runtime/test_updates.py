@@ -141,16 +141,43 @@ def test_a_checkpoint_of_shared_out_state_resumes_without_replicas(ranks, tmp_pa
     assert_same_weights(*(AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in "ab"))
 
 
-def refusals(folder, checkpoint):
-    class Coupled(torch.optim.SGD):
+def progress_in_bfloat16(kind):
+    """How far updates that are each too small for it take the norms' weights, as a share of float32's way."""
+    from schedulefree import SGDScheduleFree
+
+    class Own(torch.optim.SGD):
         pass
 
+    moved = []
+    for dtype in (torch.bfloat16, torch.float32):
+        accelerator = accelerator_for()
+        stage = accelerator.prepare(tiny_model(num_hidden_layers=2).to(dtype))
+        build = {"torch's": torch.optim.SGD, "its own": Own, "schedule-free": SGDScheduleFree}[kind]
+        optimizer = accelerator.prepare(build(stage.parameters(), lr=1e-3))
+        norms = [weight for weight in stage.parameters() if weight.ndim == 1]
+        optimizer.train()
+        for _ in range(200):
+            for weight in stage.parameters():
+                weight.grad = torch.ones_like(weight)
+            optimizer.step()
+        optimizer.eval()
+        assert {weight.dtype for weight in stage.parameters()} == {dtype}
+        moved.append(1 - torch.cat(norms).float().mean().item())
+    return moved[0] / moved[1]
+
+
+@pytest.mark.parametrize("kind", ["torch's", "its own", "schedule-free"])
+def test_weights_that_were_loaded_in_bfloat16_are_rounded_stochastically_by_any_optimizer(kind, ranks):
+    assert ranks(2).run(progress_in_bfloat16, kind) == pytest.approx([1, 1], abs=0.1)
+
+
+def refusals(folder, checkpoint):
     accelerator = accelerator_for(dtype="bfloat16")
-    with pytest.raises(FlashPipeError, match="Coupled may not allow"):
-        accelerator.prepare(Coupled(accelerator.prepare(tiny_model()).parameters()))
+    with pytest.raises(FlashPipeError, match="LBFGS runs the model inside its step"):
+        accelerator.prepare(torch.optim.LBFGS(accelerator.prepare(tiny_model()).parameters()))
     with pytest.raises(FlashPipeError, match="from bitsandbytes to torch"):
         train(folder, checkpoint, plugin={"dtype": "bfloat16"}, **LEAN | {"optim": "adamw_torch"})
 
 
-def test_an_unknown_optimizer_and_another_one_s_state_are_refused(lean_run, ranks, tmp_path):
+def test_lbfgs_and_another_optimizer_s_state_are_refused(lean_run, ranks, tmp_path):
     ranks(2).run(refusals, tmp_path, str(lean_run[0] / "checkpoint-4"))

@@ -17,6 +17,7 @@ from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.unchanged.patches import take_over
+from tests.commands.test_chat import talk
 from tests.exactness.architectures import assert_same_gradients, padded_batch, tiny_whole
 from tests.pipelines import accelerator_for, assert_same_step
 from tests.ranks import Ranks
@@ -25,6 +26,7 @@ from tests.recipes.test_objectives import JUDGED, PAIRS, data_in
 from tests.runtime.test_pipedream import OPTIMIZERS, replay_delays
 from tests.sequential.test_sequential import images, network
 from tests.tiny import assert_same_weights, ragged_batch, relative_error, rows, tiny_model, tiny_tokenizer
+from tests.training.test_untrained_tokens import save_base, trained_rows
 from tests.unchanged.test_scripts import SCRIPTS
 
 SMALL = {"num_hidden_layers": 4, "tie_word_embeddings": True}
@@ -170,6 +172,12 @@ def test_a_preference_recipe_starts_from_its_reference(objective, data, first_lo
     settings = f"objective={objective}", data_in(tmp_path, data), "training.max_steps=1"
     out = run_on(cards, tmp_path, source, *settings)
     assert read_lines(out / "metrics.jsonl")[0]["loss"] == pytest.approx(first_loss, abs=0.01)
+
+
+def test_an_adapter_trains_its_end_token_and_is_talked_to(cards, tmp_path):
+    out = run_on(cards, tmp_path, save_base(tmp_path, 2), "lora.r=2", "training.max_steps=1", "data.eval=null")
+    answer, _ = cards.run(talk, "say 1\n", out)
+    assert trained_rows(out) == {"embed_tokens": [2], "lm_head": [2]} and answer.endswith("\n")
 
 
 def trained_by_trl(source, folder):

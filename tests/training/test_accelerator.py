@@ -147,7 +147,7 @@ def misuses(folder):
     stage = accelerator.prepare(accelerator.load_model(folder))
     for misuse, message in [
         (lambda: stage(**ragged_batch(seed=accelerator.process_index)), "different batches"),
-        (lambda: stage.push_to_hub("unused"), "accelerator.save_model"),
+        (lambda: stage.push_to_hub("unused", variant="fp16"), "can't honour variant"),
         (lambda: stage.save_pretrained("unused", variant="fp16"), "can't honour variant"),
         (lambda: copy.deepcopy(stage), "copy.deepcopy can't work"),
         (lambda: accelerator.save_state("unused", safe_serialization=False), "safe_serialization"),

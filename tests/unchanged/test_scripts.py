@@ -5,6 +5,7 @@ import os
 import runpy
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -17,8 +18,11 @@ from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.unchanged.patches import take_over
 from hf_flashpipe.unchanged.scanning import refuse_by_line
+from tests.hub import WRITER, Hub
 from tests.ranks import LOOPBACK, Ranks
 from tests.tiny import relative_error, tiny_model, tiny_tokenizer
+from tests.training.test_untrained_tokens import save_base, trained_rows
+from tests.training.test_uploads import on_hub
 from tests.trl_trainers.test_dpo import assert_same_log
 from tests.trl_trainers.test_sft import saved_tensors
 
@@ -124,6 +128,28 @@ def test_a_script_may_save_after_it_has_left_the_process_group(source, launched,
     torch.testing.assert_close(saved_tensors(tmp_path / "saved"), saved_tensors(source), rtol=0, atol=0)
 
 
+def push_with_an_untrained_end_token(source, folder):
+    as_launched()
+    import peft
+    import transformers
+
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(source), peft.LoraConfig(task_type="CAUSAL_LM"))
+    args = transformers.TrainingArguments(folder / "tuned", use_cpu=True, max_steps=1, push_to_hub=True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        trainer = transformers.Trainer(model, args, train_dataset=[{"input_ids": [1, 9, 2], "labels": [1, 9, 2]}] * 2)
+    trainer.train()
+    trainer.push_to_hub()
+    assert any("look untrained" in str(warning.message) for warning in caught) == trainer.is_world_process_zero()
+
+
+def test_a_script_pushes_to_the_hub_and_is_only_warned_of_an_untrained_end_token(launched, tmp_path):
+    with Hub() as hub:
+        arguments = hub.endpoint, WRITER, push_with_an_untrained_end_token, save_base(tmp_path, 2), tmp_path
+        assert launched.run(on_hub, *arguments) == [None, None]
+    copy = hub.download("someone/tuned", tmp_path / "copy")
+    assert len(saved_tensors(copy)) == 2 * 4 and trained_rows(copy) is None
+
+
 def mistakes(source, folder):
     as_launched()
     import accelerate
@@ -163,7 +189,6 @@ def test_what_would_mean_something_else_is_refused(source, launched, tmp_path):
     [
         ("torch.save({'weights': model.module.state_dict()}, path)", "saves the model's state dict"),
         ("accelerator.save(accelerator.get_state_dict(net), path)", "saves the model's state dict"),
-        ("trainer.push_to_hub()", "uploads the model"),
         ("from hf_flashpipe import FlashPipeTrainer", "imports flashpipe's own classes"),
     ],
 )

@@ -12,6 +12,7 @@ from huggingface_hub import HfApi
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.data.tokenizer import load_tokenizer
+from hf_flashpipe.weights.hub import find_file
 from hf_flashpipe.weights.loading import Pretrained
 
 NAME, TIMEOUT_SECONDS = "someone/model", 0.5
@@ -101,3 +102,12 @@ def test_a_hub_that_fails_is_not_taken_to_lack_the_file(file, fault, faults):
 def test_a_mirror_s_plain_404_means_that_the_file_is_absent(faults):
     faults.update({"chat_template.jinja": 404, "generation_config.json": 404})
     assert load().eos_token == "</s>"
+
+
+@pytest.mark.parametrize("also_cached", ["nothing", "model.safetensors.index.json"])
+def test_offline_a_model_whose_weights_are_not_cached_is_refused_by_that_name(also_cached, faults, monkeypatch):
+    Pretrained(NAME)
+    find_file(NAME, also_cached)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(FlashPipeError, match="offline mode, as HF_HUB_OFFLINE is set, and the cache lacks its weights"):
+        Pretrained(NAME).require_weights()
