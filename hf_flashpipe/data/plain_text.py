@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from hf_flashpipe.data.formats import NO_LABEL, Example
+from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import start_tokens
 
 _END_OF_TURN = re.compile("end|eo[mst]|turn")  # in a special token's name
@@ -31,7 +32,7 @@ class PlainText:
         if prompt is None:
             return [completion]
         separator = example.get("separator", self._separator)
-        is_ready = prompt.endswith(separator) or self.is_rendered(example)
+        is_ready = prompt.endswith(separator) or (separator == DataSettings.separator and self.is_rendered(example))
         return [prompt if is_ready else prompt + separator, completion]
 
     def label(self, example: Example, encodings: list[Any]) -> tuple[list[int], list[int]]:

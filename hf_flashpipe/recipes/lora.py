@@ -76,8 +76,8 @@ class LoraSettings:
         else:
             fitted = self._training_tokens(added_tokens, pretrained)
         require_known_tokens(fitted.fields, pretrained.vocabulary)
-        if fitted is not self:
-            fitted.check(pretrained)
+        if self.adapter or "trainable_token_indices" in fitted.fields:
+            fitted._try_on(pretrained)
         return fitted
 
     def _training_tokens(self, tokens: list[int], pretrained: Pretrained) -> Self:
@@ -109,8 +109,13 @@ class LoraSettings:
             raise FlashPipeError(f"The recipe's lora section is not valid: {error}") from error
 
     def check(self, pretrained: Pretrained) -> None:
-        """Try the adapters on a model that has no weights."""
+        """All that doesn't depend on the data, which may add tokens."""
         require_known_names(self.fields, pretrained)
+        fields = {key: value for key, value in self.fields.items() if key != "trainable_token_indices"}
+        dataclasses.replace(self, fields=fields)._try_on(pretrained)
+
+    def _try_on(self, pretrained: Pretrained) -> None:
+        """With no weights."""
         adapted = add_adapters(pretrained.empty_model(quantized=False), self.config(), seed=0)
         if self.adapter:
             self.adapter.require_fit(adapted)

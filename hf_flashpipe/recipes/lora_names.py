@@ -58,6 +58,8 @@ def _matches(key: str, name: str, candidates: Collection[str], *, is_whole: bool
     if is_whole and name.lower() == "all-linear":
         return True
     ending = name if key.endswith("_pattern") else re.escape(name)
+    if key in ("modules_to_save", "trainable_token_indices"):
+        return any(candidate.endswith(name) for candidate in candidates)
     try:
         pattern = re.compile(name if is_whole else rf"(.*\.)?({ending})")
     except re.error as error:

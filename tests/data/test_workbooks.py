@@ -4,7 +4,8 @@ import openpyxl
 import pytest
 
 from hf_flashpipe import FlashPipeError
-from tests.data.marked import marked
+from hf_flashpipe.data.preview import summarise
+from tests.data.marked import corpus_of, marked
 
 HEADER = ["Prompt", "completion "]
 
@@ -26,7 +27,14 @@ def test_cells_are_trained_on_as_they_are_shown_below_a_title_and_blank_rows(tmp
     assert marked(workbook(tmp_path, data=rows)) == [f"<s>q\n⟦{text}</s>⟧" for text in shown]
 
 
-def test_of_several_sheets_one_must_be_named(tmp_path):
+def test_a_sheet_of_notes_is_passed_over_and_named(tmp_path):
+    path = workbook(tmp_path, notes=[["Exported in May"]], data=[HEADER, ["a", "b"]])
+    assert marked(path) == ["<s>a\n⟦b</s>⟧"] and "not read: 'the sheet notes of rows.xlsx'" in summarise(
+        corpus_of(path)
+    )
+
+
+def test_of_several_sheets_of_rows_one_must_be_named(tmp_path):
     path = workbook(tmp_path, train=[HEADER, ["a", "b"]], test=[HEADER, ["c", "d"]])
     for subset in (None, "other"):
         with pytest.raises(FlashPipeError, match=r"has the sheets train, test\. Set data\.subset"):

@@ -11,7 +11,7 @@ from hf_flashpipe.weights.loading import Pretrained
 from tests.pipelines import accelerator_for, assert_same_step
 from tests.recipes.runs import read_lines, recipe_in, run_on
 from tests.sweeps import sampled
-from tests.tiny import LAYERS, assert_same_weights, ragged_batch, tiny_config
+from tests.tiny import LAYERS, VOCABULARY, assert_same_weights, ragged_batch, tiny_config
 
 
 def adapt_a_stage(source, fields):
@@ -103,6 +103,15 @@ def test_a_merged_model_loads_without_peft(tied, override, dtype, tolerance, ran
 def test_a_name_that_matches_nothing_is_refused_from_the_config(override, message, checkpoints, tmp_path):
     with pytest.raises(FlashPipeError, match=message):
         recipe_in(tmp_path, checkpoints[True], f"lora.{override}").lora.check(Pretrained(checkpoints[True]))
+
+
+def test_the_rows_of_new_tokens_may_be_named_but_no_others_beyond_the_table(checkpoints, tmp_path):
+    lora = recipe_in(tmp_path, checkpoints[True], f"lora.trainable_token_indices=[{VOCABULARY}]").lora
+    lora.check(pretrained := Pretrained(checkpoints[True]))
+    with pytest.raises(FlashPipeError, match=f"has {VOCABULARY}, but the model's go from 0 to {VOCABULARY - 1}"):
+        lora.for_data([], pretrained)
+    pretrained.resize(VOCABULARY + 1)
+    assert lora.for_data([VOCABULARY], pretrained) == lora
 
 
 def test_fused_experts_are_found_by_the_names_that_they_had_as_layers(tmp_path):

@@ -1,9 +1,14 @@
+import os
 import re
+import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from datasets import Dataset
 from transformers import AutoModelForCausalLM, TrainingArguments
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
@@ -11,6 +16,7 @@ from hf_flashpipe.checkpoints.atomic_folder import verified
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.recipes.finetune import finetune
 from hf_flashpipe.weights.loading import Pretrained
+from hf_flashpipe.weights.uploading import Repository
 from tests.hub import READER, WRITER, Hub, logged_in
 from tests.pipelines import accelerator_for
 from tests.recipes.runs import recipe_in
@@ -74,6 +80,23 @@ def test_a_failed_upload_stops_no_training_and_loses_nothing(hub, ranks, checkpo
     assert_same_model(tmp_path / "out", tmp_path / "out/checkpoint-2")
 
 
+@pytest.mark.exhaustive
+def test_the_command_that_a_failed_upload_advises_works(hub, checkpoints, tmp_path):
+    def upload(folder):
+        Repository.open(NAME, None, None).upload(folder, ["config.json"], "First try")
+
+    folder, hub.takes_commits = shutil.copytree(checkpoints[True], tmp_path / "it's a folder"), False
+    command = re.search("`(hf upload .*?)`", on_hub(hub.endpoint, WRITER, upload, folder))[1]
+    hub.takes_commits = True
+    settings = {"HF_ENDPOINT": hub.endpoint, "HF_TOKEN": WRITER, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path)}
+    settings |= dict.fromkeys(("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_TELEMETRY"), "1")
+    program, *arguments = shlex.split(command)
+    subprocess.run(
+        [Path(sys.executable).with_name(program), *arguments], env=os.environ | settings, check=True, timeout=120
+    )
+    assert_same_model(hub.download(NAME, tmp_path / "copy"), folder)
+
+
 def train_and_push(source, folder, **options):
     args = TrainingArguments(folder, max_steps=2, save_steps=1, hub_model_id=NAME, disable_tqdm=True, **options)
     trainer = FlashPipeTrainer(source, args, train_dataset=rows(), flashpipe=FlashPipePlugin(partition="even"))
@@ -96,6 +119,25 @@ def test_a_trainer_saves_before_it_meets_a_bad_token(hub, ranks, checkpoints, tm
     refusal, _ = ranks(2).run(on_hub, hub.endpoint, READER, train_and_push, checkpoints[True], tmp_path)
     assert f"is saved in {tmp_path}" in refusal
     assert_same_model(tmp_path, tmp_path / "checkpoint-2")
+
+
+def push_by_trl(source, folder):
+    from trl import SFTConfig
+
+    from hf_flashpipe import FlashPipeSFTTrainer
+
+    args = SFTConfig(folder, max_steps=1, push_to_hub=True, hub_model_id=NAME, bf16=False, disable_tqdm=True)
+    data, plugin = Dataset.from_list([{"text": "a few words"}]), FlashPipePlugin(partition="even")
+    trainer = FlashPipeSFTTrainer(str(source), args, train_dataset=data, flashpipe=plugin)
+    trainer.train()
+    trainer.push_to_hub(dataset_name="someone/words")
+
+
+@pytest.mark.exhaustive
+def test_trl_s_trainer_pushes_with_its_own_card(hub, ranks, checkpoints, tmp_path):
+    assert ranks(2).run(on_hub, hub.endpoint, WRITER, push_by_trl, checkpoints[True], tmp_path) == [None, None]
+    assert b"someone/words" in hub.files[NAME]["README.md"]
+    assert_same_model(hub.download(NAME, tmp_path / "copy"), tmp_path)
 
 
 def push_from_the_first(source, folder):

@@ -60,5 +60,5 @@ def _passages(lines: Iterable[str]) -> Rows:
             held, size, start = [], 0, number
         held.append(line)
         size += len(line)
-    if (text := "".join(held).rstrip("\n")).strip():
+    if text := "".join(held).rstrip():
         yield f"line {start}", {"text": Passage(text)}

@@ -21,7 +21,7 @@ from hf_flashpipe.data.files.json_files import json_rows
 from hf_flashpipe.data.files.prose import text_rows
 from hf_flashpipe.data.files.tables import table_rows
 from hf_flashpipe.data.files.text_files import COMPRESSED
-from hf_flashpipe.data.files.workbooks import workbook_rows
+from hf_flashpipe.data.files.workbooks import unread_sheets, workbook_rows
 from hf_flashpipe.data.formats import find_schema
 from hf_flashpipe.data.rows import Rows
 from hf_flashpipe.data.settings import SourceSettings
@@ -41,7 +41,7 @@ class Source:
     readers: Mapping[str, Callable[[], Rows]]  # by file, which is "" where there is just one thing to read
     identify: Callable[[], object]  # the result changes whenever the rows do. None if that can't be told
     paths: Sequence[Path] = ()
-    passed_over: Sequence[str] = ()  # a folder's other files
+    passed_over: Sequence[str] = ()  # a folder's other files, and a workbook's other sheets
     is_on_hub: bool = False
     slices: Sequence[slice] = (slice(None),)
 
@@ -64,6 +64,10 @@ def of_files(settings: SourceSettings, files: Mapping[str, Path], passed_over: S
     for path in files.values():
         if not kind_of(path):
             raise FlashPipeError(f"data.{settings.part} is {path}, of an unknown type. Use one of: {', '.join(KINDS)}.")
+        if kind_of(path) == WORKBOOK:
+            with _reading(str(path)):
+                sheets = unread_sheets(path, settings.subset, functools.partial(_is_header, settings))
+            passed_over = [*passed_over, *(f"the sheet {sheet} of {path.name}" for sheet in sheets)]
 
     def identify() -> object:
         with _reading(settings.path):
@@ -78,10 +82,12 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _file_rows(path: Path, settings: SourceSettings) -> Rows:
-    def is_header(cells: list[str]) -> bool:
-        return find_schema(cells, settings.named_columns) is not None
+def _is_header(settings: SourceSettings, cells: list[str]) -> bool:
+    return find_schema(cells, settings.named_columns) is not None
 
+
+def _file_rows(path: Path, settings: SourceSettings) -> Rows:
+    is_header = functools.partial(_is_header, settings)
     match kind := kind_of(path):
         case ".parquet":
             return arrow_rows(pyarrow.parquet.ParquetFile(path).iter_batches(ROWS_PER_READ))

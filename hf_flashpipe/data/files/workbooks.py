@@ -17,25 +17,48 @@ from hf_flashpipe.errors import FlashPipeError
 
 _DIGITS = 15  # that Excel keeps of a number
 
+_IsHeader = Callable[[list[str]], bool]
 
-def workbook_rows(path: Path, sheet: str | None, is_header: Callable[[list[str]], bool]) -> Rows:
+
+def workbook_rows(path: Path, asked: str | None, is_header: _IsHeader) -> Rows:
+    with _filled_sheets(path) as sheets:
+        if not sheets:
+            return
+        records = _records(sheets[_choose(path, sheets, asked, is_header)])
+        start = list(itertools.islice(records, LINES_SEARCHED))
+        place, names = start[top := _find_header(start, is_header) or 0]
+        below = itertools.chain(start[top + 1 :], records)
+        rows = ((row, cells + [""] * (len(names) - len(cells))) for row, cells in below)
+        table = itertools.chain([(place, [name or "" for name in names])], rows)
+        yield from under_header(table, path, is_header, "Give each column that holds something a name.")
+
+
+def unread_sheets(path: Path, asked: str | None, is_header: _IsHeader) -> list[str]:
+    with _filled_sheets(path) as sheets:
+        return [name for name in sheets if name != _choose(path, sheets, asked, is_header)]
+
+
+@contextlib.contextmanager
+def _filled_sheets(path: Path) -> Iterator[dict[str, Any]]:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles and charts that it leaves out
         workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
     with contextlib.closing(workbook):
-        filled = {one.title: one for one in workbook.worksheets if any(_records(one))}
-        if sheet not in filled and (sheet is not None or len(filled) > 1):
-            raise FlashPipeError(f"{path} has the sheets {', '.join(filled)}. Set data.subset to one of them.")
-        if not filled:
-            return
-        records = _records(filled[sheet or next(iter(filled))])
-        start = list(itertools.islice(records, LINES_SEARCHED))
-        headers = [index for index, (_, cells) in enumerate(start) if is_header([cell or "" for cell in cells])]
-        top = max(headers, key=lambda index: sum(map(bool, start[index][1])), default=0)  # a title may hold one name
-        place, names = start[top]
-        width = len(names)
-        rows = ((at, cells + [""] * (width - len(cells))) for at, cells in itertools.chain(start[top + 1 :], records))
-        table = itertools.chain([(place, [name or "" for name in names])], rows)
-        yield from under_header(table, path, is_header, "Give each column that holds something a name.")
+        yield {sheet.title: sheet for sheet in workbook.worksheets if any(_records(sheet))}
+
+
+def _choose(path: Path, sheets: dict[str, Any], asked: str | None, is_header: _IsHeader) -> str:
+    """The one that has the wanted columns. Two might be training and test rows."""
+    starts = {name: list(itertools.islice(_records(sheet), LINES_SEARCHED)) for name, sheet in sheets.items()}
+    fitting = [name for name in sheets if _find_header(starts[name], is_header) is not None] or list(sheets)
+    if asked not in sheets and (asked is not None or len(fitting) > 1):
+        raise FlashPipeError(f"{path} has the sheets {', '.join(sheets)}. Set data.subset to one of them.")
+    return asked or fitting[0]
+
+
+def _find_header(records: list[tuple[str, list[Any]]], is_header: _IsHeader) -> int | None:
+    """The widest row that names the wanted columns, as a title may hold one name."""
+    found = [index for index, (_, cells) in enumerate(records) if is_header([cell or "" for cell in cells])]
+    return max(found, key=lambda index: sum(map(bool, records[index][1])), default=None)
 
 
 def _records(sheet: Any) -> Iterator[tuple[str, list[Any]]]:
