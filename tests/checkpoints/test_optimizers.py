@@ -70,6 +70,7 @@ def resumes_in_small_pieces(folder, name):
 
 
 @pytest.mark.parametrize("name", ["ademamix_8bit", "grokadamw", "stable_adamw"], indirect=True)
+@pytest.mark.sample(1)
 def test_so_is_a_small_one_whose_state_is_read_in_many_turns(name, ranks, tmp_path):
     ranks(2).run(resumes_in_small_pieces, tmp_path, name)
 

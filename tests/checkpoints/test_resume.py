@@ -71,7 +71,7 @@ def weight_bytes(folder):
     ],
     ids=str,
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_on_the_same_layout_it_is_equal_bit_for_bit(processes, settings, ranks, tmp_path):
     unbroken = ranks(processes).run(train, tmp_path / "a", **settings)
     checkpoint = tmp_path / "a" / f"checkpoint-{settings.get('save_steps', 4)}"
@@ -98,7 +98,7 @@ def finished(ranks, tmp_path_factory):
     ],
     ids=str,
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_it_resumes_on_other_stages_and_replicas(processes, settings, finished, ranks, tmp_path):
     ranks(processes).run(train, tmp_path, str(finished / "checkpoint-4"), dropout=0, **settings)
     assert_same_weights(*(AutoModelForCausalLM.from_pretrained(folder) for folder in (tmp_path, finished)))

@@ -138,6 +138,7 @@ def test_a_recipe_s_data_gives_the_lengths_and_the_steps(plan, checkpoints):
 @pytest.mark.parametrize(
     ("cards", "most_idle", "gain"), [("8 --device a100-40gb", 0.12, 1.65), ("4 --device a100", 0.04, 1.4)]
 )
+@pytest.mark.sample(1)
 def test_llama_3_8b_keeps_its_cards_busy(cards, most_idle, gain, plan):
     flags = f"--workers {cards} --num_stages {cards[0]} --max_length 4096 --batch_size 64 --schedule auto --json"
     found = json.loads(plan(f"{LLAMA} {flags}")[1])

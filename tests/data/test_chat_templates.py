@@ -225,6 +225,7 @@ EVERY = sorted(path.stem for path in STOCK.glob("*.jinja"))
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.sample(50)
 def test_under_every_template_of_trl_s_only_the_assistant_s_own_text_is_trained_on(name):
     """With and without the template's tokens in the tokenizer. Only a system prompt or tools may be refused."""
     for knows_tokens in (True, False):

@@ -107,6 +107,7 @@ def faulty_runs(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("fault",), sampled([(fault,) for fault in FAULTS], SAMPLE))
+@pytest.mark.sample(2)
 def test_every_process_ends_and_names_the_rank_and_the_last_checkpoint_resumes(fault, faulty_runs, ranks):
     folder, processes = faulty_runs[fault]
     left_to_the_launcher = [0] if fault == "stop the store's rank" else []

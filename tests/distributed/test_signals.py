@@ -108,6 +108,7 @@ def runs(ranks, checkpoints, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("phase", "name", "hearers"), sampled(CASES, SAMPLE), ids=str)
+@pytest.mark.sample(1)
 def test_a_signal_leaves_a_checkpoint_or_the_result(phase, name, hearers, runs, ranks, checkpoints, tmp_path):
     number, out, left = signal.Signals[name], tmp_path / "out", PHASES[phase][-1]
     statuses = runs.signalled(tmp_path, phase, [[number] * (rank in hearers) for rank in range(2)])

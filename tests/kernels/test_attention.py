@@ -184,6 +184,7 @@ def test_autocast_and_float32_queries_give_half_precision():
     torch.testing.assert_close(flash_attention(query, key, value.bfloat16()), expected, rtol=0, atol=0)
 
 
+@pytest.mark.sample(1)
 def test_it_compiles_as_one_graph(backend):
     inputs, options = random_inputs(160, batch=2), {"causal": True, "document_ids": PADDED}
     compiled = torch.compile(flash_attention, fullgraph=True, backend="aot_eager")

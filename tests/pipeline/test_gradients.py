@@ -33,6 +33,7 @@ GRID = list(itertools.product([1, 2, 3, 4], [False, True], ["none", "layer", "st
 
 
 @pytest.mark.parametrize(("processes", "tied", "recompute", "microbatches"), sampled(GRID, GRID[::4]))
+@pytest.mark.sample(12)
 def test_every_gradient_matches_the_unsplit_model(processes, tied, recompute, microbatches, ranks, checkpoints):
     results = ranks(processes).run(loaded_step, checkpoints[tied], recompute=recompute, num_microbatches=microbatches)
     held, everything = [names for names, _ in results], results[0][1]

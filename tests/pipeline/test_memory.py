@@ -25,6 +25,7 @@ def peak_bytes(microbatches, *, training=True, checkpointing=False, **plugin):
 @pytest.mark.parametrize(
     "recompute", ["none", "selective", pytest.param("layer", marks=pytest.mark.exhaustive), "stage"]
 )
+@pytest.mark.sample(2)
 def test_live_activations_stop_growing_with_the_number_of_micro_batches(recompute, ranks):
     few, many = (ranks(3).run(peak_bytes, count, recompute=recompute) for count in (6, 14))
     assert many == few

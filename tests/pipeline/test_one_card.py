@@ -61,6 +61,7 @@ def step_with_a_flush(**plugin):
     ],
     ids=str,
 )
+@pytest.mark.sample(6)
 def test_a_schedule_that_flushes_matches_the_unsplit_model(plugin, card):
     card.run(step_with_a_flush, **plugin)
 

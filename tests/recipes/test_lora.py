@@ -73,7 +73,7 @@ def test_every_schedule_saves_an_adapter_of_all_layers_that_plain_peft_loads(sch
         (True, "training.bf16=false", torch.float32, 1e-5),
     ],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_merged_model_loads_without_peft(tied, override, dtype, tolerance, ranks, checkpoints, tmp_path):
     out = run_on(ranks(2), tmp_path, checkpoints[tied], "lora.merge=true", override)
     merged = AutoModelForCausalLM.from_pretrained(out, dtype="auto")

@@ -35,6 +35,7 @@ def test_the_preview_shows_both_sides_of_a_pair_from_named_columns(checkpoints, 
     ],
     ids=["and a stage with no adapter", "as a function", "unless it is asked for"],
 )
+@pytest.mark.sample(2)
 def test_dropout_is_off_so_that_the_policy_starts_as_its_reference(family, overrides, is_off, ranks, tmp_path):
     rates = {"attention_dropout": 0.5} if family == "llama" else {"dropout": 0.5, "ffn_dim": 48, "pad_token_id": 0}
     for part in (tiny_model(family, num_hidden_layers=2, **rates), tiny_tokenizer()):

@@ -21,7 +21,7 @@ HARDWARE = {
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("llama-3-*.yaml")), ids=lambda path: path.name)
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_the_planner_confirms_that_each_llama_recipe_fits_its_cards(path):
     cards, flags = HARDWARE[path.name]
     plan = planned_card.plan_recipe(Recipe.from_file(path), flags.split())

@@ -71,6 +71,7 @@ def check(results):
     ),
     ids=str,
 )
+@pytest.mark.sample(11)
 def test_every_gradient_matches_the_unsplit_model(schedule, processes, settings, ranks):
     check(ranks(processes).run(step, schedule=schedule, **settings))
 
@@ -92,7 +93,7 @@ def test_every_gradient_matches_the_unsplit_model(schedule, processes, settings,
     ],
     ids=str,
 )
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_unequal_replicas_and_other_cuts_match_too(plugin, ranks):
     check(ranks(4).run(step, **plugin))
 

@@ -157,6 +157,7 @@ def test_a_sequential_gives_its_whole_loss(cards):
     ],
     ids=["full", "bf16 weights on replicas", "lora", "qlora"],
 )
+@pytest.mark.sample(3)
 def test_a_recipe_trains_in_mixed_precision_and_resumes_bit_for_bit(overrides, cards, source, tmp_path):
     settings = *overrides, "training.max_steps=2", "training.save_steps=1", "training.per_device_eval_batch_size=8"
     out = run_on(cards, tmp_path, source, *settings)

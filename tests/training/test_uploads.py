@@ -65,6 +65,7 @@ def without_weights(recipe):
 
 
 @pytest.mark.parametrize("token", ["", "hf_expired", READER])
+@pytest.mark.sample(2)
 def test_a_token_that_cannot_write_is_refused_before_any_weights_load(token, hub, ranks, checkpoints, tmp_path):
     refusals = ranks(2).run(
         on_hub, hub.endpoint, token, without_weights, recipe_in(tmp_path, checkpoints[True], *PUSHING)
@@ -151,6 +152,7 @@ def push_from_the_first(source, folder):
 
 
 @pytest.mark.parametrize("folder", [None, "tuned"])
+@pytest.mark.sample(1)
 def test_a_cut_model_is_pushed_whole_by_the_first_process_alone(folder, hub, ranks, checkpoints, tmp_path):
     arguments = hub.endpoint, WRITER, push_from_the_first, checkpoints[False], folder and tmp_path / folder
     assert ranks(2).run(on_hub, *arguments) == [None, None]

@@ -97,7 +97,7 @@ def saved_tensors(folder):
     ],
     ids=str,
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_it_logs_and_saves_what_sft_trainer_does(options, ranks, checkpoints, tmp_path):
     assert_same_run(ranks, checkpoints[True], tmp_path, **options)
 

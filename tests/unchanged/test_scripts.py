@@ -89,7 +89,7 @@ def log_of(folder):
         ("with_accelerator.py", "qlora"),
     ],
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(3)
 def test_a_script_means_what_it_does_under_ddp(name, variant, source, under_ddp, launched, tmp_path):
     under_ddp.run(run_script, name, [source, tmp_path / "ddp", variant], False)
     [first], [second] = launched.run(run_script, name, [source, tmp_path / "ours", variant], True)
@@ -198,6 +198,7 @@ def test_a_line_that_would_fail_after_training_is_refused_before_it(line, proble
         refuse_by_line((harmless + line).encode(), "train.py")
 
 
+@pytest.mark.exhaustive
 def test_the_command_passes_arguments_on_and_names_the_line_at_fault(source, tmp_path):
     (tmp_path / "plugin.yaml").write_text("flashpipe: {partition: [4, 1]}")
     (tmp_path / "script.py").write_text(

@@ -91,6 +91,7 @@ def load():
         ("chat_template.jinja", 503),
     ],
 )
+@pytest.mark.sample(2)
 def test_a_hub_that_fails_is_not_taken_to_lack_the_file(file, fault, faults):
     faults[file] = fault
     with pytest.raises(FlashPipeError, match=f"hub gave no answer about {file}"):

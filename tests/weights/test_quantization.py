@@ -107,7 +107,7 @@ OTHERS = [
 @pytest.mark.parametrize(
     ("source", "plugin", "quantization", "fields"), sampled(CASES + OTHERS, CASES[-1:] + OTHERS), ids=str
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_adapter_gradients_equal_stock_qlora_s(source, plugin, quantization, fields, ranks, folders):
     assert sum(ranks(2).run(qlora_step, folders, source, plugin, quantization, fields)) == 5 * 7
 
@@ -200,6 +200,7 @@ def test_a_recipe_resumes_to_the_same_bits_and_its_card_loads_the_result(ranks, 
 
 
 @pytest.mark.parametrize(("source", "settings"), [("plain", QLORA), ("stored", (*QLORA[1:], "lora.use_dora=true"))])
+@pytest.mark.sample(1)
 def test_a_recipe_merges_into_the_dequantized_weights(source, settings, ranks, folders, tmp_path):
     out = run_on(ranks(2), tmp_path, folders / source, *settings, "lora.merge=true", "lora.modules_to_save=[lm_head]")
     assert not any(map(is_4bit, (merged := loaded(out)).parameters()))
