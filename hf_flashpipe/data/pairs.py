@@ -26,7 +26,7 @@ def read_pair(row: Row) -> list[dict[str, Any]]:
     texts = [row.text(side) for side in PREFERENCES]
     if key is not None:
         prompt = row.text(key)
-        if all(text.startswith(prompt) and text != prompt for text in texts):
+        if all(_repeats(text, prompt) for text in texts):
             return _split_at(len(prompt), texts)
         return [{"prompt": prompt, "completion": text} for text in texts]
     if (end := texts[0].rfind(" ", 0, _shared_length(texts))) <= 0:
@@ -48,24 +48,35 @@ def join_turns(row: Row, prompt_key: str | None, answer_keys: Sequence[str]) -> 
         raise BadRow("has an answer with no message. Add one, or remove the row.")
     if prompt and any(_said(prompt[-1:]) == _said(answer[-1:]) for answer in answers):
         prompt = prompt[:-1]  # the column is a whole chat
-    if all(answer[0]["role"] == "assistant" for answer in answers):
-        if len(answers) > 1 and not any(turn["role"] != "system" for turn in prompt):
-            raise BadRow(f"has no prompt. {_NAME_IT}")
-        if len(answers) > 1 and prompt[-1]["role"] == "assistant":
-            raise BadRow(
-                f"has an answer at the end of {row.column(prompt_key or '')!r} that is neither the chosen nor the "
-                "rejected one. Remove that turn."
-            )
-    else:
-        repeated = [turn for turn in prompt if all(_is_in(turn, answer) for answer in answers)]
-        prompt = [turn for turn in prompt if turn not in repeated]
-        if prompt and (repeated or prompt[-1]["role"] == "user") and {turn["role"] for turn in prompt} != {"system"}:
-            raise BadRow(
-                f"has one question in {row.column(prompt_key or '')!r}, and another in its answer. Make them agree, or "
-                "list that column in data.ignore_columns."
-            )
+    column = row.column(prompt_key or "prompt")
+    if any(answer[0]["role"] != "assistant" for answer in answers):
+        prompt = _not_repeated(prompt, answers, column)
+    elif len(answers) > 1 and all(turn["role"] == "system" for turn in prompt):
+        raise BadRow(f"has no prompt. {_NAME_IT}")
+    elif len(answers) > 1 and prompt[-1]["role"] == "assistant":
+        raise BadRow(
+            f"has an answer at the end of {column!r} that is neither the chosen nor the rejected one. Remove that turn."
+        )
     shared = min(_shared_length(answers), min(map(len, answers)) - 1) if len(answers) > 1 else 0
     return [as_context(prompt + answer[:shared]) + answer[shared:] for answer in answers]
+
+
+def _not_repeated(prompt: list[Message], answers: list[list[Message]], column: str) -> list[Message]:
+    """What answers that are whole chats lack of the prompt."""
+    lacking = [turn for turn in prompt if not all(_is_in(turn, answer) for answer in answers)]
+    if all(turn["role"] == "system" for turn in lacking):
+        return lacking
+    if prompt[-1]["role"] == "user":
+        raise BadRow(
+            f"has one question in {column!r}, and another in its answer. Make them agree, or list that column in "
+            "data.ignore_columns."
+        )
+    return prompt  # which they continue
+
+
+def _repeats(text: str, prompt: str) -> bool:
+    """An answer of 24 doesn't repeat a prompt of 2."""
+    return len(text) > len(prompt) and text.startswith(prompt) and not (prompt[-1] + text[len(prompt)]).isalnum()
 
 
 def _turns(row: Row, key: str, role: str) -> list[Message]:

@@ -10,12 +10,11 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.pipeline.generation import generate
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.pipeline.pushing import UPLOAD_OPTIONS, push_model, upload_saved
+from hf_flashpipe.pipeline.pushing import UPLOAD_OPTIONS, push_model, save_and_push
 from hf_flashpipe.pipeline.saving import SHARD_SIZE, save_model
 from hf_flashpipe.weights.resizing import resize_tables
 
@@ -94,6 +93,7 @@ def _save_pretrained(
     upload = {name: options.pop(name) for name in UPLOAD_OPTIONS if name in options and push_to_hub}
     if unknown := [name for name, value in options.items() if value != _HARMLESS.get(name)]:
         raise FlashPipeError(f"A cut model's save_pretrained can't honour {', '.join(unknown)}. Leave that out.")
-    save_model(model, folder := Path(save_directory), max_shard_size=max_shard_size, method="save_pretrained")
-    if push_to_hub and own_rank() == 0:
-        upload_saved(model, folder, upload.pop("repo_id", folder.absolute().name), **upload)
+    if push_to_hub:
+        save_and_push(model, Path(save_directory), max_shard_size, upload)
+    else:
+        save_model(model, Path(save_directory), max_shard_size=max_shard_size, method="save_pretrained")

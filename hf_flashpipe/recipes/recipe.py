@@ -95,39 +95,23 @@ class Recipe:
         with Mistakes() as mistakes:
             given = valid_values(content, _KINDS, "", mistakes, _HINTS)
             given = {key: value for key, value in given.items() if value is not None}
-            mistakes.found += _missing(content)
+            mistakes.found += _missing(content) + _without_use(content)
             training = training_section.read_training(given.pop("training", {}), mistakes, _HINTS)
             data = valid_values(given.pop("data", {}), _DATA_KINDS, "data", mistakes, _HINTS)
             with mistakes.noted():
                 given["objective"], given["disable_dropout"] = read_objective(given.pop("objective", None))
             with mistakes.noted():
-                data["train"] = data.get("train") or "unnamed"  # which is noted, and must not hide other mistakes
-                given["data"] = DataSettings(**data)
-                training_section.check_against_data(training, given["data"], mistakes)
+                given["data"] = _read_data(data, training, mistakes)
                 if "objective" in given:
                     given["data"] = given["data"].for_objective(_name_of(given["objective"]))
             with mistakes.noted():
-                section = given.pop("flashpipe", None)
-                plugin = (
-                    FlashPipePlugin.or_default(None)
-                    if section is None
-                    else FlashPipePlugin.from_section(section, _HINTS)
-                )
+                given["flashpipe"] = _read_plugin(given.get("flashpipe"))
             with mistakes.noted():
-                section = given.pop("lora", None)
-                lora = None if section is None else LoraSettings.from_section(section, _HINTS)
-            if "quantization" in given:
-                with mistakes.noted():
+                given["lora"] = LoraSettings.from_section(given["lora"], _HINTS) if "lora" in given else None
+            with mistakes.noted():
+                if "quantization" in given:
                     four_bit_config(given["quantization"], torch.float32)
-                if content.get("lora") is None:
-                    mistakes.found.append(
-                        "quantization is set, but 4-bit weights can't be trained. Add a lora section."
-                    )
-            if "max_new_tokens" in content and not content.get("prompts"):
-                mistakes.found.append("max_new_tokens is set, but there are no prompts. List some, or leave it out.")
-        return cls(
-            with_home(given.pop("model")), flashpipe=plugin, training=training, lora=lora, content=content, **given
-        )
+        return cls(with_home(given.pop("model")), training=training, content=content, **given)
 
     def loading_options(self, bf16: bool = False) -> dict[str, Any]:
         """`from_pretrained`'s keywords."""
@@ -209,6 +193,25 @@ def apply_overrides(content: dict[str, Any], overrides: Sequence[str]) -> dict[s
 
 def _name_of(objective: DPO | KTO | None) -> str:
     return "sft" if objective is None else type(objective).__name__.lower()
+
+
+def _read_data(values: dict[str, Any], training: Mapping[str, Any], mistakes: Mistakes) -> DataSettings:
+    values["train"] = values.get("train") or "unnamed"  # that is noted, and must not hide other mistakes
+    training_section.check_against_data(training, data := DataSettings(**values), mistakes)
+    return data
+
+
+def _read_plugin(section: dict[str, Any] | None) -> FlashPipePlugin:
+    return FlashPipePlugin.or_default(None) if section is None else FlashPipePlugin.from_section(section, _HINTS)
+
+
+def _without_use(content: Mapping[str, Any]) -> list[str]:
+    found = []
+    if content.get("quantization") is not None and content.get("lora") is None:
+        found.append("quantization is set, but 4-bit weights can't be trained. Add a lora section.")
+    if "max_new_tokens" in content and not content.get("prompts"):
+        found.append("max_new_tokens is set, but there are no prompts to answer. List some, or leave it out.")
+    return found
 
 
 def _missing(content: Mapping[str, Any]) -> list[str]:

@@ -79,12 +79,18 @@ def step_workload(
     return workload.with_optimizer(getattr(args.optim, "value", args.optim), args.gradient_accumulation_steps > 1)
 
 
-def sample_rows(dataset: Any) -> list[Mapping[str, Any]]:
+def sample_rows(dataset: Any, column: str = "input_ids") -> list[Mapping[str, Any]]:
     """Spread over the data. None unless it is already tokenised and can be indexed."""
     if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
         return []
     rows = (dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _SAMPLED_ROWS)))
-    return list(itertools.takewhile(lambda row: isinstance(row, Mapping) and "input_ids" in row, rows))
+    return list(itertools.takewhile(lambda row: isinstance(row, Mapping) and column in row, rows))
+
+
+def sample_tokens(dataset: Any) -> set[int]:
+    """Those of some rows, or of the answers in some of TRL's pairs."""
+    columns = "input_ids", "chosen_ids"
+    return {int(token) for column in columns for row in sample_rows(dataset, column) for token in row[column]}
 
 
 def sample_workload(rows: Sequence[Mapping[str, Any]], args: TrainingArguments) -> Workload | None:

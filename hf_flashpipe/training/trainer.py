@@ -39,6 +39,7 @@ from hf_flashpipe.training.setup import (
     load_stage,
     prepare_launch,
     sample_rows,
+    sample_tokens,
     sample_workload,
     step_workload,
     trainer_cutter,
@@ -111,7 +112,7 @@ class FlashPipeTrainer(ComputesLosses):
         super().__init__(staged, args, *positional, **keywords)
         self._choose_token_loss(token_loss)
         self.neftune_noise_alpha = None  # the Trainer's hook would go by a micro-batch's length
-        self._untrained = UntrainedTokens.find(staged, self.processing_class, rows)
+        self._untrained = UntrainedTokens.find(staged, self.processing_class, sample_tokens(given.get("train_dataset")))
         if self._untrained and (self.cutter.settings.as_ddp or not self._untrained.can_be_added):
             self._untrained.warn()  # a script must train what it would under DDP
             self._untrained = None

@@ -2,14 +2,15 @@
 
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import normalize
+from transformers import PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from hf_flashpipe.console import report
@@ -32,12 +33,12 @@ class UntrainedTokens:
     can_be_added: bool
 
     @classmethod
-    def find(cls, model: Any, tokenizer: Any, rows: Sequence[Mapping[str, Any]]) -> Self | None:
-        """Collective. `rows` are some of the tokenised data, which show all that a template adds."""
+    def find(cls, model: Any, tokenizer: Any, tokens: Collection[int]) -> Self | None:
+        """Collective. `tokens` are those of some of the data, which show all that a template adds."""
         if (base := without_adapters(model)) is model:
             return None
         family, tokenizer = Family.of(base), getattr(tokenizer, "tokenizer", tokenizer)  # it may be a processor
-        used, config = _special_tokens_in(rows, tokenizer, base), model.active_peft_config
+        used, config = _special_among(tokens, tokenizer, base), model.active_peft_config
         asked = getattr(config, "trainable_token_indices", None) or []
         by_key = asked if isinstance(asked, dict) else {family.embedding: asked}
         tables, is_tied = (family.embedding, family.head), getattr(base.config, "tie_word_embeddings", False)
@@ -49,9 +50,8 @@ class UntrainedTokens:
             if isinstance(table, Skipped):
                 continue
             weight: Any = table.weight
-            if is_4bit(weight) or any(
-                p.requires_grad and "trainable_tokens" not in n for n, p in table.named_parameters()
-            ):
+            trained = [own for own, parameter in table.named_parameters() if parameter.requires_grad]
+            if is_4bit(weight) or any("trainable_tokens" not in own for own in trained):
                 adapted.append(name)
             elif name == family.embedding or not is_tied:
                 found += find_untrained(weight, [n for n in used.difference(chosen[name]) if n < len(weight)])
@@ -72,9 +72,13 @@ class UntrainedTokens:
         return path.exists() and json.loads(path.read_bytes()).get("trainable_token_indices") == self.indices
 
     def train_in(self, model: Any) -> None:
-        model.active_peft_config.trainable_token_indices = self.indices
-        with whole_again(base := without_adapters(model)):
-            add_trainable_tokens(base, model.active_peft_config, model.active_adapter)
+        """Another adapter with no rows, such as TRL's reference, gets them frozen, or PEFT 0.21 can't save it."""
+        active, base = model.active_adapter, without_adapters(model)
+        bare = [name for name, config in model.peft_config.items() if not config.trainable_token_indices]
+        with whole_again(base):
+            for name in dict.fromkeys([active, *bare]):
+                model.peft_config[name].trainable_token_indices = self.indices
+                add_trainable_tokens(base, model.peft_config[name], name, is_active=name == active)
         if own_rank() == 0:
             report(f"{self._finding}, so they train too, as trainable_token_indices={self.indices}.")
 
@@ -91,14 +95,14 @@ class UntrainedTokens:
         return f"The rows of {', '.join(self.names)} in the embedding or the head look untrained"
 
 
-def _special_tokens_in(rows: Sequence[Mapping[str, Any]], tokenizer: Any, model: nn.Module) -> set[int]:
-    """With no rows to look at, the end tokens."""
-    ends = getattr(tokenizer or model.config.get_text_config(), "eos_token_id", None)  # type: ignore[operator, union-attr]
+def _special_among(tokens: Collection[int], tokenizer: Any, model: PreTrainedModel) -> set[int]:
+    """With none to look at, the end tokens."""
+    ends = getattr(tokenizer or model.config.get_text_config(), "eos_token_id", None)
     special = {ends} if isinstance(ends, int) else set(ends or ())
-    if not rows:
+    if not tokens:
         return special
     special.update(getattr(tokenizer, "added_tokens_decoder", ()))
-    return special.intersection(int(token) for row in rows for token in row["input_ids"])
+    return special.intersection(tokens)
 
 
 @torch.no_grad()

@@ -46,7 +46,7 @@ def auto_mapping(model: nn.Module) -> dict[str, str]:
     return {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
 
 
-def add_trainable_tokens(model: nn.Module, config: Any, adapter: str) -> None:
+def add_trainable_tokens(model: Any, config: Any, adapter: str, *, is_active: bool) -> None:
     """Gives a model that has `adapter` the rows that its `config` now names. Those that it had come first there."""
     from peft.tuners.trainable_tokens import TrainableTokensLayer
     from peft.utils.other import set_additional_trainable_modules
@@ -61,4 +61,7 @@ def add_trainable_tokens(model: nn.Module, config: Any, adapter: str) -> None:
             rows.data = torch.cat([trained, rows.data[len(trained) :].to(trained)])
     only_tokens = copy.copy(config)
     only_tokens.modules_to_save = only_tokens.modules_to_tie = None
-    set_additional_trainable_modules(model, only_tokens, model.config.to_dict(), adapter)  # type: ignore[operator, union-attr]
+    set_additional_trainable_modules(model, only_tokens, model.config.to_dict(), adapter, activate_adapter=is_active)
+    for name, rows in model.named_parameters():
+        if name.endswith(f"trainable_tokens_delta.{adapter}"):
+            rows.requires_grad_(is_active)

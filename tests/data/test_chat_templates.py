@@ -1,6 +1,7 @@
 """The families' templates are read from the copies that TRL installs."""
 
 import importlib.util
+import itertools
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from hf_flashpipe import FlashPipeError
+from hf_flashpipe.data.chats.markers import REASONING_KEYS
 from hf_flashpipe.data.chats.templates import ChatTemplate
 from hf_flashpipe.data.columns import Row
 from hf_flashpipe.data.formats import find_schema
@@ -169,11 +171,12 @@ def test_a_chat_whose_earlier_reasoning_would_be_dropped_gets_a_row_for_each_ans
     assert warning.startswith(f"1 of the turns in {path}, the first at line 2, lose")
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
-@pytest.mark.parametrize("key", ["reasoning_content", "thinking"])
-def test_reasoning_reaches_the_template_under_the_name_that_it_reads(name, key, tmp_path):
-    path = write_jsonl(tmp_path, chat("Q", {"role": "assistant", "content": "A", key: "MUSED"}))
-    assert "MUSED" in trained(*marked(path, tokenizer_with(name)))[0]
+@pytest.mark.parametrize(("given", "read"), itertools.permutations(REASONING_KEYS, 2))
+def test_reasoning_reaches_the_template_under_the_name_that_it_reads(given, read, tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{% for t in messages %}{{ t.KEY }}{{ t.content }}</s>{% endfor %}".replace("KEY", read)
+    path = write_jsonl(tmp_path, chat("Q", {"role": "assistant", "content": "A", given: "T"}))
+    assert marked(path, tokenizer) == ["Q</s>⟦TA</s>⟧"]
 
 
 @pytest.mark.parametrize(

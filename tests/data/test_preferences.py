@@ -53,6 +53,13 @@ def test_plain_answers_may_start_with_their_prompt(beside, tmp_path):
     assert marked(path, **DPO) == ["<s>Is it?⟦ No</s>⟧<s>Is it?⟦ Never</s>⟧"]
 
 
+def test_an_answer_that_only_looks_like_its_prompt_keeps_its_start(tmp_path):
+    path = write_jsonl(tmp_path, {"prompt": "2", "chosen": "24", "rejected": "25"})
+    assert marked(path, **DPO) == ["<s>2\n⟦24</s>⟧<s>2\n⟦25</s>⟧"]
+    [text] = marked(write_jsonl(tmp_path, pair([QUESTION, GOOD], [QUESTION, BAD])))
+    assert text.count("\nQ\n") == 2 and "\nA</s>" in text and "⟦B</s>⟧" in text
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [

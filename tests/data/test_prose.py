@@ -28,7 +28,10 @@ def test_a_wrapped_book_runs_on_with_one_end_token(width, gap, tmp_path):
     [
         [f"Order {number} ships on Monday from the northern dock." for number in range(50)],
         [f"order {number} ships on monday from the northern dock" for number in range(50)],
-        [f"Q: what is {number} and one more? A: it comes to {number + 1}" for number in range(50)],
+        [
+            f"Q: what is {number} and one more? A: it comes to {number + 1}{'.' * (number % 5 == 0)}"
+            for number in range(50)
+        ],
         [" ".join(PARAGRAPH.lower().split()[: 3 + 7 * number % 23]) for number in range(50)],
         [PARAGRAPH, ""] * 9,
     ],

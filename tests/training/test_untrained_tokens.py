@@ -5,7 +5,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, GenerationConfig, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TrainingArguments
 
 from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.layers.trained_rows import spare_table_copies
@@ -71,7 +71,7 @@ def test_a_recipe_trains_the_rows_of_an_end_token_that_the_base_never_did(tied, 
 def train(kind, base, out, checkpoint=None, own_optimizer=False):
     """Returns its warnings."""
     options = {"max_steps": 2, "save_steps": 1, "learning_rate": 0.1, "disable_tqdm": True, "bf16": False}
-    (tokenizer := tiny_tokenizer()).pad_token = "<unk>"
+    (tokenizer := AutoTokenizer.from_pretrained(base)).pad_token = "<unk>"
     common = {"processing_class": tokenizer, "flashpipe": EVEN}
     with warnings.catch_warnings(record=True, action="always") as caught:
         if kind == "dpo":
@@ -80,7 +80,7 @@ def train(kind, base, out, checkpoint=None, own_optimizer=False):
             from hf_flashpipe import FlashPipeDPOTrainer
 
             model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(task_type="CAUSAL_LM"))
-            rows = Dataset.from_list([{"prompt": "a", "chosen": "b", "rejected": "c"}])
+            rows = Dataset.from_list([{"prompt": "a", "chosen": "b<|eot|>", "rejected": "c"}])
             trainer = FlashPipeDPOTrainer(model, args=DPOConfig(out, **options), train_dataset=rows, **common)
         else:
             args, rows = TrainingArguments(out, **options), [{"input_ids": [1, 9, 2], "labels": [1, 9, 2]}]
@@ -89,15 +89,16 @@ def train(kind, base, out, checkpoint=None, own_optimizer=False):
             trainer.create_optimizer()
         trainer.train(checkpoint)
         trainer.save_model()
+    assert not any(".ref" in name and weight.requires_grad for name, weight in trainer.model.named_parameters())
     return [str(warning.message) for warning in caught if "untrained" in str(warning.message)]
 
 
-@pytest.mark.parametrize("kind", ["plain", "dpo"])
-def test_our_trainers_train_them_too(kind, ranks, tmp_path):
-    base = save_base(tmp_path, 2)
+@pytest.mark.parametrize(("kind", "token"), [("plain", 2), ("dpo", END)])
+def test_our_trainers_train_them_too(kind, token, ranks, tmp_path):
+    base = save_base(tmp_path, token)
     assert ranks(2).run(train, kind, base, tmp_path / "out") == [[], []]
     merged = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "out").merge_and_unload()
-    assert merged.lm_head.weight[2].any()
+    assert merged.lm_head.weight[token].any()
 
 
 def test_a_run_that_began_without_them_resumes_as_it_was_with_a_warning(ranks, tmp_path):
@@ -107,10 +108,10 @@ def test_a_run_that_began_without_them_resumes_as_it_was_with_a_warning(ranks, t
         assert "</s>" in warning and "'lm_head': [2]" in warning and trained_rows(out) is None
 
 
-@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("gemma2", True), ("phi", False)])
+@pytest.mark.parametrize(("family", "tied"), [("llama", False), ("gemma3_text", True), ("phi", False)])
 def test_trained_rows_give_peft_s_gradients_without_a_copy_of_the_table(family, tied, monkeypatch):
     def adapted():
-        rows = [5, 9, 6] if tied else {"embed_tokens": [*range(5, 50)], "lm_head": [9, 5]}
+        rows = [*range(5, 50)] if tied else {"embed_tokens": [*range(5, 50)], "lm_head": [9, 5]}
         config = LoraConfig(target_modules=["q_proj"], init_lora_weights=False, trainable_token_indices=rows)
         return get_peft_model(tiny_model(family, num_hidden_layers=1, tie_word_embeddings=tied), config)
 
