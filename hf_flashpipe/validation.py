@@ -53,6 +53,7 @@ LayerCounts = Annotated[Sequence[_Halves], Field(min_length=1), must_be("a list 
 Size = Annotated[int, Field(strict=True, ge=0), must_be("a whole number, 0 or more")]
 Rate = Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False), must_be("a number above 0")]
 Amount = Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False), must_be("a number, 0 or more")]
+Share = Annotated[float, Field(strict=True, ge=0, lt=1), must_be("a number from 0 to below 1")]
 
 
 class Record:
@@ -109,13 +110,15 @@ def valid_values(
     section: str,
     mistakes: Mistakes,
     hints: Mapping[str, str] | None = None,
+    *,
+    strict: bool | None = True,
 ) -> dict[str, Any]:
     """Those whose key is known and whose type is right, as they are. The others are noted."""
     valid = {}
     for key, value in values.items():
         with mistakes.noted():
             refuse_unknown_keys([key], kinds, section, hints)
-            checked(kinds[key], value, f"{section}.{key}".lstrip("."), strict=True)
+            checked(kinds[key], value, f"{section}.{key}".lstrip("."), strict=strict)
             valid[key] = value
     return valid
 

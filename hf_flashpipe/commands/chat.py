@@ -123,9 +123,7 @@ class Chat:
 def _base_of(arguments: argparse.Namespace, adapter: StoredAdapter | None, device: torch.device) -> Pretrained:
     if adapter is None and arguments.model:
         raise FlashPipeError(f"--model names an adapter's base, but {arguments.folder} is no adapter. Leave it out.")
-    name = arguments.model or (adapter.config().base_model_name_or_path if adapter else arguments.folder)
-    if not name:
-        raise FlashPipeError(f"{arguments.folder} doesn't name its base model. Give it with --model.")
+    name = adapter.base_name(arguments.model) if adapter else arguments.folder
     widens = device.type == "cpu" and cpu_lacks_bfloat16()
     options = {"dtype": torch.float32 if widens else "auto", "trust_remote_code": arguments.trust_remote_code}
     pretrained = Pretrained(name, **options)
@@ -139,8 +137,7 @@ def _load(pretrained: Pretrained, adapter: StoredAdapter | None, cutter: Cutter)
     """Alone, the model is not cut, and so keeps transformers' own caches."""
     pretrained.agree_on_family()
     if adapter is not None:
-        adapter = adapter.for_family(pretrained.family)
-        pretrained.resize(adapter.vocabulary(pretrained.family))
+        adapter = adapter.fitted_to(pretrained)
         adapter.require_fit(add_adapters(pretrained.empty_model(quantized=False), adapter.config(), seed=0))
     if count_ranks() > 1:
         with contextlib.redirect_stdout(io.StringIO()):  # its plan is for training

@@ -36,10 +36,9 @@ from hf_flashpipe.weights.stored_adapter import StoredAdapter
 def run_merge(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
     adapter, folder = StoredAdapter(arguments.adapter), Path(arguments.output)
-    if (config := adapter.config()).is_prompt_learning:
+    if adapter.config().is_prompt_learning:
         raise FlashPipeError(f"{adapter.name} is a learned prompt, which no weights can hold. Load it with PEFT.")
-    if not (name := arguments.model or config.base_model_name_or_path):
-        raise FlashPipeError(f"{adapter.name} doesn't name its base model. Give it with --model.")
+    name = adapter.base_name(arguments.model)
     _refuse_to_overwrite(folder, name, arguments.overwrite)
 
     four_bit = _quantization(adapter, arguments.quantization)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from hf_flashpipe.commands.plan_arguments import parse_plan_arguments
-from hf_flashpipe.commands.plan_recipe import PlannedRecipe
+from hf_flashpipe.commands.plan_recipe import ASSUMED_LENGTH, PlannedRecipe
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.pipeline.planning import fixed_plan
@@ -30,7 +30,7 @@ from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.quantization import TYPES, bytes_per_weight, four_bit_config, stored_settings
 
-_ROWS_PER_WORKER, _LENGTH, _LORA_RANK = 4, 2048, 16
+_ROWS_PER_WORKER, _LORA_RANK = 4, 16
 _KERNELS = "liger"  # as recipes take on a GPU
 
 
@@ -114,7 +114,7 @@ def _quantized_size(kind: str) -> float | None:
 def _job(arguments: Namespace, settings: Settings, shape: Shape | None) -> Job:
     workers, device = arguments.workers, find_device(arguments.device) if arguments.device else None
     rows = arguments.batch_size or _ROWS_PER_WORKER * workers // settings.pipelines
-    length, share = arguments.max_length or _LENGTH, arguments.labelled_share or 1.0
+    length, share = arguments.max_length or ASSUMED_LENGTH, arguments.labelled_share or 1.0
     accumulates = bool(arguments.gradient_accumulation)
     workload = Workload(rows, length, share, arguments.longest_row or 0).with_optimizer(arguments.optim, accumulates)
     if (states := arguments.optimizer_states) is not None:

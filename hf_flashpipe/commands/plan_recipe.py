@@ -17,7 +17,7 @@ from hf_flashpipe.recipes.cards import quantization_fields
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.weights.loading import Pretrained
 
-_ASSUMED_LENGTH = 2048
+ASSUMED_LENGTH = 2048
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class PlannedRecipe:
         try:
             part = recipe.load_data(pretrained)[0].parts["train"]
         except FlashPipeError as error:
-            length = recipe.data.max_length or _ASSUMED_LENGTH
+            length = recipe.data.max_length or ASSUMED_LENGTH
             print(f"This plan is for rows of {length:,} tokens, as the data can't be read: {error}", file=sys.stderr)
             return cls(recipe, {"max_length": length}, None)
         length, share, longest = part.typical_row(recipe.data)

@@ -26,7 +26,7 @@ class PromptFormat(Record):
             return cls(None if tokenizer.chat_template else "")
         try:
             return checked(cls, json.loads(Path(path).read_bytes()), "")
-        except (ValueError, FlashPipeError) as error:
+        except ValueError as error:
             raise FlashPipeError(f"{path} is not valid: {error} Mend it, or remove it.") from error
 
     @property

@@ -26,9 +26,10 @@ def _forward(layer: Any, stock: Callable[..., Tensor], x: Tensor) -> Tensor:
     if not isinstance(base, nn.Embedding):
         own = linear(x, rows, None if base.bias is None else base.bias[tokens])
         return (logits := base(x)).index_copy(-1, tokens, own.to(logits.dtype))
-    own, scale = embedding(slots[x].clamp(min=0), rows), getattr(base, "embed_scale", 1)
+    places = slots[x]
+    own, scale = embedding(places.clamp(min=0), rows), getattr(base, "embed_scale", 1)
     own = own * (scale.to(own.dtype) if isinstance(scale, Tensor) else scale)
-    return torch.where(slots[x].unsqueeze(-1) >= 0, own, base(x))
+    return torch.where(places.unsqueeze(-1) >= 0, own, base(x))
 
 
 @functools.lru_cache(maxsize=16)

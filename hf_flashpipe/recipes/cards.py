@@ -17,6 +17,7 @@ from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.model_card import Run, as_code, as_text
 from hf_flashpipe.training.trainer import FlashPipeTrainer
 from hf_flashpipe.weights.classes import loader_of
+from hf_flashpipe.weights.inheritance import Inheritance
 
 # What concerns one launch rather than its result. So do the keys for the hub, among which is a secret.
 _UNPUBLISHED = ("overwrite", "resume_from_checkpoint", "resume_despite", "push_to_hub")
@@ -66,7 +67,6 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
         settings["weights from"] = f"step {trainer.state.best_global_step}, the best by {args.metric_for_best_model}"
     plugin = recipe.flashpipe.to_section()  # which may have come from FLASHPIPE_CONFIG
     base = without_adapters(pipeline.model)
-    config = base.config
     is_local = Path(recipe.model).is_dir()
     return Run(
         base_model=_name(recipe.model) if is_local else recipe.model,
@@ -81,10 +81,8 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
         log=trainer.state.log_history,
         changes=trainer.record.changes,
         quantization=quantization_fields(recipe, args.bf16),
-        loader=loader_of(type(base), config),
-        vocabulary=config.get_text_config().vocab_size
-        if recipe.data.added_tokens or (recipe.lora and recipe.lora.adapter)
-        else None,
+        loader=loader_of(type(base), base.config),
+        vocabulary=base.config.get_text_config().vocab_size if Inheritance.of(base).was_resized else None,
         objective=recipe.objective_name,
         answers=[
             (one.prompt, one.step, one.text) for one in answers if one.step in (answers[0].step, answers[-1].step)

@@ -110,10 +110,8 @@ def _prepare(
     rows: dict[str, Any] = {name: part.tokens for name, part in corpus.parts.items()}
     collate = pad_rows if recipe.objective is None else pad_pairs
     if isinstance(recipe.objective, KTO):
-        rows, collate = (
-            {name: WithMismatched(own, corpus.encoder.lengths.limit) for name, own in rows.items()},
-            pad_judged,
-        )
+        rows = {name: WithMismatched(own, corpus.encoder.lengths.limit) for name, own in rows.items()}
+        collate = pad_judged
     kind = FlashPipeTrainer if recipe.objective is None else PreferenceTrainer
     trainer = kind(model, args, collate, rows["train"], rows.get("eval"), processing_class=tokenizer, flashpipe=cutter)
     if recipe.data.streaming:  # of which the trainer has seen the start

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.recipes.lora_names import require_known_names, require_known_tokens
-from hf_flashpipe.validation import Count, Mistakes, Rate, Size, must_be, one_of, valid_values
+from hf_flashpipe.validation import Count, Mistakes, Rate, Share, Size, must_be, one_of, valid_values
 from hf_flashpipe.weights.adapters import add_adapters, token_rows
 from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.stored_adapter import StoredAdapter
@@ -24,7 +24,7 @@ _Tokens = list[Size]
 KINDS = {
     "r": Count,
     "lora_alpha": Rate,
-    "lora_dropout": Annotated[float, Field(ge=0, lt=1), must_be("a number from 0 to below 1")],
+    "lora_dropout": Share,
     "rank_pattern": Annotated[dict[_Name, Count] | None, must_be("like {q_proj: 16}")],
     "alpha_pattern": Annotated[dict[_Name, Rate] | None, must_be("like {q_proj: 32}")],
     **dict.fromkeys(("use_rslora", "use_dora", "ensure_weight_tying", "lora_bias", "merge"), bool),

@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_flashpipe.data.formats import NO_LABEL
 from hf_flashpipe.objectives.preferences import DPO, KTO
 from hf_flashpipe.recipes.padding import pad_rows
-from hf_flashpipe.validation import Mistakes, checked, one_of, refuse_unknown_keys
+from hf_flashpipe.validation import Mistakes, checked, one_of, refuse_unknown_keys, valid_values
 
 _OBJECTIVES = {"sft": None, "dpo": DPO, "kto": KTO}
 
@@ -26,10 +26,7 @@ def read_objective(section: str | dict[str, Any] | None) -> tuple[DPO | KTO | No
         fields["loss_type"] = [fields["loss_type"]]
     known = get_type_hints(kind, include_extras=True) | {"disable_dropout": StrictBool}
     with Mistakes() as mistakes:
-        for key, value in fields.items():
-            with mistakes.noted():
-                refuse_unknown_keys([key], known, "objective")
-                checked(known[key], value, f"objective.{key}")
+        valid_values(fields, known, "objective", mistakes, strict=None)
     disables_dropout = fields.pop("disable_dropout", True)
     return checked(kind, fields, "objective"), disables_dropout
 

@@ -124,7 +124,8 @@ class Recipe:
         adapter = self.lora.adapter if self.lora else None
         owner = adapter.name if adapter and adapter.find(TOKENIZER_CONFIG) else self.model
         tokenizer = load_tokenizer(owner, self.trust_remote_code)
-        pretrained.resize(adapter.for_family(pretrained.family).vocabulary(pretrained.family) if adapter else None)
+        if adapter:
+            adapter.fitted_to(pretrained)
         corpus = load_corpus(self.data, tokenizer, pretrained.vocabulary, Context.of(pretrained.config))
         if adapter and corpus.encoder.vocabulary > pretrained.vocabulary:
             raise FlashPipeError(

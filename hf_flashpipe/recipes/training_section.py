@@ -6,7 +6,6 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field
 from transformers import TrainingArguments
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
@@ -14,16 +13,15 @@ from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_BATCH_ROWS, require_within
 from hf_flashpipe.paths import with_home
-from hf_flashpipe.validation import Amount, Count, Mistakes, Rate, Size, must_be, one_of, valid_values
+from hf_flashpipe.validation import Amount, Count, Mistakes, Rate, Share, Size, one_of, valid_values
 
 _BATCH_KEYS = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
 _AMOUNTS = ("learning_rate", "weight_decay", "warmup_steps", "max_grad_norm", "adam_epsilon", "eval_delay")
 _PATHS = ("output_dir", "resume_from_checkpoint", "accelerator_config")
-_Share = Annotated[float, Field(strict=True, ge=0, lt=1), must_be("a number from 0 to below 1")]
 _NARROWER = {
     **dict.fromkeys(_BATCH_KEYS, Count),
     **dict.fromkeys(_AMOUNTS, Amount),
-    **dict.fromkeys(("adam_beta1", "adam_beta2", "label_smoothing_factor"), _Share),
+    **dict.fromkeys(("adam_beta1", "adam_beta2", "label_smoothing_factor"), Share),
     "num_train_epochs": Rate,
     "seed": Size,
     "dataloader_num_workers": Size,
@@ -47,8 +45,8 @@ def read_training(section: Mapping[str, Any], mistakes: Mistakes, hints: Mapping
     for name in [trackers] if isinstance(trackers, str) else trackers:
         with mistakes.noted():
             _require_tracker(name)
-    if not training.get("push_to_hub"):
-        unused = [key for key in training if key.startswith("hub_") and "push_to_hub" not in section]
+    if "push_to_hub" not in section:
+        unused = [key for key in training if key.startswith("hub_")]
         mistakes.found += [f"training.{key} is set, but not training.push_to_hub. Set that too." for key in unused]
     return training
 

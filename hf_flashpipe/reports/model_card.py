@@ -18,7 +18,7 @@ from hf_flashpipe.reports.tables import format_table
 _PACKAGES = ("hf_flashpipe", "torch", "transformers", "accelerate", "datasets")
 _LOSS_ROWS = 12
 CARD, PICTURE = "README.md", "loss.svg"
-FOLDER = '"path/to/this/folder"'
+_FOLDER = '"path/to/this/folder"'
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def write_model_card(folder: Path, run: Run) -> None:
         f"# {as_text(run.base_model)}, fine-tuned{' with LoRA' * is_lora}",
         *([f"> {run.notice}"] if run.notice else []),
         f"{method} in pipeline stages, with hf_flashpipe. The terms of the base model and the data apply.",
-        f"{(fence := ticks_around(code := _loading_code(run), 3))}python\n{code}\n{fence}",
+        f"{(fence := _ticks_around(code := _loading_code(run), 3))}python\n{code}\n{fence}",
         "## Data",
         "\n".join(f"- {sentence}" for sentence in run.data),
         "## Settings",
@@ -80,7 +80,7 @@ def write_model_card(folder: Path, run: Run) -> None:
         "## To repeat it",
         "Save this as `recipe.yaml`. Absolute paths are cut to their last part, so put those files beside it, and "
         "any other that the command names.",
-        f"{(fence := ticks_around(recipe, 3))}yaml\n{recipe}{fence}",
+        f"{(fence := _ticks_around(recipe, 3))}yaml\n{recipe}{fence}",
         f"```sh\n{run.command}\n```",
     ]
     ModelCard("\n\n".join(sections) + "\n").save(folder / CARD)
@@ -92,11 +92,11 @@ def as_text(text: str) -> str:
 
 
 def as_code(text: str) -> str:
-    ticks, gap = ticks_around(text, 1), " " * ("`" in text)
+    ticks, gap = _ticks_around(text, 1), " " * ("`" in text)
     return f"{ticks}{gap}{' '.join(text.splitlines())}{gap}{ticks}"
 
 
-def ticks_around(text: str, least: int) -> str:
+def _ticks_around(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
@@ -112,11 +112,11 @@ def _loading_code(run: Run) -> str:
         options = f", quantization_config=four_bit{options}"
     if run.loader == "AutoModelForCausalLM":
         of_peft = "AutoPeftModelForCausalLM"
-        lines.append(f"model = {of_peft}.from_pretrained({FOLDER}{options})")
+        lines.append(f"model = {of_peft}.from_pretrained({_FOLDER}{options})")
     else:
         of_peft, imports = "PeftConfig, PeftModel", [run.loader, *imports]
         lines += [
-            f"folder = {FOLDER}",
+            f"folder = {_FOLDER}",
             f"base = {run.loader}.from_pretrained(PeftConfig.from_pretrained(folder).base_model_name_or_path{options})",
             *([f"base.resize_token_embeddings({run.vocabulary})"] if run.vocabulary else []),
             "model = PeftModel.from_pretrained(base, folder)",
@@ -126,7 +126,7 @@ def _loading_code(run: Run) -> str:
 
 
 def whole_model_code(loader: str, options: str) -> str:
-    return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({FOLDER}{options})"
+    return f"from transformers import {loader}\n\nmodel = {loader}.from_pretrained({_FOLDER}{options})"
 
 
 def _changes_section(changes: Sequence[str]) -> list[str]:

@@ -87,12 +87,6 @@ def sample_rows(dataset: Any, column: str = "input_ids") -> list[Mapping[str, An
     return list(itertools.takewhile(lambda row: isinstance(row, Mapping) and column in row, rows))
 
 
-def sample_tokens(dataset: Any) -> set[int]:
-    """Those of some rows, or of the answers in some of TRL's pairs."""
-    columns = "input_ids", "chosen_ids"
-    return {int(token) for column in columns for row in sample_rows(dataset, column) for token in row[column]}
-
-
 def sample_workload(rows: Sequence[Mapping[str, Any]], args: TrainingArguments) -> Workload | None:
     if not rows:
         return None

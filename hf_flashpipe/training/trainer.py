@@ -39,7 +39,6 @@ from hf_flashpipe.training.setup import (
     load_stage,
     prepare_launch,
     sample_rows,
-    sample_tokens,
     sample_workload,
     step_workload,
     trainer_cutter,
@@ -103,7 +102,10 @@ class FlashPipeTrainer(ComputesLosses):
             use_one_gpu_per_process(args)
 
         check_hub(args)
-        rows = sample_rows(given.get("train_dataset"))
+        rows = sample_rows(dataset := given.get("train_dataset"))
+        texts = [row["input_ids"] for row in rows] or [
+            pair["chosen_ids"] for pair in sample_rows(dataset, "chosen_ids")
+        ]
         self.cutter.workload = self.cutter.workload or sample_workload(rows, args)
         staged = model
         if not isinstance(staged, nn.Module):
@@ -112,7 +114,7 @@ class FlashPipeTrainer(ComputesLosses):
         super().__init__(staged, args, *positional, **keywords)
         self._choose_token_loss(token_loss)
         self.neftune_noise_alpha = None  # the Trainer's hook would go by a micro-batch's length
-        self._untrained = UntrainedTokens.find(staged, self.processing_class, sample_tokens(given.get("train_dataset")))
+        self._untrained = UntrainedTokens.find(staged, self.processing_class, texts)
         if self._untrained and (self.cutter.settings.as_ddp or not self._untrained.can_be_added):
             self._untrained.warn()  # a script must train what it would under DDP
             self._untrained = None
@@ -218,10 +220,8 @@ class FlashPipeTrainer(ComputesLosses):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """If only the first process calls it, the others take part once they reach `wait_for_everyone`, or exit."""
-        folder, pushes = (
-            Path(with_home(output_dir or self._series.parent)),
-            self.args.push_to_hub and not _internal_call,
-        )
+        folder = Path(with_home(output_dir or self._series.parent))
+        pushes = self.args.push_to_hub and not _internal_call
         write = saving.write_model if folder == self._unpublished else saving.save_model
         if not (pushes and folder.resolve() == self._series.parent.resolve()):  # where the push saves
             write(self.model, folder, saving.Extras(self.save_tokenizer))

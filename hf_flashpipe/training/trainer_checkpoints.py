@@ -156,10 +156,8 @@ class SavesCheckpoints(Trainer):
         if (rows := RunRecord.load(checkpoint).rows) is None:
             rows = step * StoredTensors(checkpoint).read_plain()["notes"]["rows_per_step"]
         skipped = min(step, rows // batch // accumulation) * accumulation
-        self._batches_to_skip, self._rows_at_step_0 = (
-            rows // batch - skipped,
-            (rows // batch - step * accumulation) * batch,
-        )
+        self._batches_to_skip = rows // batch - skipped
+        self._rows_at_step_0 = (rows // batch - step * accumulation) * batch
         return skipped
 
     def _from_its_place(self, batches: Iterator[Any]) -> Iterator[Any]:

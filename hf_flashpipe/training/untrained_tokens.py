@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -33,12 +33,12 @@ class UntrainedTokens:
     can_be_added: bool
 
     @classmethod
-    def find(cls, model: Any, tokenizer: Any, tokens: Collection[int]) -> Self | None:
-        """Collective. `tokens` are those of some of the data, which show all that a template adds."""
+    def find(cls, model: Any, tokenizer: Any, texts: Sequence[Iterable[int]]) -> Self | None:
+        """Collective. `texts` are some of the tokenised data, which show all that a template adds."""
         if (base := without_adapters(model)) is model:
             return None
         family, tokenizer = Family.of(base), getattr(tokenizer, "tokenizer", tokenizer)  # it may be a processor
-        used, config = _special_among(tokens, tokenizer, base), model.active_peft_config
+        used, config = _special_tokens_in(texts, tokenizer, base), model.active_peft_config
         asked = getattr(config, "trainable_token_indices", None) or []
         by_key = asked if isinstance(asked, dict) else {family.embedding: asked}
         tables, is_tied = (family.embedding, family.head), getattr(base.config, "tie_word_embeddings", False)
@@ -95,14 +95,14 @@ class UntrainedTokens:
         return f"The rows of {', '.join(self.names)} in the embedding or the head look untrained"
 
 
-def _special_among(tokens: Collection[int], tokenizer: Any, model: PreTrainedModel) -> set[int]:
+def _special_tokens_in(texts: Sequence[Iterable[int]], tokenizer: Any, model: PreTrainedModel) -> set[int]:
     """With none to look at, the end tokens."""
     ends = getattr(tokenizer or model.config.get_text_config(), "eos_token_id", None)
     special = {ends} if isinstance(ends, int) else set(ends or ())
-    if not tokens:
+    if not texts:
         return special
     special.update(getattr(tokenizer, "added_tokens_decoder", ()))
-    return special.intersection(tokens)
+    return special.intersection(int(token) for text in texts for token in text)
 
 
 @torch.no_grad()

@@ -200,10 +200,8 @@ class Pretrained:
                 raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
         nn.Module.to(model, device)
         found = map(Path, filter(None, map(self._find, PROCESSOR_FILES if family.idle else ())))
-        files, was_resized = (
-            {path.name: path.read_bytes() for path in found},
-            self.vocabulary != self._stored_vocabulary,
-        )
+        files = {path.name: path.read_bytes() for path in found}
+        was_resized = self.vocabulary != self._stored_vocabulary
         Inheritance(self._stored_config, files, was_resized=was_resized).attach_to(model)
 
     def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:

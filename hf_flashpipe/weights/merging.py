@@ -31,8 +31,7 @@ class Merger:
     """Building one checks that the two fit, and reads no weights."""
 
     def __init__(self, base: Pretrained, adapter: StoredAdapter, max_shard_size: int | str) -> None:
-        self._base, self._adapter, self._max_shard_size = base, adapter.for_family(base.family), max_shard_size
-        base.resize(self._adapter.vocabulary(base.family))
+        self._base, self._adapter, self._max_shard_size = base, adapter.fitted_to(base), max_shard_size
         whole = base.empty_model(quantized=False)
         self.bytes = sum(map(dequantized_bytes, whole.parameters()))
         self._groups = [list(base.family.modules())]  # other methods may share weights between layers

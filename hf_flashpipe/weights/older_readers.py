@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 _ROPE_KEYS = ("rope_theta", "partial_rotary_factor")
-_NOT_CARRIED = ("quantization_config", "rope_scaling", *_ROPE_KEYS)
+_NOT_CARRIED = ("quantization_config", "torch_dtype", "rope_scaling", *_ROPE_KEYS)
 
 
 def widen_config(path: Path, config: PreTrainedConfig, base: Mapping[str, Any]) -> None:
@@ -36,12 +36,8 @@ def widen_tokenizer_config(path: Path) -> None:
 
 
 def _with_older_keys(saved: dict[str, Any], config: PreTrainedConfig, base: Mapping[str, Any]) -> dict[str, Any]:
-    older = {}
-    for key in base.keys() - saved.keys() - set(_NOT_CARRIED):
-        if key == "torch_dtype" or key.startswith("_"):
-            continue
-        alias = config.attribute_map.get(key)
-        older[key] = saved.get(alias, base[key]) if alias else base[key]
+    lost = (key for key in base.keys() - saved.keys() if key not in _NOT_CARRIED and not key.startswith("_"))
+    older = {key: saved.get(config.attribute_map.get(key, key), base[key]) for key in lost}
     older |= _older_rope(saved.get("rope_parameters") or {})
     older |= {"torch_dtype": saved["dtype"]} if saved.get("dtype") else {}
     parts = {

@@ -17,6 +17,7 @@ from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.placeholders import Skipped
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.weights.hub import find_file
+from hf_flashpipe.weights.loading import Pretrained
 from hf_flashpipe.weights.quantization import BASE_QUANTIZATION
 
 if TYPE_CHECKING:
@@ -32,6 +33,18 @@ class StoredAdapter:
 
     def __init__(self, name: str, renames: Mapping[str, str] | None = None) -> None:
         self.name, self._renames = with_home(name), renames or {}
+
+    def base_name(self, given: str | None) -> str:
+        """`given` is a command's --model."""
+        if not (name := given or self.config().base_model_name_or_path):
+            raise FlashPipeError(f"{self.name} doesn't name its base model. Give it with --model.")
+        return name
+
+    def fitted_to(self, base: Pretrained) -> Self:
+        """Under the names of `base`, which is resized to this adapter's tables."""
+        fitted = self.for_family(base.family)
+        base.resize(fitted._vocabulary(base.family))
+        return fitted
 
     def for_family(self, family: Family) -> Self:
         """Under this model's names, if it was made on another class that loads the same checkpoint."""
@@ -79,7 +92,7 @@ class StoredAdapter:
             cause = " ".join(str(error).split())
             raise FlashPipeError(f"Can't read the adapter {self.name}. Check its name. The cause: {cause}") from error
 
-    def vocabulary(self, family: Family) -> int | None:
+    def _vocabulary(self, family: Family) -> int | None:
         """The rows of its own embedding or head, which it has if they were resized."""
         tables = tuple(f"{_PREFIX}{module}." for module in (family.embedding, family.head))
         whole = (

@@ -94,11 +94,8 @@ class ChatTemplate:
 
     def render(self, example: Example) -> Rendered:
         """Refuses a chat that loses any of its context, its calls or a whole answer. Other losses are noted."""
-        messages, tools, keywords = (
-            list(map(self._with_its_reasoning_key, example["messages"])),
-            example["tools"],
-            example["keywords"],
-        )
+        messages = list(map(self._with_its_reasoning_key, example["messages"]))
+        tools, keywords = example["tools"], example["keywords"]
         text, chat = self._render(messages, tools, keywords), MarkedChat(messages, tools)
         render = functools.partial(self._render, tools=chat.tools, keywords=keywords)
         marked = MarkedText(render(chat.messages))

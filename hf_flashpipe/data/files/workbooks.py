@@ -35,7 +35,8 @@ def workbook_rows(path: Path, asked: str | None, is_header: _IsHeader) -> Rows:
 
 def unread_sheets(path: Path, asked: str | None, is_header: _IsHeader) -> list[str]:
     with _filled_sheets(path) as sheets:
-        return [name for name in sheets if name != _choose(path, sheets, asked, is_header)]
+        chosen = _choose(path, sheets, asked, is_header) if sheets else None
+        return [name for name in sheets if name != chosen]
 
 
 @contextlib.contextmanager
