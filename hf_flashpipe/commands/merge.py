@@ -48,7 +48,7 @@ def run_merge(argv: Sequence[str]) -> int:
     tokenizer = _tokenizer(adapter.name, name, arguments.trust_remote_code)
     kind = four_bit["bnb_4bit_quant_type"] if four_bit else None
     progress(f"merging into {name}" + f", rounded to {kind} as the adapter met it" * bool(kind))
-    stale = weight_files(folder) + files_beside_weights(folder)
+    stale = weight_files(folder) + files_beside_weights(folder) if arguments.overwrite else []
     with holding(folder), replacing(folder, stale) as new, saving_to(folder):
         require_room(folder, size)
         write_weights(new)

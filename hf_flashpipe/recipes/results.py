@@ -10,16 +10,14 @@ from hf_flashpipe.checkpoints.atomic_folder import located, read_manifest
 from hf_flashpipe.checkpoints.series import Series, remove
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.recipes.recipe import Recipe
+from hf_flashpipe.weights.inheritance import VOCABULARY_FILES
 
 MERGED_ADAPTER = "adapter"  # beside a merged model's files, from_pretrained would load an adapter in its place
 
 _CARD = re.compile(r"README\.md")
 _MODEL = re.compile(r"config\.json|(model(-\d+-of-\d+)?\.safetensors|pytorch_model(-\d+-of-\d+)?\.bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
-_BESIDE = re.compile(
-    r"chat_template\.jinja|loss\.svg|base_quantization\.json|prompt_format\.json"
-    r"|tokenizer\.model|tekken\.json|vocab\.json|merges\.txt"
-)
+_BESIDE = re.compile(r"chat_template\.jinja|loss\.svg|base_quantization\.json|prompt_format\.json")
 _EARLIER_METRICS = re.compile(r"(eval_)?metrics\.earlier\.jsonl")
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 
@@ -79,8 +77,9 @@ def leftovers(folder: Path, recipe: Recipe) -> list[Path]:
 
 
 def files_beside_weights(folder: Path) -> list[Path]:
-    """Those that only some results have."""
-    return _matching(folder, _BESIDE)
+    """Those that only some results have. With no result beside it, a vocabulary is the user's own."""
+    has_result = _matching(folder, _MODEL) or _matching(folder, _ADAPTER)
+    return _matching(folder, _BESIDE) + [folder / name for name in VOCABULARY_FILES if has_result]
 
 
 def _checkpoint_owner(name: str) -> list[Path]:

@@ -16,7 +16,7 @@ from hf_flashpipe.weights.older_readers import widen_tokenizer_config
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 # Other programs read these in place of tokenizer.json, and transformers no longer writes them.
-_VOCABULARY_FILES = ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt")
+VOCABULARY_FILES = ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt")
 
 
 @dataclass
@@ -50,7 +50,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 def _vocabulary_files(source: str, tokens: int) -> list[Path]:
     """None if tokens were added, which those files lack. A hub that doesn't answer must not stop a save."""
     with contextlib.suppress(OSError, ValueError):
-        found = [Path(path) for name in _VOCABULARY_FILES if (path := find_file(source, name))]
+        found = [Path(path) for name in VOCABULARY_FILES if (path := find_file(source, name))]
         if found and len(AutoTokenizer.from_pretrained(source, trust_remote_code=False)) == tokens:
             return found
     return []

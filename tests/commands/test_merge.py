@@ -90,6 +90,14 @@ def test_it_takes_what_stock_peft_merges(case, tmp_path):
     torch.testing.assert_close(merged(input_ids=ids).logits, adapted(input_ids=ids).logits, rtol=1e-4, atol=2e-5)
 
 
+def test_it_removes_nothing_from_a_folder_that_held_no_model(tmp_path):
+    save_adapter(tmp_path, tiny_model(num_hidden_layers=2))
+    (tmp_path / "merged").mkdir()
+    for path in (own := [tmp_path / "merged" / name for name in ("vocab.json", "loss.svg")]):
+        path.touch()
+    assert merge(tmp_path) == 0 and all(path.exists() for path in own)
+
+
 def test_a_learned_prompt_is_refused(tmp_path, capsys):
     save_adapter(tmp_path, tiny_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     assert merge(tmp_path) == 1 and "learned prompt" in capsys.readouterr().err

@@ -213,6 +213,11 @@ def test_a_system_column_joins_the_chat_s_own_system_turn(tmp_path):
     assert (both, same) == (EXCHANGES.replace("\nS\n", "\nS\n\nT\n"), EXCHANGES.replace("\nS\n", "\nT\n"))
 
 
+def test_a_tool_in_openai_s_form_reaches_the_template_as_it_was_written(tmp_path):
+    tool = {"function": {"name": "add"}, "type": "function", "strict": True}
+    assert json.dumps(tool) in marked(write_jsonl(tmp_path, chat("Q", "A", tools=[tool])))[0]
+
+
 def test_functions_are_tools(tmp_path):
     rows = (chat("Q", call("add", {}), **{column: [{"name": "add"}]}) for column in ("tools", "functions"))
     first, second = marked(write_jsonl(tmp_path, *rows))

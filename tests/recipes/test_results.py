@@ -17,7 +17,7 @@ from hf_flashpipe.recipes.answers import ShowAnswers
 from hf_flashpipe.recipes.finetune import finetune
 from hf_flashpipe.recipes.metrics import MetricsWriter
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.recipes.results import refuse_to_overwrite
+from hf_flashpipe.recipes.results import leftovers, refuse_to_overwrite
 from hf_flashpipe.reports.loss_curve import draw_losses
 from tests.checkpoints.test_resume import weight_bytes
 from tests.data.marked import pair, write_jsonl
@@ -52,6 +52,14 @@ def test_a_result_is_replaced_only_if_that_was_asked(present, overrides, message
     else:
         with pytest.raises(FlashPipeError, match=message):
             refuse_to_overwrite(tmp_path / "out", recipe)
+
+
+def test_a_vocabulary_file_is_removed_only_with_an_earlier_result(tmp_path):
+    recipe, own = recipe_in(tmp_path, "some/model"), tmp_path / "vocab.json"
+    own.touch()
+    assert own not in leftovers(tmp_path, recipe)
+    (tmp_path / "config.json").touch()
+    assert own in leftovers(tmp_path, recipe)
 
 
 def refusal(recipe):

@@ -49,7 +49,13 @@ def read_system(value: object) -> str:
 def read_tools(value: object, column: str) -> list[dict[str, Any]]:
     value = as_structure(value, column)
     tools = as_list(value, column, dict, "tool schemas") if value else []
-    return [{"type": "function", "function": function} for tool in tools for function in _functions_in(tool, column)]
+    return [usual for tool in tools for usual in _as_openai_s(tool, column)]
+
+
+def _as_openai_s(tool: dict[str, Any], column: str) -> list[dict[str, Any]]:
+    if isinstance(tool.get("function"), dict):
+        return [tool]
+    return [{"type": "function", "function": function} for function in _functions_in(tool, column)]
 
 
 def _functions_in(tool: dict[str, Any], column: str) -> list[dict[str, Any]]:
@@ -57,7 +63,7 @@ def _functions_in(tool: dict[str, Any], column: str) -> list[dict[str, Any]]:
     fields = fields_of(tool)
     if "functiondeclarations" in fields:
         return as_list(fields["functiondeclarations"], column, dict, "tool schemas")
-    function = next((fields[key] for key in ("function", "toolspec") if isinstance(fields.get(key), dict)), tool)
+    function = fields["toolspec"] if isinstance(fields.get("toolspec"), dict) else tool
     if not isinstance(schema := fields_of(function).get("inputschema"), dict):
         return [function]
     others = {key: value for key, value in function.items() if value is not schema}
