@@ -28,11 +28,11 @@ test-faults: install
 # Apart from the rest: transformers imports torchao wherever it finds it, which is slow and noisy without CUDA.
 test-torchao: install
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/torchao torchao
-	PYTHONPATH=.venv/torchao OMP_NUM_THREADS=1 $(BIN)/pytest tests/layers/test_fp8.py tests/checkpoints/test_optimizers.py \
+	PYTHONPATH=.venv/torchao OMP_NUM_THREADS=1 $(BIN)/pytest tests/runtime/layers/test_fp8.py tests/checkpoints/test_optimizers.py \
 		-k 'fp8 or adamw_torch_' $(ARGS)
 
 architectures: install
-	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python -m tests.exactness.sweep $(ARGS)
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 $(BIN)/python -m tests.models.exactness.sweep $(ARGS)
 
 test-oldest: .venv-oldest/.installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest $(TWO_AT_A_TIME) $(ARGS)

@@ -13,8 +13,8 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_flashpipe.kernels.attention import masked_attention
-from hf_flashpipe.kernels.backends import choose_backend
-from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.backends.choice import choose_backend
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.tiles import SPECIALISED_TILES
 from hf_flashpipe.kernels.tuning import cases
 from hf_flashpipe.kernels.tuning.timing import DEVICE

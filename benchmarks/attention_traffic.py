@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.tiles import choose_tiles
 from hf_flashpipe.kernels.tuning.cases import Case
 

@@ -25,8 +25,8 @@ _KERNEL_TESTS = (
     "tests/kernels/test_candidates.py",
     "tests/kernels/test_loss.py",
     "tests/models/test_attention.py",
-    "tests/layers/test_fused_lora.py",
-    "tests/layers/test_embedding.py",
+    "tests/runtime/layers/test_fused_lora.py",
+    "tests/runtime/layers/test_embedding.py",
     "tests/distributed/test_gpus.py",
 )
 _PROBE_SECONDS = 40

@@ -17,11 +17,11 @@ from benchmarks.measure import peak_bytes, print_row
 from benchmarks.processes import run_on_processes
 from benchmarks.random_llama import LORA_RECIPE, random_rows
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.integrations.setup import load_stage, prepare_launch, step_workload, trainer_cutter
+from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
 from hf_flashpipe.kernels.tuning.timing import DEVICE
 from hf_flashpipe.planner.hardware import DEVICES, GIB
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.training.setup import load_stage, prepare_launch, step_workload, trainer_cutter
-from hf_flashpipe.training.trainer import FlashPipeTrainer
 
 _STEPS = 2  # the first makes the optimizer's state
 _CARD_BYTES = DEVICES["rtx-4090"].memory_bytes - GIB  # less what the CUDA context and NCCL take

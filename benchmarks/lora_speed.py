@@ -26,14 +26,14 @@ from benchmarks.measure import print_row
 from benchmarks.processes import run_on_processes
 from benchmarks.random_llama import LORA_RECIPE, random_rows
 from hf_flashpipe import FlashPipeAccelerator
+from hf_flashpipe.integrations.setup import load_stage
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
-from hf_flashpipe.models.liger import liger_can_run
+from hf_flashpipe.models.layer_kernels.liger import liger_can_run
 from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.planner.estimate import count_weights
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.training.setup import load_stage
-from hf_flashpipe.weights.loading import Pretrained
 
 Step = Callable[[], Tensor]
 

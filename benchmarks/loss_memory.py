@@ -8,7 +8,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.loss import chunked_loss
-from hf_flashpipe.layers.linear import WeightGradientRouter
+from hf_flashpipe.runtime.layers.linear import WeightGradientRouter
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -12,7 +12,7 @@ from benchmarks.processes import run_on_processes
 from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.kernels import loss
-from hf_flashpipe.objectives.tokens import TokenObjective
+from hf_flashpipe.models.objectives.tokens import TokenObjective
 from hf_flashpipe.planner.profile import Workload
 
 

@@ -20,7 +20,7 @@ from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.pipeline.planning import layer_counts
+from hf_flashpipe.pipeline.planning.plans import layer_counts
 from hf_flashpipe.planner.profile import Workload
 
 _OTHER_PLANS: dict[str, dict[str, Any]] = {

@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.measure import print_row
 from hf_flashpipe.commands.plan import run_plan
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.planner.partition import Partitioner
+from hf_flashpipe.planner.cuts.partition import Partitioner
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Profile
 from hf_flashpipe.reports.plan_table import count_layers

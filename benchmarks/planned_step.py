@@ -10,12 +10,12 @@ from benchmarks.measure import print_row
 from benchmarks.processes import run_on_processes
 from benchmarks.sleeping_stages import emulate
 from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import LINKS, Cluster, find_device
 from hf_flashpipe.planner.job import Job
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.planner.search import search
-from hf_flashpipe.weights.loading import Pretrained
 
 _WIDTHS = (18, 9, 9, 10, 12, 13)
 

@@ -41,7 +41,7 @@ def run_on_processes(
     With `on_gpus` each rank has a card. `shared_card` is the backend of ranks that all use the first, if there is one.
     """
     on_gpus = torch.cuda.is_available() if shared_card else on_gpus
-    torch.multiprocessing.set_forkserver_preload(["hf_flashpipe.training.trainer"])
+    torch.multiprocessing.set_forkserver_preload(["hf_flashpipe.integrations.trainer.trainer"])
     with tempfile.TemporaryDirectory() as folder:
         launch = _Launch(count, Path(folder), threads, on_gpus, shared_card, before_joining)
         start_method = "spawn" if on_gpus else "forkserver"

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from hf_flashpipe.models.families import Family
-from hf_flashpipe.weights.loading import Pretrained
+from hf_flashpipe.models.weights.loading import Pretrained
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 LLAMA_3_8B, LORA_RECIPE = CONFIGS / "llama-3-8b.json", CONFIGS / "llama-3-8b-lora-2x24gb.yaml"

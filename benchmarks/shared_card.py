@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.processes import run_on_processes
-from hf_flashpipe.profiling.links import measure_links
+from hf_flashpipe.pipeline.profiling.links import measure_links
 
 
 def _talk() -> float:

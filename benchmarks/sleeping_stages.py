@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
-from hf_flashpipe.layers.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.planner.simulator import ChunkTimes
 from hf_flashpipe.runtime.batch import Batch, Score, StepOptions
+from hf_flashpipe.runtime.layers.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
 from hf_flashpipe.schedules.build import Deferrals

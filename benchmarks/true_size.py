@@ -24,8 +24,8 @@ from transformers import AutoConfig
 
 from benchmarks.measure import print_row
 from benchmarks.random_llama import CONFIGS, LLAMA_3_8B, LORA_RECIPE, write_checkpoint
+from hf_flashpipe.models.weights.quantization import bytes_per_weight, four_bit_config
 from hf_flashpipe.planner.plan import Plan
-from hf_flashpipe.weights.quantization import bytes_per_weight, four_bit_config
 
 _ROOT = Path(__file__).parents[1]
 _QLORA_RECIPE = CONFIGS / "llama-3-8b-qlora-2x12gb.yaml"

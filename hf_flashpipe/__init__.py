@@ -12,22 +12,22 @@ from hf_flashpipe.kernels.attention import flash_attention
 from hf_flashpipe.models.attention import register_attention
 
 if TYPE_CHECKING:
+    from hf_flashpipe.integrations.accelerate.accelerator import FlashPipeAccelerator
+    from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
+    from hf_flashpipe.integrations.trl.dpo import FlashPipeDPOTrainer as FlashPipeDPOTrainer
+    from hf_flashpipe.integrations.trl.sft import FlashPipeSFTTrainer as FlashPipeSFTTrainer
     from hf_flashpipe.pipeline.plugin import FlashPipePlugin
-    from hf_flashpipe.training.accelerator import FlashPipeAccelerator
-    from hf_flashpipe.training.trainer import FlashPipeTrainer
-    from hf_flashpipe.trl_trainers.dpo import FlashPipeDPOTrainer as FlashPipeDPOTrainer
-    from hf_flashpipe.trl_trainers.sft import FlashPipeSFTTrainer as FlashPipeSFTTrainer
 
 __all__ = ["FlashPipeAccelerator", "FlashPipeError", "FlashPipePlugin", "FlashPipeTrainer", "flash_attention"]
 
 # Imported on first use, so that those who want only the attention don't load the training stack.
 _TRAINING_MODULES = {
-    "FlashPipeAccelerator": "training.accelerator",
+    "FlashPipeAccelerator": "integrations.accelerate.accelerator",
     "FlashPipePlugin": "pipeline.plugin",
-    "FlashPipeTrainer": "training.trainer",
+    "FlashPipeTrainer": "integrations.trainer.trainer",
     # Not in __all__, as TRL is optional.
-    "FlashPipeDPOTrainer": "trl_trainers.dpo",
-    "FlashPipeSFTTrainer": "trl_trainers.sft",
+    "FlashPipeDPOTrainer": "integrations.trl.dpo",
+    "FlashPipeSFTTrainer": "integrations.trl.sft",
 }
 
 
@@ -39,6 +39,6 @@ def __getattr__(name: str) -> Any:
 
 register_attention()
 if os.environ.get("FLASHPIPE_CONFIG"):
-    from hf_flashpipe.training.accelerate_private import warn_of_stock_accelerators
+    from hf_flashpipe.integrations.accelerate.private import warn_of_stock_accelerators
 
     warn_of_stock_accelerators()

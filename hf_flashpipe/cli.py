@@ -62,8 +62,8 @@ def _preview(argv: Sequence[str]) -> int:
         parser.error(f"--rows is {arguments.rows}, but can't be negative")
 
     from hf_flashpipe.data.preview import preview
+    from hf_flashpipe.models.weights.loading import Pretrained
     from hf_flashpipe.recipes.recipe import Recipe
-    from hf_flashpipe.weights.loading import Pretrained
 
     recipe = Recipe.from_file(arguments.recipe, arguments.overrides)
     print(preview(*recipe.load_data(Pretrained(recipe.model, **recipe.loading_options())), arguments.rows))

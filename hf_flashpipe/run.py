@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from hf_flashpipe.commands.finetune import report_once
+from hf_flashpipe.commands.run_recipe import report_once
 from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.integrations.launch.patches import take_over
+from hf_flashpipe.integrations.launch.scanning import refuse_by_line
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
-from hf_flashpipe.unchanged.patches import take_over
-from hf_flashpipe.unchanged.scanning import refuse_by_line
 
 
 def argument_parser(prog: str | None = None) -> argparse.ArgumentParser:
@@ -46,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     script = arguments.script
     try:
         take_over(checked_plugin(arguments))
-        sys.argv, sys.path[0] = [script, *arguments.arguments], str(Path(script).resolve().parent)
+        sys.argv = [script, *arguments.arguments]
+        sys.path[0] = str(Path(script).resolve().parent)
         _run_to_its_end(script)
         serve_errands()
     except FlashPipeError as error:

@@ -88,7 +88,8 @@ def timeout_of(group: Any) -> timedelta:
 
 def nccl_options(most_multiprocessors: int, timeout: timedelta) -> Any:
     options = dist.ProcessGroupNCCL.Options()
-    options.config.min_ctas, options.config.max_ctas = 1, most_multiprocessors
+    options.config.min_ctas = 1
+    options.config.max_ctas = most_multiprocessors
     options._timeout = timeout  # or torch warns that it differs from the group's
     return options
 
@@ -103,7 +104,8 @@ def place_in_file(name: str, offset: int, length: int) -> object:
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
     """For a hook that steps the optimizer itself."""
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    optimizer._optimizer_step_pre_hooks = OrderedDict()
+    optimizer._optimizer_step_post_hooks = OrderedDict()
     try:
         type(optimizer).step(optimizer)
     finally:

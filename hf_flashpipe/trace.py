@@ -23,7 +23,8 @@ class Span:
 
 class _Recorder:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.spans = device, list[Span]()
+        self.device = device
+        self.spans = list[Span]()
 
     def now(self) -> float:
         if self.device.type == "cuda":

@@ -6,6 +6,6 @@ import sys
 if __name__ == "__main__":
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print("flashpipe: importing torch and transformers", file=sys.stderr, flush=True)
-    from hf_flashpipe.commands.finetune import main
+    from hf_flashpipe.commands.run_recipe import main
 
     sys.exit(main())

@@ -112,15 +112,15 @@ def _serve(rank, count, port, gpus, cache, stand_in, pipe):
 
 def _trust_cached_profiles():
     """A tiny model's times are all noise, and would have it profiled anew in each test."""
-    from hf_flashpipe.profiling.model import ModelProfiler
-    from hf_flashpipe.training import timing
+    from hf_flashpipe.integrations.trainer import timing
+    from hf_flashpipe.pipeline.profiling.model import ModelProfiler
 
     ModelProfiler.confirms = lambda *_: True
     timing.forget_survey = lambda _: None
 
 
 def _install_a_stand_in_card():
-    from hf_flashpipe.profiling import chunk
+    from hf_flashpipe.pipeline.profiling import chunk
     from tests import stand_in_card
 
     os.environ["FLASHPIPE_BACKEND"] = "torch"  # the interpreter is slow, so a test that wants it asks for it

@@ -10,8 +10,8 @@ from benchmarks.attention_contenders import Case
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.tiles import SPECIALISED_TILES, Tiles, active_table, read_table
 from hf_flashpipe.kernels.tuning.cases import KINDS
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.schedules.catalogue import SCHEDULES
-from hf_flashpipe.weights.loading import Pretrained
 from tests.kernels.reference import interpreted, needs_triton
 
 TOY = ["--tokens", "40", "--document", "16", "--window", "9", "--heads", "2", "--key_heads", "1", "--rounds", "1"]

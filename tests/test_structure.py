@@ -11,16 +11,10 @@ from hf_flashpipe.schedules.catalogue import SCHEDULES
 
 PACKAGE = Path(hf_flashpipe.__file__).parent
 RELEASED = {
-    "": "flash_attention FlashPipeError FlashPipePlugin FlashPipeAccelerator FlashPipeTrainer FlashPipeSFTTrainer",
-    ".cli": "main",
-    ".planner.plan": "Plan",
+    "": "flash_attention FlashPipeError FlashPipePlugin FlashPipeAccelerator FlashPipeTrainer FlashPipeSFTTrainer "
+    "FlashPipeDPOTrainer",
+    ".run": "main",
     ".planner.profile": "Workload",
-    ".reports.model_card": "Run write_model_card",
-    ".training.cards": "publishable trained_weights",
-    ".training.finetune": "main",
-    ".training.launch": "default_processes",
-    ".training.plan_command": "run_plan",
-    ".training.recipe": "Recipe",
 }
 
 

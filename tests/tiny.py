@@ -6,8 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from hf_flashpipe.exactness.check import find_family
 from hf_flashpipe.models.empty import build_empty_model, use_attention
+from hf_flashpipe.models.exactness.check import find_family
 
 VOCABULARY, LAYERS = 104, 5
 

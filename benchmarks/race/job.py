@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from hf_flashpipe.data.formats import NO_LABEL
+from hf_flashpipe.data.formats.readers import NO_LABEL
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 
 Row = dict[str, list[int]]  # input_ids and labels

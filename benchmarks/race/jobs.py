@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.race.job import Job, Row, count_tokens
 from hf_flashpipe.data.corpus import load_corpus
-from hf_flashpipe.data.formats import NO_LABEL
+from hf_flashpipe.data.formats.readers import NO_LABEL
 from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import load_tokenizer

@@ -12,17 +12,17 @@ import torch
 
 from benchmarks.race.job import ADAMW, Clock, Job
 from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin, trace
-from hf_flashpipe.data.formats import NO_LABEL
+from hf_flashpipe.data.formats.readers import NO_LABEL
 from hf_flashpipe.distributed.ranks import gather_objects
-from hf_flashpipe.layers.linear import WeightGradient
 from hf_flashpipe.models import chunk
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.pipeline import language_model
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.pipeline.planning import layer_counts
+from hf_flashpipe.pipeline.planning.plans import layer_counts
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.reports.breakdown import format_breakdown
+from hf_flashpipe.runtime.layers.linear import WeightGradient
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "the profiled cut": {"partition": "even"},

@@ -12,7 +12,7 @@ from benchmarks.measure import print_row
 from benchmarks.race.entries import Entry
 from benchmarks.race.job import Job, Result, count_labels, count_tokens
 from hf_flashpipe.kernels.tuning.timing import DEVICE, median_seconds
-from hf_flashpipe.weights.loading import Pretrained
+from hf_flashpipe.models.weights.loading import Pretrained
 
 _WIDTHS = (10, 48, 8, 11, 11, 6, 8, 10, 7)
 

@@ -10,9 +10,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from benchmarks.race.job import ADAMW, NO_LABEL, Clock, Job, count_labels
 from hf_flashpipe.distributed.ranks import count_ranks, own_rank
-from hf_flashpipe.exactness.check import find_family
+from hf_flashpipe.models.exactness.check import find_family
 from hf_flashpipe.models.placeholders import keep_only
-from hf_flashpipe.planner.partition import even_partition
+from hf_flashpipe.planner.cuts.partition import even_partition
 from hf_flashpipe.recipes.padding import pad_rows
 
 

@@ -36,6 +36,11 @@ def find_sources(ours: Sequence[Group], saved: Sequence[Sequence[Group]], rank: 
     """`saved` is by rank, and `rank` is the one in it to prefer."""
     order = sorted(range(len(saved)), key=lambda other: other == rank)
     places = {name: Source(r, index) for r in order for index, group in enumerate(saved[r]) for name in group["names"]}
+    if not places and len(ours) != len(saved[rank]):  # with no names, groups are matched by their position
+        raise FlashPipeError(
+            f"{folder} holds an optimizer with {len(saved[rank])} parameter group(s), but this run's has {len(ours)}. "
+            "Set it up as the run that saved it."
+        )
     sources = []
     for index, group in enumerate(ours):
         found = {name: places[name] for name in group["names"] if name in places}

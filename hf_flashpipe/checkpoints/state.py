@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hf_flashpipe.checkpoints.migration import migrated
 from hf_flashpipe.checkpoints.optimizer_state import flattened, load_optimizer, states_of
 from hf_flashpipe.checkpoints.parameter_groups import describe_groups, find_sources, regrouped, settings_of
 from hf_flashpipe.checkpoints.tensor_store import StoredTensors, write_tensors
@@ -67,7 +68,8 @@ class TrainingState:
         ours = {name: tuple(weights[name].shape) for name in weights}
         ours = {name: shape for part in gather_objects(ours) for name, shape in part.items()}
         theirs = {name: tuple(entry.size) for name, entry in stored.index.items() if name.startswith("weights/")}
-        for name, _ in sorted(ours.items() ^ theirs.items()):
+        if differing := ours.items() ^ theirs.items():
+            name, _ = min(differing)
             raise FlashPipeError(
                 f"{name.split('/', 2)[2]} is {theirs.get(name, 'absent')} in {folder}, but {ours.get(name, 'absent')} "
                 "in the model. Resume with the model and adapters that the checkpoint was saved from."
@@ -78,7 +80,7 @@ class TrainingState:
         """Returns the notes, and the random state for the caller to restore when it is ready to go on."""
         with failing_together():
             stored = StoredTensors(folder)
-            plain = stored.read_plain()
+            plain = migrated(stored.read_plain())
             own = plain["ranks"][rank := own_rank() % len(plain["ranks"])]
             self._require_the_same_parts(folder, plain, own)
         self.load_weights(folder)
@@ -115,8 +117,6 @@ class TrainingState:
     ) -> tuple[list[list[dict[str, Any]]], dict[str, Any]]:
         """The settings of each optimizer's groups on this rank, and the shared parts' states to go with them."""
         ranks, shared, groups = plain["ranks"], dict(plain["shared"]), []
-        if "groups" not in ranks[0]:  # the first release kept the first rank's alone
-            return [optimizer["groups"] for optimizer in plain["optimizers"]], shared
         for number, optimizer in enumerate(self.optimizers):
             saved = [each["groups"][number] for each in ranks]
             sources = find_sources(describe_groups(optimizer, self._names), saved, rank, folder)
@@ -128,9 +128,7 @@ class TrainingState:
 
     def _require_the_same_parts(self, folder: Path, plain: dict[str, Any], own: dict[str, Any]) -> None:
         def listed(optimizers: Sequence[Mapping[str, Any]], *parts: Mapping[str, Any]) -> list[str]:
-            counted = "" if "groups" in own else " with {} parameter group(s)"
-            described = [each["class"] + counted.format(len(each["groups"])) for each in optimizers]
-            return described + [name for part in parts for name in part]
+            return [each["class"] for each in optimizers] + [name for part in parts for name in part]
 
         theirs = listed(plain["optimizers"], plain["shared"], own["parts"])
         ours = listed(list(map(_describe, self.optimizers)), self.shared, self.per_rank)

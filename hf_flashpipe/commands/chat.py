@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from transformers import GenerationConfig, TextStreamer
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from hf_flashpipe.commands.finetune import report_once
+from hf_flashpipe.commands.run_recipe import report_once
 from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.prompt_format import PromptFormat
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, load_tokenizer
@@ -22,16 +22,16 @@ from hf_flashpipe.distributed.groups import wait_at_least
 from hf_flashpipe.distributed.ranks import announce, count_ranks, gather_objects, own_rank
 from hf_flashpipe.distributed.signals import exiting_at_once
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.layers.slow_bfloat16 import cpu_lacks_bfloat16
+from hf_flashpipe.integrations.setup import prepare_launch
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.weights.adapters import add_adapters
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.quantization import TYPES, four_bit_config
+from hf_flashpipe.models.weights.stored_adapter import StoredAdapter
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
-from hf_flashpipe.training.setup import prepare_launch
-from hf_flashpipe.weights.adapters import add_adapters
-from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.quantization import TYPES, four_bit_config
-from hf_flashpipe.weights.stored_adapter import StoredAdapter
+from hf_flashpipe.runtime.layers.slow_bfloat16 import cpu_lacks_bfloat16
 
 _NEW_CHAT = "/new"
 
@@ -82,7 +82,8 @@ class Chat:
         self._model = _load(pretrained, adapter, Cutter(settings, device, "no"))
         if result.find(GENERATION_CONFIG_NAME):  # which knows the template's end of turn
             without_adapters(self._model).generation_config = GenerationConfig.from_pretrained(result.name)
-        self._context, self._max_new_tokens = Context.of(pretrained.config).tokens, arguments.max_new_tokens
+        self._context = Context.of(pretrained.config).tokens
+        self._max_new_tokens = arguments.max_new_tokens
         self._opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         self._sampling = {} if arguments.temperature is None else {"do_sample": arguments.temperature > 0}
         self._sampling |= {"temperature": arguments.temperature} if arguments.temperature else {}

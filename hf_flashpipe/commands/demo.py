@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from hf_flashpipe.commands.launch import default_processes, launch
 from hf_flashpipe.commands.shipping_orders import shipping_orders
 from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.recipes.output_folder import refuse_to_overwrite
 from hf_flashpipe.recipes.recipe import Recipe, apply_overrides
-from hf_flashpipe.recipes.results import refuse_to_overwrite
 
 _FOLDER = Path("outputs/demo")
 _TRAIN_ROWS, _EVAL_ROWS, _SHOWN_ROWS = 480, 32, 2

@@ -11,12 +11,12 @@ import torch
 
 from hf_flashpipe.distributed.gpus import refuse_unbuilt_gpu, refuse_unusable_gpu
 from hf_flashpipe.kernels.attention import flash_attention
-from hf_flashpipe.kernels.backends import choose_backend
+from hf_flashpipe.kernels.backends.choice import choose_backend
+from hf_flashpipe.kernels.backends.cudnn import LENGTH_STEP
 from hf_flashpipe.kernels.choices import choices_for
-from hf_flashpipe.kernels.cudnn_backend import LENGTH_STEP
 from hf_flashpipe.kernels.reference import deviations, output_and_gradients
 from hf_flashpipe.kernels.tiles import active_table, read_table
-from hf_flashpipe.models.liger import liger_can_run
+from hf_flashpipe.models.layer_kernels.liger import liger_can_run
 
 _PACKAGES = ("hf_flashpipe", "torch", "triton", "transformers", "accelerate", "datasets", "peft", "liger-kernel")
 _KEYS, _DIM = 300, 128
@@ -61,8 +61,9 @@ def run_doctor() -> int:
         refuse_unbuilt_gpu(device)
     backend = choose_backend("auto", device, torch.bfloat16, _DIM)
     print(f"{'backend':<14}{backend}")
-    for name, value in _describe_choices(device) if backend == "triton" else ():
-        print(f"{name:<14}{value}")
+    if backend == "triton":
+        for name, value in _describe_choices(device):
+            print(f"{name:<14}{value}")
     print("\nOutput and gradients against float64, as a share of the error allowed:")
 
     documents = torch.bucketize(torch.arange(_KEYS), torch.tensor([20, 150, 170]))[None] - 1

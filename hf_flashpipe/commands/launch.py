@@ -15,7 +15,7 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 from accelerate.utils import patch_environment
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from hf_flashpipe.commands import finetune
+from hf_flashpipe.commands import run_recipe
 from hf_flashpipe.console import progress
 from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.launcher import LAUNCHER_VARIABLE
@@ -41,7 +41,7 @@ def default_processes(plugin: FlashPipePlugin) -> int:
 
 def launch(recipe: Path, overrides: Sequence[str], processes: int) -> int:
     """Run the recipe and return the exit status."""
-    return launch_module(finetune, [str(recipe), *overrides], processes)
+    return launch_module(run_recipe, [str(recipe), *overrides], processes)
 
 
 def launch_module(module: ModuleType, argv: Sequence[str], processes: int) -> int:
@@ -81,9 +81,10 @@ def _passing_signals_on() -> Iterator[None]:
     def relay() -> None:
         while not ended.wait(_RELAY_SECONDS):
             with contextlib.suppress(psutil.Error):
-                for rank in set(psutil.Process().children()) - told if signals.received() else ():
-                    told.add(rank)
-                    rank.terminate()
+                if signals.received():
+                    for rank in set(psutil.Process().children()) - told:
+                        told.add(rank)
+                        rank.terminate()
 
     threading.Thread(target=relay, daemon=True).start()
     try:

@@ -17,20 +17,20 @@ from hf_flashpipe.console import progress
 from hf_flashpipe.data.prompt_format import PROMPT_FORMAT
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, read_tokenizer
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.weights.classes import loader_of
+from hf_flashpipe.models.weights.hub import find_file
+from hf_flashpipe.models.weights.inheritance import save_tokenizer
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.merging import Merger
+from hf_flashpipe.models.weights.quantization import TYPES, four_bit_config
+from hf_flashpipe.models.weights.stock_merging import merge_whole, stock_loader
+from hf_flashpipe.models.weights.stored_adapter import StoredAdapter
+from hf_flashpipe.models.weights.writing import weight_files
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.saving import require_room
-from hf_flashpipe.recipes.results import files_beside_weights
+from hf_flashpipe.recipes.output_folder import files_beside_weights
 from hf_flashpipe.reports.merged_card import Merge, write_merged_card
 from hf_flashpipe.reports.model_card import CARD, PICTURE
-from hf_flashpipe.weights.classes import loader_of
-from hf_flashpipe.weights.hub import find_file
-from hf_flashpipe.weights.inheritance import save_tokenizer
-from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.merging import Merger
-from hf_flashpipe.weights.quantization import TYPES, four_bit_config
-from hf_flashpipe.weights.saving import weight_files
-from hf_flashpipe.weights.stock_merging import merge_whole, stock_loader
-from hf_flashpipe.weights.stored_adapter import StoredAdapter
 
 
 def run_merge(argv: Sequence[str]) -> int:

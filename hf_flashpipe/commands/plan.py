@@ -13,7 +13,9 @@ from hf_flashpipe.commands.plan_arguments import parse_plan_arguments
 from hf_flashpipe.commands.plan_recipe import ASSUMED_LENGTH, PlannedRecipe
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.shape import shape_of
-from hf_flashpipe.pipeline.planning import fixed_plan
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.quantization import TYPES, bytes_per_weight, four_bit_config, stored_settings
+from hf_flashpipe.pipeline.planning.plans import fixed_plan
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.settings import Settings
 from hf_flashpipe.planner.advice import explain_misfit
@@ -27,8 +29,6 @@ from hf_flashpipe.planner.stored import to_json
 from hf_flashpipe.planner.summary import summarize
 from hf_flashpipe.reports.plan_plot import plot_plan
 from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
-from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.quantization import TYPES, bytes_per_weight, four_bit_config, stored_settings
 
 _ROWS_PER_WORKER, _LORA_RANK = 4, 16
 _KERNELS = "liger"  # as recipes take on a GPU

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_BATCH_ROWS, MAX_LENGTH, MAX_WORKERS, require_within
+from hf_flashpipe.models.weights.quantization import TYPES
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.planner.estimate import LAYER_KERNELS
 from hf_flashpipe.planner.hardware import DEVICES, LINKS
@@ -16,7 +17,6 @@ from hf_flashpipe.planner.optimizers import OPTIMIZERS
 from hf_flashpipe.planner.plan import RECOMPUTE_MODES
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
 from hf_flashpipe.validation import Count, Counts, LayerCounts, Rate, checked, must_be
-from hf_flashpipe.weights.quantization import TYPES
 
 
 def _parser(kind: object, *words: str) -> Callable[[str], Any]:

@@ -11,11 +11,11 @@ from transformers import TrainingArguments
 
 from hf_flashpipe.commands.launch import default_processes
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.planner.optimizers import OPTIMIZERS
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.recipes.cards import quantization_fields
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.weights.loading import Pretrained
 
 ASSUMED_LENGTH = 2048
 

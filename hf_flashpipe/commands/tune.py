@@ -8,7 +8,7 @@ import torch
 
 from hf_flashpipe.distributed.gpus import refuse_unusable_gpu
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels.backends import choose_backend
+from hf_flashpipe.kernels.backends.choice import choose_backend
 from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.kernels.tiles import MAX_HEAD_DIM
 from hf_flashpipe.kernels.tuning.cases import Case

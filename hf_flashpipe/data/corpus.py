@@ -20,7 +20,7 @@ from hf_flashpipe.data.cache import ROWS_PER_BATCH, cached
 from hf_flashpipe.data.encoding import Encoder
 from hf_flashpipe.data.files.opening import open_sources
 from hf_flashpipe.data.files.source import Source
-from hf_flashpipe.data.formats import CHATS, IN_MESSAGES, PLAIN_PAIRS, PREFERENCE, RUNNING_TEXT
+from hf_flashpipe.data.formats.readers import CHATS, IN_MESSAGES, PLAIN_PAIRS, PREFERENCE, RUNNING_TEXT
 from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.mixing import column, hold_out, mix, rows_where
 from hf_flashpipe.data.notes import Notes

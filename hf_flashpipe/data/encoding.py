@@ -13,9 +13,9 @@ from datasets.fingerprint import Hasher
 from hf_flashpipe.data import notes
 from hf_flashpipe.data.chats.templates import ChatTemplate, Rendered, is_trained
 from hf_flashpipe.data.examples import OnError, stop
-from hf_flashpipe.data.formats import NO_LABEL, Example
+from hf_flashpipe.data.formats.plain_text import PlainText
+from hf_flashpipe.data.formats.readers import NO_LABEL, Example
 from hf_flashpipe.data.lengths import Context, Lengths
-from hf_flashpipe.data.plain_text import PlainText
 from hf_flashpipe.data.rows import BadRow, naming_the_row
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.errors import FlashPipeError

@@ -11,12 +11,12 @@ from typing import Any
 from datasets import Features, Value
 
 from hf_flashpipe.data import notes
-from hf_flashpipe.data.cells import as_list, describe, find_key, plain_name
 from hf_flashpipe.data.chats.examples import judging_last_answer
-from hf_flashpipe.data.columns import Row
 from hf_flashpipe.data.files.source import Source
-from hf_flashpipe.data.formats import IN_MESSAGES, TEXT, Example, Schema, require_schema
-from hf_flashpipe.data.marks import WEIGHTS, as_switch, is_row_wanted
+from hf_flashpipe.data.formats.cells import as_list, describe, find_key, plain_name
+from hf_flashpipe.data.formats.columns import Row
+from hf_flashpipe.data.formats.marks import WEIGHTS, as_switch, is_row_wanted
+from hf_flashpipe.data.formats.readers import IN_MESSAGES, TEXT, Example, Schema, require_schema
 from hf_flashpipe.data.rows import TOO_LARGE, BadRow, naming_the_row
 from hf_flashpipe.data.settings import SourceSettings
 from hf_flashpipe.errors import FlashPipeError

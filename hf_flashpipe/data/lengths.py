@@ -6,7 +6,7 @@ from typing import Self
 
 from transformers import PreTrainedConfig
 
-from hf_flashpipe.data.formats import NO_LABEL, RUNNING_TEXT, Example
+from hf_flashpipe.data.formats.readers import NO_LABEL, RUNNING_TEXT, Example
 from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.limits import MAX_LENGTH

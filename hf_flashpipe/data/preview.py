@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from hf_flashpipe.data import notes
 from hf_flashpipe.data.corpus import Corpus, Share
-from hf_flashpipe.data.formats import LINES, NO_LABEL, RUNNING_TEXT
+from hf_flashpipe.data.formats.readers import LINES, NO_LABEL, RUNNING_TEXT
 from hf_flashpipe.data.mixing import column
 from hf_flashpipe.data.settings import DataSettings
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from hf_flashpipe.data.tokenizer import start_tokens
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.validation import Record, checked
-from hf_flashpipe.weights.hub import find_file
 
 PROMPT_FORMAT = "prompt_format.json"
 

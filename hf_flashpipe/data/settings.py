@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from hf_flashpipe.data.formats import COLUMN_KEYS, formats_taking
+from hf_flashpipe.data.formats.readers import COLUMN_KEYS, formats_taking
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.limits import MAX_LENGTH, require_within
 from hf_flashpipe.validation import Count, Mistakes, Rate, Size, check_fields, must_be, valid_values
@@ -111,11 +111,14 @@ class DataSettings(Reading):
     def for_objective(self, objective: str) -> Self:
         """Its columns are then named, and so choose the format."""
         for source in (source for sources in self.sources.values() for source in sources):
-            for key in (key for key in source.named_columns if _JUDGEMENTS.get(key, objective) != objective):
+            if key := next((key for key in source.named_columns if _JUDGEMENTS.get(key, objective) != objective), None):
                 raise FlashPipeError(f"data.{key} is set, but only `objective: {_JUDGEMENTS[key]}` takes that column.")
-        for key in ("windows", "row_per_answer", *["streaming"] * (objective == "kto")) if objective != "sft" else ():
-            if getattr(self, key):
-                raise FlashPipeError(f"data.{key} is set, but the objective {objective} can't honour it. Leave it out.")
+        if objective != "sft":
+            for key in ("windows", "row_per_answer", *["streaming"] * (objective == "kto")):
+                if getattr(self, key):
+                    raise FlashPipeError(
+                        f"data.{key} is set, but the objective {objective} can't honour it. Leave it out."
+                    )
         named: dict[str, Any] = {
             key: getattr(self, key) or key for key, taker in _JUDGEMENTS.items() if taker == objective
         }

@@ -29,7 +29,10 @@ class Stream(torch.utils.data.IterableDataset[dict[str, Any]]):
     """
 
     def __init__(self, sources: Sequence[Source], encoder: Encoder, known_notes: set[str], warns: bool) -> None:
-        self._sources, self._encoder, self._told, self._warns = sources, encoder, set(known_notes), warns
+        self._sources = sources
+        self._encoder = encoder
+        self._told = set(known_notes)
+        self._warns = warns
         self._bad_rows = 0
         # Of each source, the rows that were read, cut and left out. A loader's worker may be the one that counts.
         self._counts = torch.zeros(len(sources), 3, dtype=torch.int64).share_memory_()

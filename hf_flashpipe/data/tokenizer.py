@@ -7,8 +7,8 @@ from transformers import AddedToken, AutoTokenizer
 
 from hf_flashpipe.data.chats.templates import DEFAULT_TEMPLATE
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.paths import with_home
-from hf_flashpipe.weights.hub import find_file
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 # A tokenizer loads without any one of these, and is then another tokenizer.

@@ -26,7 +26,8 @@ class Errands:
     """The first rank counts the meetings that it has passed, and each errand says after which it was asked for."""
 
     def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog, self._store = watchdog, watchdog.own_store()
+        self._watchdog = watchdog
+        self._store = watchdog.own_store()
         self._meetings = self._errands = 0
 
     def agree(self, errand: Errand) -> Errand:
@@ -86,7 +87,8 @@ class Errands:
 
     def _come(self) -> bool:
         """Whether the first rank is still asking."""
-        number, self._errands = self._errands, self._errands + 1
+        number = self._errands
+        self._errands = self._errands + 1
         self._store.add(f"came{number}", 1)
         next(None for _ in _polling(float("inf")) if self._store.check([f"verdict{number}"]))
         return bool(json.loads(self._store.get(f"verdict{number}")))

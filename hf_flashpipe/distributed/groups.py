@@ -84,7 +84,8 @@ def _unbound(world: Any) -> Iterator[None]:
     Those inside a gloo group never join them. `use_local_synchronization` would stop that too, but names the group
     by how many a rank already has, which differs.
     """
-    device, world.bound_device_id = world.bound_device_id, None
+    device = world.bound_device_id
+    world.bound_device_id = None
     try:
         yield
     finally:

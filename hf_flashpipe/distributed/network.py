@@ -19,10 +19,12 @@ class Network:
     """Building one is collective."""
 
     def __init__(self, placement: Placement, device: torch.device) -> None:
-        self.placement, self.transport = placement, connect(device)
+        self.placement = placement
+        self.transport = connect(device)
         self.own_chunks = placement.chunks_of(self.transport.rank)
         own_ranks = placement.ranks(self.own_chunks[0])
-        self.replica, self.replica_count = own_ranks.index(self.transport.rank), len(own_ranks)
+        self.replica = own_ranks.index(self.transport.rank)
+        self.replica_count = len(own_ranks)
         for chunk in range(1, placement.chunks):
             self.link(chunk - 1, chunk)
         groups = [self.transport.group(placement.ranks(chunk)) for chunk in range(placement.chunks)]
@@ -60,8 +62,9 @@ class Network:
         return tensor
 
     def copy_from_first_replica(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self.replicas is not None else ():
-            dist.broadcast(tensor.data, group=self.replicas, group_src=0)
+        if self.replicas is not None:
+            for tensor in tensors:
+                dist.broadcast(tensor.data, group=self.replicas, group_src=0)
 
     def gather_over_replicas(self, value: Value) -> list[Value]:
         values = [value] * self.replica_count

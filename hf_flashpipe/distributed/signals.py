@@ -59,7 +59,8 @@ def exit_for(number: int) -> SystemExit:
 def exiting_at_once() -> Iterator[None]:
     """For a command: outside `deferring` it has nothing to lose."""
     with _listening():
-        before, _heard.at_once = _heard.at_once, True
+        before = _heard.at_once
+        _heard.at_once = True
         try:
             yield
         finally:
@@ -77,7 +78,8 @@ def deferring() -> Iterator[None]:
         _heard.deferrals -= 1
         number = 0 if is_deferring() else _heard.number
         if not is_deferring():
-            _heard.number, _heard.first_interrupt = 0, float("inf")
+            _heard.number = 0
+            _heard.first_interrupt = float("inf")
     if number and (_heard.at_once or signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)):
         raise exit_for(number)
     if number:
@@ -119,8 +121,9 @@ def _listen(pipe: int) -> None:
         is_second = number == signal.SIGINT and time.monotonic() - _heard.first_interrupt > ECHO_SECONDS
         if is_second or (_heard.at_once and not is_deferring()):
             with contextlib.suppress(psutil.Error):
-                for child in psutil.Process().children() if _heard.at_once else ():
-                    child.kill()
+                if _heard.at_once:
+                    for child in psutil.Process().children():
+                        child.kill()
             os._exit(128 + number)
         if number == signal.SIGINT and is_deferring():
             _heard.first_interrupt = min(_heard.first_interrupt, time.monotonic())

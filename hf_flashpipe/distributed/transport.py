@@ -32,7 +32,8 @@ class Delivery:
             self._work.wait()
             if self._on_wire is not self._tensor:
                 self._tensor.copy_(self._on_wire)
-            self._work, self._on_wire = None, self._tensor
+            self._work = None
+            self._on_wire = self._tensor
         return self._tensor
 
 
@@ -40,7 +41,8 @@ class Transport:
     """`open` and `group` are collective: every rank creates and warms up the same groups in the same order."""
 
     def __init__(self, device: torch.device) -> None:
-        self.rank, self.device = own_rank(), device
+        self.rank = own_rank()
+        self.device = device
         # gloo sends host memory only. Staging through it lets stages share one card, which NCCL refuses.
         self._wire = torch.device("cpu") if dist.is_initialized() and dist.get_backend() == "gloo" else device
         self._links: dict[tuple[int, int], Any] = {}

@@ -37,11 +37,14 @@ class Watchdog:
     """
 
     def __init__(self) -> None:
-        self.timeout_seconds, self.destroys_group = float("inf"), False
-        self._rank, self._next = own_rank(), (own_rank() + 1) % count_ranks()
+        self.timeout_seconds = float("inf")
+        self.destroys_group = False
+        self._rank = own_rank()
+        self._next = (own_rank() + 1) % count_ranks()
         world: Any = dist.group.WORLD
         attempt = gather_objects(uuid.uuid4().hex)[0]  # a launcher that restarts the ranks may keep its store
-        self._prefix, self._shared_store = f"flashpipe {attempt}", world.get_group_store()
+        self._prefix = f"flashpipe {attempt}"
+        self._shared_store = world.get_group_store()
         self._store = self.own_store()
         for counter in ("beat", "steps"):
             self._store.set(f"{counter}{self._rank}", "0")
@@ -92,7 +95,8 @@ class Watchdog:
                 self._store.set(f"steps{self._rank}", str(self.steps))
                 beat = self._store.get(f"beat{self._next}")
                 silent = silent + 1 if self._sections and beat == last_beat != _DONE else 0
-                last_beat, self._ticks_unanswered = beat, 0
+                last_beat = beat
+                self._ticks_unanswered = 0
                 death = self._lost_sibling() if self._sections else None
                 lost = lost + 1 if death else 0
                 if death and lost > _GRACE_TICKS:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import ops
-from hf_flashpipe.kernels.backends import choose_backend, takes_the_fastest, triton_is_interpreted
-from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.backends.choice import choose_backend, takes_the_fastest, triton_is_interpreted
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.mask import Mask, build_mask
 from hf_flashpipe.torch_private import assert_on_device
 

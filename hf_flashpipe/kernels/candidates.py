@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_flashpipe.kernels import cudnn_backend, torch_flash_backend
-from hf_flashpipe.kernels.interface import Saved, Scoring, token_by_token
+from hf_flashpipe.kernels.backends import cudnn, torch_flash
+from hf_flashpipe.kernels.backends.interface import Saved, Scoring, token_by_token
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.triton import backend as triton_backend
 
@@ -38,7 +38,7 @@ def names_for(direction: Direction, query: Tensor, mask: Mask, scoring: Scoring)
 
 
 def _suits_cudnn(query: Tensor, lengths: Sequence[int]) -> bool:
-    pads_little = cudnn_backend.padding_for(lengths[0]) <= _MOST_PADDING * lengths[0]
+    pads_little = cudnn.padding_for(lengths[0]) <= _MOST_PADDING * lengths[0]
     return len(set(lengths)) == 1 and pads_little and torch.backends.cuda.cudnn_sdp_enabled()
 
 
@@ -76,16 +76,16 @@ DEFAULTS: dict[Direction, str] = {"forward": "Triton", "backward": "Triton split
 CANDIDATES: dict[Direction, dict[str, Candidate]] = {
     "forward": {
         "Triton": Candidate(_forward(triton_backend.forward)),
-        "cuDNN": Candidate(_a_row_for_each_document(_forward(cudnn_backend.forward)), _suits_cudnn),
-        "torch flash": Candidate(_forward(torch_flash_backend.forward), _suits_torch_flash),
+        "cuDNN": Candidate(_a_row_for_each_document(_forward(cudnn.forward)), _suits_cudnn),
+        "torch flash": Candidate(_forward(torch_flash.forward), _suits_torch_flash),
         "Triton specialised": Candidate(
             _a_row_for_each_document(_forward(triton_backend.specialised_forward)), _suits_specialised_warps
         ),
     },
     "backward": {
         "Triton split": Candidate(triton_backend.split_backward),
-        "cuDNN": Candidate(_a_row_for_each_document(cudnn_backend.backward), _suits_cudnn),
-        "torch flash": Candidate(torch_flash_backend.backward, _suits_torch_flash),
+        "cuDNN": Candidate(_a_row_for_each_document(cudnn.backward), _suits_cudnn),
+        "torch flash": Candidate(torch_flash.backward, _suits_torch_flash),
         "Triton atomic": Candidate(triton_backend.atomic_backward),
     },
 }

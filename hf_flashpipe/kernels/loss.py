@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels.backends import choose_backend, triton_is_interpreted
+from hf_flashpipe.kernels.backends.choice import choose_backend, triton_is_interpreted
 
 # 512 MiB of float32 logits: 1,046 tokens at Llama-3's vocabulary.
 LOGITS_PER_CHUNK = 2**27

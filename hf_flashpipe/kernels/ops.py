@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from hf_flashpipe.kernels import torch_backend
-from hf_flashpipe.kernels.backends import takes_the_fastest, untimed_backward
-from hf_flashpipe.kernels.interface import Saved, Scoring, empty_heads, empty_per_query
+from hf_flashpipe.kernels.backends import blockwise
+from hf_flashpipe.kernels.backends.choice import takes_the_fastest, untimed_backward
+from hf_flashpipe.kernels.backends.interface import Saved, Scoring, empty_heads, empty_per_query
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.sinks import add_sinks_, sinks_gradient
 
@@ -28,8 +28,8 @@ def _run(direction: "Direction", backend: str, inputs: Saved, mask: Mask, scorin
     """`backend` is "torch", "triton" or "fastest"."""
     if backend == "torch":
         if direction == "forward":
-            return torch_backend.forward(inputs[0], inputs[1], inputs[2], mask, scoring)
-        return torch_backend.backward(inputs, mask, scoring)
+            return blockwise.forward(inputs[0], inputs[1], inputs[2], mask, scoring)
+        return blockwise.backward(inputs, mask, scoring)
 
     # Imported on first use, because triton exists on Linux only.
     from hf_flashpipe.kernels.candidates import CANDIDATES

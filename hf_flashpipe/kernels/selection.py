@@ -17,9 +17,9 @@ from torch import Tensor
 from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import first_proposal, own_rank
 from hf_flashpipe.kernels import host_waits
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.candidates import DEFAULTS, Direction, names_for
 from hf_flashpipe.kernels.choices import card_name, choices_for
-from hf_flashpipe.kernels.interface import Scoring
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.triton.backend import MAX_DECODED_QUERIES, tiles_for
 from hf_flashpipe.kernels.tuning.trial import Heads, Outcome, try_candidates

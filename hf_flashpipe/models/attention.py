@@ -9,9 +9,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.attention import masked_attention
-from hf_flashpipe.layers.recompute import is_selective, keep_attention
 from hf_flashpipe.models.masks import MaskSpec, describe_tokens
 from hf_flashpipe.models.transformers_private import accept_attention_name
+from hf_flashpipe.runtime.layers.recompute import is_selective, keep_attention
 
 NAME = "flashpipe"
 

@@ -23,7 +23,7 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "
 
 
 class BalancingLoss:
-    """Of one batch."""
+    """The routers' load-balancing loss for one batch."""
 
     def __init__(self, coefficient: float, experts_per_token: int) -> None:
         self.coefficient, self._experts_per_token = coefficient, experts_per_token
@@ -64,7 +64,8 @@ class BalancingLoss:
         """By default, on what was counted here."""
         routed, probabilities, tokens = torch.stack([*(sums or self._sums)]).sum(0).to(device)
         slope = len(routed) * routed / tokens / tokens
-        self.value, self._slope = (slope * probabilities).sum(), self.coefficient * slope
+        self.value = (slope * probabilities).sum()
+        self._slope = self.coefficient * slope
         return self.coefficient * self.value
 
 

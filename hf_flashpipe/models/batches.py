@@ -5,7 +5,7 @@ import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.masks import MaskSpec, find_documents
-from hf_flashpipe.models.rows import Unpacking
+from hf_flashpipe.models.unpacking import Unpacking
 
 NO_LABEL = -100
 
@@ -54,11 +54,36 @@ class Microbatch:
         return torch.segment_reduce(by_label, "sum", lengths=self.label_counts, unsafe=True, initial=0)
 
 
+class Tokens(NamedTuple):
+    """A batch's columns. Each has one value for each token."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    targets: Tensor  # the labels, already shifted
+    is_real: Tensor  # 0 for padding inside a document
+    columns: Tensor  # where the token stood in its row
+
+    @classmethod
+    def join(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
+
+    def split(self, lengths: list[int]) -> list["Tokens"]:
+        return [Tokens(*part) for part in zip(*(column.split(lengths) for column in self), strict=True)]
+
+    def to(self, device: torch.device) -> "Tokens":
+        """Copy all the columns in one transfer."""
+        return Tokens(*torch.stack(self).to(device))
+
+    @property
+    def is_labelled(self) -> Tensor:
+        return self.targets != NO_LABEL
+
+
 @dataclass(frozen=True)
 class Documents:
     """A batch on the host, flattened, with the padding around each document dropped."""
 
-    tokens: Tensor  # (5, tokens): id, position, target, 0 for padding inside a document, and column
+    tokens: Tokens
     lengths: list[int]
     positions: int  # one more than the last, padding included
     rows: list[int]  # of each document
@@ -79,21 +104,21 @@ class Documents:
     @functools.cached_property
     def labels_by_row(self) -> Tensor:
         rows = torch.tensor(self.rows).repeat_interleave(torch.tensor(self.lengths))
-        return rows[self.tokens[2] != NO_LABEL].bincount(minlength=self.row_count)
+        return rows[self.tokens.is_labelled].bincount(minlength=self.row_count)
 
     @property
     def labelled_tokens(self) -> int:
-        return int((self.tokens[2] != NO_LABEL).sum())
+        return int(self.tokens.is_labelled.sum())
 
     @property
     def real_tokens(self) -> int:
-        return int(self.tokens[3].sum())
+        return int(self.tokens.is_real.sum())
 
     @classmethod
     def join(cls, batches: Sequence["Documents"]) -> "Documents":
         starts = itertools.accumulate((batch.row_count for batch in batches), initial=0)
         return cls(
-            torch.cat([batch.tokens for batch in batches], dim=1),
+            Tokens.join([batch.tokens for batch in batches]),
             [length for batch in batches for length in batch.lengths],
             max(batch.positions for batch in batches),
             [start + row for batch, start in zip(batches, starts, strict=False) for row in batch.rows],
@@ -101,39 +126,41 @@ class Documents:
         )
 
     def fingerprint(self) -> int:
-        return zlib.crc32(self.tokens[:4].numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
+        tokens = self.tokens
+        values = torch.stack([tokens.input_ids, tokens.position_ids, tokens.targets, tokens.is_real])
+        return zlib.crc32(values.numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
 
     def pack(
         self, members: list[list[int]], weights: Tensor | float, device: torch.device, *, in_rows: bool = False
     ) -> list[Microbatch]:
         """One micro-batch for each list of document indices. `weights` are by row, or one for all."""
-        documents, rows = self.tokens.split(self.lengths, dim=1), torch.tensor(self.rows)
+        documents, rows = self.tokens.split(self.lengths), torch.tensor(self.rows)
         weights = torch.as_tensor(weights).float()
         return [_pack([documents[index] for index in own], rows[own], weights, device, in_rows) for own in members]
 
 
-def _pack(documents: list[Tensor], rows: Tensor, weights: Tensor, device: torch.device, in_rows: bool) -> Microbatch:
-    tokens = torch.cat(documents, dim=1)
-    labelled = (tokens[2] != NO_LABEL).nonzero()[:, 0].to(device)
-    lengths = [document.shape[1] for document in documents]
+def _pack(documents: list[Tokens], rows: Tensor, weights: Tensor, device: torch.device, in_rows: bool) -> Microbatch:
+    tokens = Tokens.join(documents)
+    labelled = tokens.is_labelled.nonzero()[:, 0].to(device)
+    lengths = [len(document.input_ids) for document in documents]
     numbers = torch.repeat_interleave(torch.tensor(lengths))
-    has_holes = not tokens[3].all()
-    input_ids, position_ids, targets, real, columns = tokens.to(device)[:, None]
+    has_holes = not tokens.is_real.all()
+    placed = tokens.to(device)
     mask_spec = MaskSpec(
         query_positions=torch.arange(len(numbers), device=device)[None],
         keys=len(numbers),
-        real_keys=real.bool() if has_holes else None,
+        real_keys=placed.is_real.bool()[None] if has_holes else None,
         documents=numbers.to(device)[None],
         lengths=None if has_holes else lengths,
     )
-    label_counts = numbers[tokens[2] != NO_LABEL].bincount(minlength=len(lengths))
+    label_counts = numbers[tokens.is_labelled].bincount(minlength=len(lengths))
     return Microbatch(
-        input_ids=input_ids,
-        position_ids=position_ids,
+        input_ids=placed.input_ids[None],
+        position_ids=placed.position_ids[None],
         mask_spec=mask_spec,
         labelled=labelled,
-        targets=targets[0, labelled],
-        columns=columns[0],
+        targets=placed.targets[labelled],
+        columns=placed.columns,
         lengths=lengths,
         rows=rows.to(device),
         label_counts=label_counts.to(device),
@@ -169,10 +196,11 @@ def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
 
     height, width = input_ids.shape
     columns = torch.arange(width).expand_as(input_ids)
-    tokens = torch.stack([input_ids, positions, targets.masked_fill(~real, NO_LABEL), real, columns]).flatten(1)
+    padded = Tokens(input_ids, positions, targets.masked_fill(~real, NO_LABEL), real.long(), columns)
+    tokens = Tokens(*(column.flatten()[kept] for column in padded))
     lengths = numbers[kept].unique_consecutive(return_counts=True)[1]
     rows = (kept.nonzero()[:, 0][lengths.cumsum(0) - 1] // width).tolist()
-    return Documents(tokens[:, kept].contiguous(), lengths.tolist(), int(positions.max()) + 1, rows, [(height, width)])
+    return Documents(tokens, lengths.tolist(), int(positions.max()) + 1, rows, [(height, width)])
 
 
 def count_labels(batch: dict[str, Any]) -> int:

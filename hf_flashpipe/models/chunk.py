@@ -10,12 +10,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
-from hf_flashpipe.layers.compiled_linear import route_when_compiled
-from hf_flashpipe.layers.embedding import AddingRowsInPlace
-from hf_flashpipe.layers.linear import WeightGradientRouter
-from hf_flashpipe.layers.patching import unwrap_forwards, wrap_forward
-from hf_flashpipe.layers.recompute import recomputed, selectively_recomputed
-from hf_flashpipe.layers.slow_bfloat16 import needs_widening
 from hf_flashpipe.models.balancing import recording_logits
 from hf_flashpipe.models.batches import Microbatch
 from hf_flashpipe.models.families import Family, decoder_of, embedding_weight
@@ -23,6 +17,12 @@ from hf_flashpipe.models.head import Head
 from hf_flashpipe.models.masks import MaskSpec
 from hf_flashpipe.models.placeholders import ChunkEnded, Entrance, Exit, placeholder, placeholders_beside, substituting
 from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.runtime.layers.compiled_linear import route_when_compiled
+from hf_flashpipe.runtime.layers.embedding import AddingRowsInPlace
+from hf_flashpipe.runtime.layers.linear import WeightGradientRouter
+from hf_flashpipe.runtime.layers.patching import unwrap_forwards, wrap_forward
+from hf_flashpipe.runtime.layers.recompute import recomputed, selectively_recomputed
+from hf_flashpipe.runtime.layers.slow_bfloat16 import needs_widening
 from hf_flashpipe.torch_private import allowing_side_effects
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
@@ -39,7 +39,8 @@ class ModelChunk:
         self.model, self.modules, self.device, self._family = model, modules, device, family
         self.head = Head(model) if family.head in modules else None
         self.activation_dtype = embedding_weight(model).dtype
-        self._decoder, self._config = decoder_of(model), model.config.get_text_config()
+        self._decoder = decoder_of(model)
+        self._config = model.config.get_text_config()
         self._beside_embedding = family.embedding in (*modules, *held)
         prefixes = tuple(f"{name}." for name in family.submodules(modules))
         self._routers = [(name, place) for name, place in family.routers if f"{name}.".startswith(prefixes)]
@@ -73,7 +74,7 @@ class ModelChunk:
         self._compiled = True
 
     def parameters(self) -> list[nn.Parameter]:
-        names = (name for name in self.modules if name not in (*self._family.idle, self._family.head))
+        names = (name for name in self.modules if name not in (*self._family.non_text_modules, self._family.head))
         return [p for name in self._family.submodules(names) for p in self.model.get_submodule(name).parameters()]
 
     def head_parameters(self) -> list[nn.Parameter]:
@@ -88,7 +89,9 @@ class ModelChunk:
     empty_output = empty_input
 
     def forward(self, microbatch: Microbatch, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
-        spec, positions, self._running = microbatch.mask_spec, microbatch.position_ids, recomputation
+        spec = microbatch.mask_spec
+        positions = microbatch.position_ids
+        self._running = recomputation
         if self._compiled and self._family.packs:  # else the first layer would build them, and need a graph of its own
             for window in {None, vars(self._config).get("sliding_window")}:
                 replace(spec, window=window).mask(True, None, None)
@@ -114,7 +117,11 @@ class ModelChunk:
     def _placeholders_for(self, held: Collection[str]) -> dict[str, nn.Module]:
         """Of the rank's other chunks. The rest of the model is gone for good."""
         family = self._family
-        others = [name for name in held if name not in (*self.modules, *family.idle, family.embedding, family.head)]
+        others = [
+            name
+            for name in held
+            if name not in (*self.modules, *family.non_text_modules, family.embedding, family.head)
+        ]
         present = {
             *family.submodules(others),
             *(family.layers[n] for n, _ in filter(None, map(family.layer_of, others))),
@@ -156,7 +163,8 @@ class ModelChunk:
 
     def _call_decoder(self, hidden: Tensor, **options: Any) -> Tensor:
         if self._entrance is not None:
-            self._entrance.activation, hidden = hidden, hidden.detach()
+            self._entrance.activation = hidden
+            hidden = hidden.detach()
         if self._family.routers:  # transformers would record those of other stages too
             options["output_router_logits"] = False
         try:

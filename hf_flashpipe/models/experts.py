@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_flashpipe.layers.products import WeightCasts, arithmetic_dtype
 from hf_flashpipe.models.transformers_private import groups_its_products
+from hf_flashpipe.runtime.layers.products import WeightCasts, arithmetic_dtype
 from hf_flashpipe.torch_private import innermost_saved_tensors_hooks
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")

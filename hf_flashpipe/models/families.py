@@ -35,7 +35,7 @@ class Family:
     head: str
     before: tuple[str, ...] = ()  # the others with weights that run before the layers, as learned positions do
     after: tuple[str, ...] = ()  # and after them: the final norm
-    idle: tuple[str, ...] = ()  # those that text never reaches, as a vision tower. The first stage keeps them
+    non_text_modules: tuple[str, ...] = ()  # such as a vision tower. The first stage keeps them
     layer_results: int = 0  # the length of the tuple that a layer returns, or 0 for a bare tensor
     routers: tuple[tuple[str, int], ...] = ()  # each with the place of the logits among its results
     caps_logits: bool = False  # by `final_logit_softcapping`, which the loss kernel then takes over
@@ -56,7 +56,7 @@ class Family:
     def modules(self, span: range | Stretch | None = None) -> tuple[str, ...]:
         """Those of the chunk that holds these layers; by default, of the whole model."""
         span = span or range(len(self.layers))
-        first = (*self.idle, self.embedding, *self.before) * (span.start == 0)
+        first = (*self.non_text_modules, self.embedding, *self.before) * (span.start == 0)
         last = (*self.after, self.head) * (span.stop == len(self.layers))
         pieces = Stretch(span.start, span.stop).pieces()
         return (*first, *(self.layers[n] if half is None else self.halves[n][half].name for n, half in pieces), *last)
@@ -80,8 +80,9 @@ class Family:
 
     def notes(self) -> list[str]:
         """What the user should know of how the model is run."""
+        unused = ", ".join(self.non_text_modules)
         cases = {
-            f"Text never reaches {', '.join(self.idle)}: those weights are kept and saved, but not trained.": self.idle,
+            f"Text never reaches {unused}: those weights are kept and saved, but not trained.": bool(unused),
             "This model's layers can't tell packed documents apart, so each gets a row of its own.": not self.packs,
             "It keeps its own attention, as flashpipe's would not compute the same.": self.keeps_attention,
         }

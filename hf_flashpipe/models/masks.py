@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import host_waits
-from hf_flashpipe.kernels.backends import takes_the_fastest
+from hf_flashpipe.kernels.backends.choice import takes_the_fastest
 from hf_flashpipe.kernels.mask import Mask, boundaries_of, build_mask, read_boundaries
 
 

@@ -29,7 +29,8 @@ class Skipped(OnAnotherStage):
         vars(self).pop("gradient_checkpointing", None)
         if isinstance(module, nn.Embedding | nn.Linear):
             self.table: Any = SimpleNamespace(weight=torch.empty_like(module.weight.data, device="meta"))
-        self._results, self._looks_up = results, isinstance(module, nn.Embedding) or vars(module).get("_looks_up")
+        self._results = results
+        self._looks_up = isinstance(module, nn.Embedding) or vars(module).get("_looks_up")
 
     @property
     def weight(self) -> Tensor:
@@ -49,7 +50,8 @@ class Entrance(Skipped):
     activation: Tensor | None = None
 
     def forward(self, *_: Any, **__: Any) -> Any:
-        activation, self.activation = self.activation, None
+        activation = self.activation
+        self.activation = None
         assert activation is not None
         return self._as_result(activation)
 
@@ -94,7 +96,7 @@ def placeholder(model: nn.Module, name: str, kind: type[Skipped] = Skipped) -> A
 
 def keep_only(model: PreTrainedModel, modules: Collection[str]) -> None:
     family = Family.of(model)
-    # A tied head keeps the idle embedding beside it, so that their weight keeps its stored name.
+    # A tied head keeps the unused embedding beside it, so that their weight keeps its stored name.
     kept = {*modules, family.embedding} if family.head in modules and family.is_tied(model) else modules
     placeholders = placeholders_beside(model, kept)
     if family.embedding in kept and family.head not in kept and family.is_tied(model):

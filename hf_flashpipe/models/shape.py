@@ -35,7 +35,7 @@ def shape_of(model: PreTrainedModel) -> Shape:
         names=(family.embedding, *family.layers, family.head),
         before=sizes(family.before),
         after=sizes(family.after),
-        idle=sizes(family.idle),
+        idle=sizes(family.non_text_modules),
         tied=bool(getattr(model.config, "tie_word_embeddings", False)),
         logits_per_chunk=LOGITS_PER_CHUNK,
         caps_logits=family.caps_logits,

@@ -17,7 +17,7 @@ from transformers.utils import is_kernels_available
 from transformers.utils.logging import set_tqdm_hook
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.layers.quantized import is_4bit
+from hf_flashpipe.runtime.layers.quantized import is_4bit
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -132,7 +132,8 @@ def load_tensors(
         outcome = convert_and_load_state_dict_in_model(model, dict(tensors), config)[0]
     finally:
         set_tqdm_hook(earlier)
-    for name, error in outcome.conversion_errors.items():
+    if outcome.conversion_errors:
+        name, error = min(outcome.conversion_errors.items())
         raise FlashPipeError(f"Can't make {name} from the stored tensors: {' '.join(error.split())[-400:]}")
     if quantizer is not None and quantizer.pre_quantized:
         forget_stored_form(model)

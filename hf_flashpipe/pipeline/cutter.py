@@ -18,35 +18,35 @@ from hf_flashpipe.distributed.groups import wait_at_least
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.exactness.check import agree_on_family
-from hf_flashpipe.kernels.backends import choose_backend
-from hf_flashpipe.layers.fp8 import require_fp8, use_fp8
-from hf_flashpipe.layers.quantized import is_4bit
-from hf_flashpipe.layers.slow_bfloat16 import cpu_lacks_bfloat16
+from hf_flashpipe.kernels.backends.choice import choose_backend
 from hf_flashpipe.models.empty import use_attention
+from hf_flashpipe.models.exactness.check import agree_on_family
 from hf_flashpipe.models.families import Family, refuse_own_loss, without_adapters
-from hf_flashpipe.models.layer_kernels import LayerKernels
-from hf_flashpipe.pipeline.batch_planner import BatchPlanner, LanguageModelPlanner
+from hf_flashpipe.models.layer_kernels.choice import LayerKernels
+from hf_flashpipe.models.sequential.chunk import LossFunction, child_names
+from hf_flashpipe.models.sequential.cutting import CutSequential, check_sequential
+from hf_flashpipe.models.weights.adapters import adapted_for_planning, show_peft_whole_models
+from hf_flashpipe.models.weights.inheritance import Inheritance
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.quantization import require_trainable, warn_of_whole_experts
 from hf_flashpipe.pipeline.language_model import CutLanguageModel
 from hf_flashpipe.pipeline.layer_kernels import settle_layer_kernels
-from hf_flashpipe.pipeline.out_of_memory import explaining_out_of_memory
 from hf_flashpipe.pipeline.pipeline import Pipeline, checkpointing_enabled, recompute_mode
-from hf_flashpipe.pipeline.planning import fixed_plan, for_model, searched_plan
+from hf_flashpipe.pipeline.planning.batch_planner import BatchPlanner, LanguageModelPlanner
+from hf_flashpipe.pipeline.planning.out_of_memory import explaining_out_of_memory
+from hf_flashpipe.pipeline.planning.plans import fixed_plan, for_model, searched_plan
+from hf_flashpipe.pipeline.profiling.model import ModelProfiler
+from hf_flashpipe.pipeline.profiling.sequential import profile_sequential
+from hf_flashpipe.pipeline.profiling.survey import survey, survey_file
 from hf_flashpipe.pipeline.saving import serve_saves_at_exit
 from hf_flashpipe.pipeline.settings import Settings
 from hf_flashpipe.pipeline.whole_model import take_over_methods
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.profiling.model import ModelProfiler
-from hf_flashpipe.profiling.sequential import profile_sequential
-from hf_flashpipe.profiling.survey import survey, survey_file
 from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
-from hf_flashpipe.sequential.chunk import LossFunction, child_names
-from hf_flashpipe.sequential.cutting import CutSequential, check_sequential
-from hf_flashpipe.weights.adapters import adapted_for_planning, show_peft_whole_models
-from hf_flashpipe.weights.inheritance import Inheritance
-from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.quantization import require_trainable, warn_of_whole_experts
+from hf_flashpipe.runtime.layers.fp8 import require_fp8, use_fp8
+from hf_flashpipe.runtime.layers.quantized import is_4bit
+from hf_flashpipe.runtime.layers.slow_bfloat16 import cpu_lacks_bfloat16
 
 if TYPE_CHECKING:
     from peft import PeftConfig
@@ -231,9 +231,10 @@ class Cutter:
 
     def _cast_weights(self, model: nn.Module) -> None:
         """Adapters keep their dtype, as do buffers, which hold the rotary frequencies."""
-        for name, weight in model.named_parameters() if self._weight_dtype else ():
-            if weight.is_floating_point() and not is_4bit(weight) and ".lora_" not in name:
-                weight.data = weight.data.to(self._weight_dtype)
+        if self._weight_dtype:
+            for name, weight in model.named_parameters():
+                if weight.is_floating_point() and not is_4bit(weight) and ".lora_" not in name:
+                    weight.data = weight.data.to(self._weight_dtype)
 
     @property
     def _weight_dtype(self) -> torch.dtype | None:

@@ -79,12 +79,16 @@ class _Stages:
     """For one call of `generate`. Of a stage's replicas, the first takes part."""
 
     def __init__(self, pipeline: Pipeline, leader: int) -> None:
-        self.leader, self._pipeline, self._model = leader, pipeline, without_adapters(pipeline.model)
-        self._config, self._family = self._model.config.get_text_config(), Family.of(self._model)
+        self.leader = leader
+        self._pipeline = pipeline
+        self._model = without_adapters(pipeline.model)
+        self._config = self._model.config.get_text_config()
+        self._family = Family.of(self._model)
         placement = pipeline.settings.placement
         self._ranks = [placement.ranks(chunk)[0] for chunk in range(placement.chunks)]
         self._caches: dict[int, DynamicCache] = {}
-        self._reordered, self._cached_tokens = list[Tensor](), 0
+        self._reordered = list[Tensor]()
+        self._cached_tokens = 0
 
     def lead(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An error is returned, so that the others are never left waiting."""
@@ -112,13 +116,14 @@ class _Stages:
     def _forward(self, input_ids: Tensor | None = None, **inputs: Any) -> CausalLMOutputWithPast:
         given: Any = {name: value for name, value in inputs.items() if isinstance(value, Tensor | Cache) or value}
         cache_name = next((name for name, value in given.items() if isinstance(value, Cache)), None)
-        for name in given.keys() - {cache_name, *_FOR_THE_DECODER, *_IMPLIED}:
-            raise FlashPipeError(f"generate on a cut model can't honour {name}. Give it token ids, and leave that out.")
+        if unknown := given.keys() - {cache_name, *_FOR_THE_DECODER, *_IMPLIED}:
+            raise FlashPipeError(f"generate on a cut model can't honour {min(unknown)}. Give it token ids only.")
         assert input_ids is not None
         if cache_name:
             self._follow_cache(given[cache_name], input_ids)
         options = {name: given[name].cpu() for name in _FOR_THE_DECODER if name in given}
-        step, self._reordered = _Pass(input_ids.cpu(), options, cache_name, self._reordered), []
+        step = _Pass(input_ids.cpu(), options, cache_name, self._reordered)
+        self._reordered = []
         logits: Any = self._run(_broadcast(step, self.leader))
         return CausalLMOutputWithPast(
             logits=logits.to(input_ids.device), **{cache_name: given[cache_name]} if cache_name else {}

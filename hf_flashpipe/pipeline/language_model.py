@@ -19,12 +19,12 @@ from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.batches import Documents, Microbatch, split_documents
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.families import RANDOMNESS, Family, embedding_weight, refuse_own_loss
+from hf_flashpipe.models.objectives.base import RowObjective
+from hf_flashpipe.models.objectives.tokens import TokenObjective
 from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
 from hf_flashpipe.models.shape import position_limit, shape_of
 from hf_flashpipe.models.transformers_private import count_layers_across_stages
-from hf_flashpipe.objectives.rows import RowObjective
-from hf_flashpipe.objectives.tokens import TokenObjective
 from hf_flashpipe.planner.microbatches import balance
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.cut_model import BatchSplitter
@@ -36,10 +36,15 @@ class CutLanguageModel:
     neftune_noise_alpha = 0.0
 
     def __init__(self, model: PreTrainedModel, chunks: Mapping[int, Sequence[str]], device: torch.device) -> None:
-        self.model, self.device, self.arguments = model, device, list(inspect.signature(model.forward).parameters)
+        self.model = model
+        self.device = device
+        self.arguments = list(inspect.signature(model.forward).parameters)
         family, held = Family.of(model), {name for modules in chunks.values() for name in modules}
-        self._embedding, self._shape, self._has_dropout = family.embedding, shape_of(model), False
-        self._config, self._rotaries = model.config.get_text_config(), rotaries_that_follow_the_batch(model)
+        self._embedding = family.embedding
+        self._shape = shape_of(model)
+        self._has_dropout = False
+        self._config = model.config.get_text_config()
+        self._rotaries = rotaries_that_follow_the_batch(model)
         self._position_limit = position_limit(model)
         self._shares_embedding = family.is_tied(model) and (family.embedding in held) != (family.head in held)
         self.chunks = {number: ModelChunk(model, modules, device, held) for number, modules in chunks.items()}
@@ -51,7 +56,7 @@ class CutLanguageModel:
         return list(self.model.get_submodule(self._embedding).parameters()) if self._shares_embedding else []
 
     @property
-    def can_lend_rows(self) -> bool:
+    def can_sync_rows_sparsely(self) -> bool:
         embedding = self.model.get_submodule(self._embedding)
         return len(self.tied_parameters) == 1 and isinstance(embedding, nn.Embedding)
 
@@ -80,7 +85,10 @@ class CutLanguageModel:
         gathered = splitter.gather((own, None if count is None else float(count), objective.given))
         batches, counts, given = zip(*gathered, strict=True)
         documents = Documents.join(batches)
-        if self._position_limit is not None and (last := int(documents.tokens[1].max())) >= self._position_limit:
+        if (
+            self._position_limit is not None
+            and (last := int(documents.tokens.position_ids.max())) >= self._position_limit
+        ):
             raise FlashPipeError(
                 f"A row reaches position {last + 1:,}, but the model has learned {self._position_limit:,} positions. "
                 "Truncate the rows to that."
@@ -133,7 +141,11 @@ class CutLanguageModel:
         return by_document.repeat_interleave(torch.tensor(microbatch.lengths))[:, None].to(self.device)
 
     def _looked_up(self, documents: Documents) -> dict[Tensor, Tensor]:
-        return {self.tied_parameters[0]: documents.tokens[0].unique().to(self.device)} if self.can_lend_rows else {}
+        return (
+            {self.tied_parameters[0]: documents.tokens.input_ids.unique().to(self.device)}
+            if self.can_sync_rows_sparsely
+            else {}
+        )
 
 
 def _divisors(counts: Sequence[Tensor], given: Sequence[float | None], as_ddp: bool) -> Tensor:

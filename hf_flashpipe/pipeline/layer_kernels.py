@@ -8,9 +8,9 @@ from transformers import PreTrainedModel
 
 from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import own_rank
-from hf_flashpipe.exactness.layer_kernels import exact_kernels
-from hf_flashpipe.models.hub_kernels import fix_hub_kernels
-from hf_flashpipe.models.layer_kernels import LayerKernels
+from hf_flashpipe.models.exactness.layer_kernels import exact_kernels
+from hf_flashpipe.models.layer_kernels.choice import LayerKernels
+from hf_flashpipe.models.layer_kernels.hub import fix_hub_kernels
 from hf_flashpipe.models.placeholders import whole_again
 
 _SETTLED_FOR = "flashpipe_kernels_settled_for"

@@ -21,18 +21,18 @@ from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import count_step, watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import host_waits
-from hf_flashpipe.layers.fused_lora import fuse_lora
-from hf_flashpipe.layers.patching import wrap_forward
-from hf_flashpipe.layers.quantized import count_values
-from hf_flashpipe.layers.trained_rows import spare_table_copies
 from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.families import Family, decoder_of, without_adapters
-from hf_flashpipe.pipeline.batch_planner import BatchPlanner
-from hf_flashpipe.pipeline.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
+from hf_flashpipe.pipeline.planning.batch_planner import BatchPlanner
+from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
 from hf_flashpipe.runtime.batch import Batch, StepOptions
 from hf_flashpipe.runtime.copies import require_equal_copies
 from hf_flashpipe.runtime.cut_model import BatchSplitter, CutModel
 from hf_flashpipe.runtime.empty_optimizers import allow_empty_optimizers
+from hf_flashpipe.runtime.layers.fused_lora import fuse_lora
+from hf_flashpipe.runtime.layers.patching import wrap_forward
+from hf_flashpipe.runtime.layers.quantized import count_values
+from hf_flashpipe.runtime.layers.trained_rows import spare_table_copies
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
 from hf_flashpipe.runtime.updates import Updates
@@ -77,8 +77,12 @@ class Pipeline:
     _of_the_script: ClassVar[list["Pipeline"]] = []  # its first rank may also generate after the others have returned
 
     def __init__(self, cut: CutModel, batch_planner: BatchPlanner) -> None:
-        self.cut, self.model, self.batch_planner = cut, cut.model, batch_planner
-        self.plan, self.settings, self.device = batch_planner.plan, batch_planner.settings, batch_planner.device
+        self.cut = cut
+        self.model = cut.model
+        self.batch_planner = batch_planner
+        self.plan = batch_planner.plan
+        self.settings = batch_planner.settings
+        self.device = batch_planner.device
         self.network = Network(self.settings.placement, self.device)
         self.autocast_dtype: torch.dtype | None = None
         self.cached_profile: Path | None = None  # on the first rank
@@ -100,7 +104,8 @@ class Pipeline:
         vars(self.model)["flashpipe_pipeline"] = self
         self.wrapped: nn.Module = self.model  # in its PeftModel, if it has one
         self.name = gather_objects(uuid.uuid4().hex)[0]
-        self.by_name[self.name], self._sizes = self, dict[str, _Size]()
+        self.by_name[self.name] = self
+        self._sizes = dict[str, _Size]()
         if self.settings.as_ddp:
             self._of_the_script.append(self)
         self.runner.skipped.limit = self.settings.max_skipped_updates
@@ -116,7 +121,7 @@ class Pipeline:
         self.drain()
         self.autocast_dtype = autocast_dtype
         if isinstance(self.model, PreTrainedModel):
-            for name in Family.of(self.model).idle:
+            for name in Family.of(self.model).non_text_modules:
                 self.model.get_submodule(name).requires_grad_(False)
         with explaining_out_of_memory("placing its weights", self.expectation):
             for parameter in self.model.parameters():
@@ -129,7 +134,9 @@ class Pipeline:
         fuse_lora(self.model, router.casts)
         spare_table_copies(self.model)
         cast_experts(self.model, router.casts)
-        self.runner.tie(self.cut.tied_parameters, self.settings.lends_tied_rows and self.cut.can_lend_rows)
+        self.runner.tie(
+            self.cut.tied_parameters, self.settings.syncs_tied_rows_sparsely and self.cut.can_sync_rows_sparsely
+        )
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         self.runner.updates.names = names
         embeddings = {module.weight for module in self.model.modules() if isinstance(module, nn.Embedding)}
@@ -145,7 +152,7 @@ class Pipeline:
         require_equal_copies({name: p for name, p in self.model.named_parameters() if p.requires_grad})
 
     def use(self, optimizer: Optimizer) -> None:
-        """Name an optimizer of this model."""
+        """Register the step hooks on the optimizer."""
         self.runner.use(optimizer)
         explain_steps(optimizer, lambda: self.expectation)
 

@@ -11,9 +11,9 @@ from transformers.utils.hub import create_and_tag_model_card
 
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.weights.uploading import Repository, files_in
 from hf_flashpipe.pipeline.saving import SHARD_SIZE, Extras, save_model
 from hf_flashpipe.reports.model_card import CARD
-from hf_flashpipe.weights.uploading import Repository, files_in
 
 _OF_THE_COMMIT = ("commit_description", "create_pr")
 UPLOAD_OPTIONS = ("repo_id", "private", "token", "revision", "tags", "commit_message", *_OF_THE_COMMIT)

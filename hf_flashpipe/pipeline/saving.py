@@ -20,13 +20,13 @@ from hf_flashpipe.distributed.errands import HANDLERS, Errand, errands
 from hf_flashpipe.distributed.ranks import count_ranks, failing_together, gather_objects, own_rank
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.layers.quantized import dequantized_bytes
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.weights.inheritance import Inheritance
+from hf_flashpipe.models.weights.quantization import BASE_QUANTIZATION
+from hf_flashpipe.models.weights.writing import adapter_tensors, weight_files, write_configs, write_weights
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.planner.advice import format_bytes
-from hf_flashpipe.weights.inheritance import Inheritance
-from hf_flashpipe.weights.quantization import BASE_QUANTIZATION
-from hf_flashpipe.weights.saving import adapter_tensors, weight_files, write_configs, write_weights
+from hf_flashpipe.runtime.layers.quantized import dequantized_bytes
 
 SHARD_SIZE = "5GB"
 

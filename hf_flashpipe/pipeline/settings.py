@@ -43,7 +43,7 @@ class Settings:
     open_replicas: Literal["equal", "auto"] | None
     dtype: str | None  # None: as the model is loaded
     shards_optimizer: bool
-    lends_tied_rows: bool
+    syncs_tied_rows_sparsely: bool
     fp8: bool | Literal["emulate"]
     as_ddp: bool = False  # each rank has a batch and a loss of its own, as a script that was written for DDP expects
 
@@ -87,7 +87,7 @@ class Settings:
             open_replicas=None if not is_open else "auto" if plugin.replicas == "auto" else "equal",
             dtype=plugin.dtype,
             shards_optimizer=plugin.shard_optimizer,
-            lends_tied_rows=plugin.tied_weight == "last",
+            syncs_tied_rows_sparsely=plugin.tied_weight == "last",
             fp8=plugin.fp8,
             as_ddp=plugin is FlashPipePlugin.of_the_script,
         )
@@ -116,7 +116,7 @@ class Settings:
             chunks=placement.chunks // placement.stages if self.schedule.takes_chunks else DEFAULT_CHUNKS,
             vertical_sync=self.vertical_sync,
             shards_optimizer=self.shards_optimizer,
-            lends_tied_rows=self.lends_tied_rows,
+            syncs_tied_rows_sparsely=self.syncs_tied_rows_sparsely,
         )
 
     def count_microbatches(self, documents: int, tokens: int | None, *, on_cpu: bool) -> int:

@@ -12,11 +12,11 @@ from torch import nn
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.weights.resizing import resize_tables
 from hf_flashpipe.pipeline.generation import generate
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.pushing import UPLOAD_OPTIONS, push_model, save_and_push
 from hf_flashpipe.pipeline.saving import SHARD_SIZE, save_model
-from hf_flashpipe.weights.resizing import resize_tables
 
 _COPY = "Load the model again, or copy it while it is whole, and prepare the copy too."
 # What `save_pretrained` may be given without changing what it writes.

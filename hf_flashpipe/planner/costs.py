@@ -83,8 +83,11 @@ class CostTable:
     """
 
     def __init__(self, typical: Profile, largest: Profile, units_per_layer: int = 1) -> None:
-        self._typical, self._largest, self._has_selective = typical, largest, largest.has_selective
-        self._units_per_layer, self.trained_size = units_per_layer, typical.trained_size
+        self._typical = typical
+        self._largest = largest
+        self._has_selective = largest.has_selective
+        self._units_per_layer = units_per_layer
+        self.trained_size = typical.trained_size
         # A transformer's layers are alike, so most spans cost the same as one that is already known.
         kinds: dict[Layer, int] = {}
         units = units_of(typical, units_per_layer)

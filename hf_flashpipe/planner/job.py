@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from hf_flashpipe.planner.cuts.partition import even_partition
 from hf_flashpipe.planner.hardware import Cluster
-from hf_flashpipe.planner.partition import even_partition
 from hf_flashpipe.planner.profile import Stretch, Workload
 from hf_flashpipe.schedules.catalogue import AUTO_SCHEDULES, DEFAULT_CHUNKS, DEFAULT_SCHEDULE, SCHEDULES, Schedule
 
@@ -40,7 +40,7 @@ class Job:
     chunks: int = DEFAULT_CHUNKS
     vertical_sync: bool = False
     shards_optimizer: bool = True
-    lends_tied_rows: bool = False
+    syncs_tied_rows_sparsely: bool = False
     cuts_layers: bool = False  # whether a cut that is searched for may fall inside a layer
 
     @property

@@ -50,11 +50,15 @@ class Predictor:
     """Prices any chunk under one option. The search asks for the same ones many times, so answers are kept."""
 
     def __init__(self, job: Job, option: Option) -> None:
-        self.job, self.option, self.cluster = job, option, job.cluster
+        self.job = job
+        self.option = option
+        self.cluster = job.cluster
         self._by_profile = {profile: self._cost_table(profile) for profile in set(job.cluster.profiles)}
         self.tables = list(self._by_profile.values())
-        self.table, self.place = functools.cache(self._table), functools.cache(self._place)
-        self._cached_pace, self._cached_fit = functools.cache(self._pace), functools.cache(self._fit)
+        self.table = functools.cache(self._table)
+        self.place = functools.cache(self._place)
+        self._cached_pace = functools.cache(self._pace)
+        self._cached_fit = functools.cache(self._fit)
 
     def predict(self, replicas: Sequence[int], cut: Sequence[range]) -> "Prediction":
         return Prediction(self, self.option.schedule.placement(replicas, self.job.chunks), tuple(cut))
@@ -222,7 +226,7 @@ class Prediction:
             apart = sum(self.predictor.update_seconds(cost.weights, first) for cost in own)
             twice = apart - self.predictor.update_seconds(Weights.of(own), first)
             times[0] = replace(times[0], update=times[0].update - twice)
-        elif (size := self.costs[0].weights.tied_bytes) and self.predictor.job.lends_tied_rows:
+        elif (size := self.costs[0].weights.tied_bytes) and self.predictor.job.syncs_tied_rows_sparsely:
             if len(last) > 1:
                 times[0] = replace(times[0], tied_sync=cluster.link(last).all_reduce_seconds(size, len(last)))
         elif size:

@@ -7,10 +7,10 @@ from itertools import accumulate, product
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.costs import units_of
-from hf_flashpipe.planner.folding import folded
+from hf_flashpipe.planner.cuts.folding import folded
+from hf_flashpipe.planner.cuts.partition import Partitioner, cut_from_counts, even_partition, shares_a_layer, spans
 from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
-from hf_flashpipe.planner.partition import Partitioner, cut_from_counts, even_partition, shares_a_layer, spans
 from hf_flashpipe.planner.prediction import Prediction, Predictor
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE

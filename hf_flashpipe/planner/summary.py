@@ -88,7 +88,9 @@ def _traffic(prediction: Prediction) -> Traffic:
         pipeline += 2 * (replicas - 1) * (weights.trainable_bytes - weights.tied_bytes)
         pipeline += (replicas - 1) * weights.trainable_bytes * job.shards_optimizer
     ends = placement.replicas[0] + placement.replicas[-1]
-    tied_copies = 2 * (placement.replicas[-1] - 1) if job.lends_tied_rows else 1 if ends == 2 else 2 * (ends - 1)
+    tied_copies = (
+        2 * (placement.replicas[-1] - 1) if job.syncs_tied_rows_sparsely else 1 if ends == 2 else 2 * (ends - 1)
+    )
     pipeline += tied_copies * held[0].tied_bytes
 
     whole, others = Weights.of(tuple(costs)), cluster.workers - 1

@@ -25,7 +25,9 @@ class ShowAnswers(TrainerCallback):
         self, prompts: list[str], max_new_tokens: int, corpus: Corpus, model: Any, positions: int | None
     ) -> None:
         self.answers: list[Answer] = []
-        self._model, self._corpus, self._most = model, corpus, max_new_tokens
+        self._model = model
+        self._corpus = corpus
+        self._most = max_new_tokens
         self._prompts = {
             prompt: corpus.prompt_format.encode(corpus.encoder.tokenizer, [{"role": "user", "content": prompt}])
             for prompt in prompts

@@ -10,14 +10,14 @@ from hf_flashpipe.data.corpus import Corpus
 from hf_flashpipe.data.files.source import Source
 from hf_flashpipe.data.preview import describe_share
 from hf_flashpipe.data.stream import Stream
+from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.weights.classes import loader_of
+from hf_flashpipe.models.weights.inheritance import Inheritance
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.recipes.answers import Answer
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.model_card import Run, as_code, as_text
-from hf_flashpipe.training.trainer import FlashPipeTrainer
-from hf_flashpipe.weights.classes import loader_of
-from hf_flashpipe.weights.inheritance import Inheritance
 
 # What concerns one launch rather than its result. So do the keys for the hub, among which is a secret.
 _UNPUBLISHED = ("overwrite", "resume_from_checkpoint", "resume_despite", "push_to_hub")

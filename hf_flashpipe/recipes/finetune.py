@@ -16,12 +16,19 @@ from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.ranks import announce, failing_together
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.integrations.preference.trainer import PreferenceTrainer
+from hf_flashpipe.integrations.setup import load_stage, prepare_launch, step_workload, trainer_cutter
+from hf_flashpipe.integrations.trainer.options import refuse_unsupported_options
+from hf_flashpipe.integrations.trainer.resuming import describe_base
+from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
+from hf_flashpipe.integrations.trainer.uploads import check_hub
+from hf_flashpipe.models.objectives.preferences import KTO
 from hf_flashpipe.models.shape import position_limit
-from hf_flashpipe.objectives.preferences import KTO
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.quantization import stored_settings
 from hf_flashpipe.pipeline.cutter import Cutter
-from hf_flashpipe.pipeline.planning import fixed_plan
-from hf_flashpipe.preference.trainer import PreferenceTrainer
-from hf_flashpipe.recipes import results
+from hf_flashpipe.pipeline.planning.plans import fixed_plan
+from hf_flashpipe.recipes import output_folder
 from hf_flashpipe.recipes.answers import ShowAnswers
 from hf_flashpipe.recipes.cards import describe_stream
 from hf_flashpipe.recipes.lora import LoraSettings
@@ -29,15 +36,8 @@ from hf_flashpipe.recipes.metrics import MetricsWriter
 from hf_flashpipe.recipes.objective import WithMismatched, pad_judged, pad_pairs
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.recipes.saving import Result
-from hf_flashpipe.training.resuming import describe_base
-from hf_flashpipe.training.setup import load_stage, prepare_launch, step_workload, trainer_cutter
-from hf_flashpipe.training.trainer import FlashPipeTrainer
-from hf_flashpipe.training.trainer_options import refuse_unsupported_options
-from hf_flashpipe.training.uploads import check_hub
+from hf_flashpipe.recipes.result import Result
 from hf_flashpipe.validation import Mistakes
-from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.quantization import stored_settings
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 def finetune(recipe: Recipe) -> None:
     settings = prepare_launch(recipe.flashpipe, use_cpu=recipe.training.get("use_cpu", False))
-    settings = replace(settings, lends_tied_rows=recipe.tied_weight == "last")
+    settings = replace(settings, syncs_tied_rows_sparsely=recipe.tied_weight == "last")
     pretrained = Pretrained(recipe.model, **recipe.loading_options())
     args, folder = recipe.training_arguments(pretrained.config.model_type), Path(recipe.training["output_dir"])
     refuse_unsupported_options(args, {})
@@ -55,9 +55,9 @@ def finetune(recipe: Recipe) -> None:
             if args.should_save:
                 settle(folder)
         with failing_together():
-            results.refuse_to_overwrite(folder, recipe)
-            results.require_checkpoint(folder, recipe)
-        earlier = results.EarlierCheckpoints(folder, recipe)
+            output_folder.refuse_to_overwrite(folder, recipe)
+            output_folder.require_checkpoint(folder, recipe)
+        earlier = output_folder.EarlierCheckpoints(folder, recipe)
         trainer, corpus = _prepare(recipe, pretrained, cutter, args)
         if args.should_save:
             trainer.add_callback(earlier)
@@ -117,7 +117,8 @@ def _prepare(
     if recipe.data.streaming:  # of which the trainer has seen the start
         trainer.train_dataset = corpus.training_rows(warns=args.should_save)
     if isinstance(trainer, PreferenceTrainer) and recipe.objective:
-        trainer.preference, trainer.precomputes_reference = recipe.objective, not (lora and lora.starts_as_the_base)
+        trainer.preference = recipe.objective
+        trainer.precomputes_reference = not (lora and lora.starts_as_the_base)
         trainer.disables_dropout = recipe.disable_dropout
     trainer.router_aux_loss_coef = recipe.router_aux_loss_coef
     trainer.record.sources["model"] = describe_base(model)

@@ -10,11 +10,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.weights.adapters import add_adapters, token_rows
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.stored_adapter import StoredAdapter
 from hf_flashpipe.recipes.lora_names import require_known_names, require_known_tokens
 from hf_flashpipe.validation import Count, Mistakes, Rate, Share, Size, must_be, one_of, valid_values
-from hf_flashpipe.weights.adapters import add_adapters, token_rows
-from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.stored_adapter import StoredAdapter
 
 _Name = Annotated[str, Field(min_length=1)]
 _Names = Annotated[list[_Name] | None, must_be("a list of names, like [q_proj, v_proj]")]

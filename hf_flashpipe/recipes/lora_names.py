@@ -6,19 +6,22 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.weights.adapters import add_adapters
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.validation import Mistakes
-from hf_flashpipe.weights.adapters import add_adapters
-from hf_flashpipe.weights.loading import Pretrained
 
 _MOST_LISTED = 40
 
 
 def require_known_names(fields: Mapping[str, Any], pretrained: Pretrained) -> None:
     model, family = pretrained.empty_model(quantized=False), pretrained.family
-    modules, idle = [name for name, _ in model.named_modules()], tuple(f"{name}." for name in family.idle)
+    modules, non_text = (
+        [name for name, _ in model.named_modules()],
+        tuple(f"{name}." for name in family.non_text_modules),
+    )
     every_weight = (name for name, _ in model.named_parameters(remove_duplicate=False))
-    weights = [name for name in every_weight if not name.startswith(idle)]
-    trainable = [name for name in modules if not f"{name}.".startswith(idle)]
+    weights = [name for name in every_weight if not name.startswith(non_text)]
+    trainable = [name for name in modules if not f"{name}.".startswith(non_text)]
     leaves = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
     # By key: what its names are matched with, and what a message lists.
     places = {

@@ -21,7 +21,8 @@ class MetricsWriter(TrainerCallback):
     def __init__(self, folder: Path, count_tokens: Callable[[], int]) -> None:
         """`count_tokens` gives those that all pipelines have trained on so far."""
         self.training_file, self.evaluation_file = (folder / name for name in METRICS)
-        self._count_tokens, self._tokens = count_tokens, 0
+        self._count_tokens = count_tokens
+        self._tokens = 0
         self._since = self._step_end = 0.0
         self._has_evaluated = False
 
@@ -30,7 +31,8 @@ class MetricsWriter(TrainerCallback):
             for path in (self.training_file, self.evaluation_file):
                 _keep_up_to(path, state.global_step)
             self.training_file.touch()
-        self._tokens, self._since = self._count_tokens(), time.perf_counter()
+        self._tokens = self._count_tokens()
+        self._since = time.perf_counter()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         """Leaves out an evaluation and its answers, so that tokens over seconds is the training's speed."""
@@ -50,7 +52,8 @@ class MetricsWriter(TrainerCallback):
             now, tokens = time.perf_counter(), self._count_tokens()
             since_last = {"tokens": tokens - self._tokens, "seconds": round(now - self._since, 4)}
             _append(self.training_file, logs | since_last)
-            self._tokens, self._since = tokens, now
+            self._tokens = tokens
+            self._since = now
 
 
 def _keep_up_to(path: Path, step: int) -> None:

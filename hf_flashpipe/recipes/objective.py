@@ -7,8 +7,8 @@ from datasets import Dataset
 from pydantic import StrictBool
 from torch import Tensor
 
-from hf_flashpipe.data.formats import NO_LABEL
-from hf_flashpipe.objectives.preferences import DPO, KTO
+from hf_flashpipe.data.formats.readers import NO_LABEL
+from hf_flashpipe.models.objectives.preferences import DPO, KTO
 from hf_flashpipe.recipes.padding import pad_rows
 from hf_flashpipe.validation import Mistakes, checked, one_of, refuse_unknown_keys, valid_values
 

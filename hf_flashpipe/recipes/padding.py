@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hf_flashpipe.data.formats import NO_LABEL
+from hf_flashpipe.data.formats.readers import NO_LABEL
 
 
 def pad_rows(rows: list[dict[str, list[int]]]) -> dict[str, Tensor]:

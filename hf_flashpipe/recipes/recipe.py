@@ -14,8 +14,10 @@ from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, load_tokenizer
 from hf_flashpipe.distributed.gpus import cards_have_bfloat16
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.liger import TESTED_TYPES, liger_can_run
-from hf_flashpipe.objectives.preferences import DPO, KTO
+from hf_flashpipe.models.layer_kernels.liger import TESTED_TYPES, liger_can_run
+from hf_flashpipe.models.objectives.preferences import DPO, KTO
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.quantization import four_bit_config
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.yaml_files import SWITCHES, as_mapping, parse_yaml, read_mapping
@@ -25,8 +27,6 @@ from hf_flashpipe.recipes.lora import LoraSettings
 from hf_flashpipe.recipes.objective import read_objective
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
 from hf_flashpipe.validation import Amount, Count, Mistakes, must_be, valid_values
-from hf_flashpipe.weights.loading import Pretrained
-from hf_flashpipe.weights.quantization import four_bit_config
 
 _NEW_TOKENS = 64
 _Section = Annotated[dict[Any, Any] | None, must_be("`key: value` pairs")]

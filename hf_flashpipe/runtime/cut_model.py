@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
-from hf_flashpipe.layers.linear import WeightGradientRouter
 from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.runtime.activations import Activation
 from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.layers.linear import WeightGradientRouter
 
 
 class OnAnotherStage(nn.Module):
@@ -66,14 +67,14 @@ class Chunk(Protocol):
     def head_parameters(self) -> Sequence[Tensor]:
         """Those that only the head uses. Their gradients are complete before the last backward starts."""
 
-    def empty_input(self, microbatch: Any) -> Tensor:
+    def empty_input(self, microbatch: Any) -> Activation:
         """A buffer for what enters the chunk. Every rank knows the micro-batch, so no shape is sent."""
 
-    def empty_output(self, microbatch: Any) -> Tensor:
+    def empty_output(self, microbatch: Any) -> Activation:
         """A buffer for the gradient of what leaves it."""
 
-    def forward(self, microbatch: Any, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
-        """Run the layers. The first chunk gets no activation."""
+    def forward(self, microbatch: Any, activation: Any, recomputation: Recomputation) -> Activation:
+        """Run the layers. `activation` has the form of `empty_input`, or is None for the first chunk."""
 
     def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
         """Takes `torch.compile`'s keywords. With a `router`, weight gradients still go through that."""
@@ -97,7 +98,7 @@ class CutModel(Protocol):
         """Those that both the first and the last stage hold, if this rank runs one of the two but not the other."""
 
     @property
-    def can_lend_rows(self) -> bool:
+    def can_sync_rows_sparsely(self) -> bool:
         """Whether the tied parameter is a table, of which each batch says what rows it looks up."""
 
     def sync_model_changes(self) -> None:

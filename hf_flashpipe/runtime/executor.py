@@ -14,11 +14,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from hf_flashpipe import trace
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import private_randomness
-from hf_flashpipe.layers.linear import WeightGradient, WeightGradientRouter
-from hf_flashpipe.layers.recompute import recomputing
+from hf_flashpipe.runtime.activations import Activation, differentiable, map_tensors, tensors_of
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.cut_model import Chunk
 from hf_flashpipe.runtime.gradient_sync import GradientSync
+from hf_flashpipe.runtime.layers.linear import WeightGradient, WeightGradientRouter
+from hf_flashpipe.runtime.layers.recompute import recomputing
 from hf_flashpipe.schedules.actions import (
     Action,
     Backward,
@@ -44,13 +45,13 @@ class MicrobatchState:
     weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # puts its version in place
     loss: Tensor | None = None
     # All by chunk: what it takes, what it keeps for its backward, and what its split backward has deferred.
-    activations: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
-    gradients: dict[int, Callable[[], Tensor]] = field(default_factory=dict)
-    inputs: dict[int, Tensor | None] = field(default_factory=dict)
-    outputs: dict[int, GradientEdge | None] = field(default_factory=dict)  # not their values, which are sent and freed
+    activations: dict[int, Callable[[], Activation]] = field(default_factory=dict)
+    gradients: dict[int, Callable[[], Activation]] = field(default_factory=dict)
+    inputs: dict[int, Activation | None] = field(default_factory=dict)
+    outputs: dict[int, list[GradientEdge | None]] = field(default_factory=dict)  # their values are sent and freed
     deferred: dict[int, list[WeightGradient]] = field(default_factory=dict)
 
-    def inbox(self, action: Compute) -> dict[int, Callable[[], Tensor]]:
+    def inbox(self, action: Compute) -> dict[int, Callable[[], Activation]]:
         return self.activations if isinstance(action, Forward) else self.gradients
 
 
@@ -62,13 +63,17 @@ class Executor:
 
     def __init__(self, chunks: Mapping[int, Chunk], network: Network, tied: Sequence[Tensor] = ()) -> None:
         self.chunks, self.network, self.tied = chunks, network, tied
-        self.device, self.router = network.transport.device, WeightGradientRouter()
+        self.device = network.transport.device
+        self.router = WeightGradientRouter()
         self._syncs: dict[int, GradientSync] = {}
-        self._first, self._split = 0, frozenset[int]()
+        self._first = 0
+        self._split = frozenset[int]()
 
     def run(self, program: Program, states: Mapping[int, MicrobatchState], first: int = 0) -> None:
         """`first` is what a trace calls micro-batch 0."""
-        self._first, self._split, self._syncs = first, program.split, {}
+        self._first = first
+        self._split = program.split
+        self._syncs = {}
         keep_casts = all(state.batch.options.keep_casts for state in states.values())
         # The caller's autocast must not reach the backward passes.
         with torch.autocast(self.device.type, enabled=False), self.router.casts.keeping(keep_casts):
@@ -78,18 +83,20 @@ class Executor:
                 sync.wait()
 
     def _run_actions(self, actions: Sequence[Action], states: Mapping[int, MicrobatchState]) -> None:
-        placement, transport = self.network.placement, self.network.transport
+        placement = self.network.placement
         following = dict(pairwise(action for action in actions if isinstance(action, Compute)))
         for place, action in enumerate(actions):
             match action:
                 case Receive(source, target):
                     state, chunk = states[target.microbatch], self.chunks[target.chunk]
-                    empty = chunk.empty_input if isinstance(target, Forward) else chunk.empty_output
-                    delivery = transport.receive(empty(state.microbatch), placement.rank_of(source))
-                    state.inbox(target)[target.chunk] = delivery
+                    state.inbox(target)[target.chunk] = self._receive(
+                        chunk.empty_input(state.microbatch)
+                        if isinstance(target, Forward)
+                        else differentiable(chunk.empty_output(state.microbatch)),
+                        placement.rank_of(source),
+                    )
                 case Send(_, target):
-                    result = states[target.microbatch].inbox(target).pop(target.chunk)
-                    transport.send(result(), placement.rank_of(target))
+                    self._send(states[target.microbatch].inbox(target).pop(target.chunk)(), placement.rank_of(target))
                 case SyncGradients(number):
                     self._start_sync(number)
                     if not any(isinstance(later, Compute) and later.chunk == number for later in actions[place:]):
@@ -103,19 +110,32 @@ class Executor:
                 case WeightBackward():
                     self._weight_backward(action, states[action.microbatch])
 
+    def _send(self, activation: Activation, target: int) -> None:
+        tensors = tensors_of(activation)
+        for tensor in tensors:
+            self.network.transport.send(tensor, target, in_flight=len(tensors))
+
+    def _receive(self, buffers: Activation, source: int) -> Callable[[], Activation]:
+        deliveries = [self.network.transport.receive(buffer, source) for buffer in tensors_of(buffers)]
+        return deliveries[0] if isinstance(buffers, Tensor) else lambda: tuple(delivery() for delivery in deliveries)
+
     def _forward(self, action: Compute, state: MicrobatchState, recompute: bool) -> None:
         number, chunk, training = action.chunk, self.chunks[action.chunk], torch.is_grad_enabled()
-        activation = self._take_input(action, state).requires_grad_(training) if number else None
+        activation = self._take_input(action, state) if number else None
+        if activation is not None:
+            for tensor in differentiable(activation):
+                tensor.requires_grad_(training)
         with state.weights(), trace.span("compute", action, self._first):
             with torch.set_grad_enabled(training and not recompute):
                 output = self._run_layers(number, state, activation)
             if training:
                 state.inputs[number] = activation
                 if not recompute:
-                    state.outputs[number] = _edge_of(output)
+                    state.outputs[number] = _edges_of(output)
             if chunk.head is None:
-                state.activations[number + 1] = _at_hand(output.detach())
+                state.activations[number + 1] = _at_hand(map_tensors(Tensor.detach, output))
                 return
+            assert isinstance(output, Tensor), "an objective scores one tensor"
             autocast = state.batch.options.autocast(self.device)
             state.loss, output_grad = state.batch.objective.score(chunk.head, output, state.microbatch, autocast)
             if output_grad is not None:
@@ -127,14 +147,14 @@ class Executor:
         with state.weights():
             if number not in state.outputs:  # before the wait for the gradient, whose time it may fill
                 with recomputing():
-                    state.outputs[number] = _edge_of(self._run_layers(number, state, activation))
+                    state.outputs[number] = _edges_of(self._run_layers(number, state, activation))
             output_grad = self._take_input(action, state)
             with trace.span("compute", action, self._first), self._routing_weight_gradients(action, state):
-                if output := state.outputs.pop(number):
-                    torch.autograd.backward(output, output_grad)
+                pairs = zip(state.outputs.pop(number), tensors_of(output_grad), strict=True)
+                if trained := [(edge, gradient) for edge, gradient in pairs if edge]:
+                    torch.autograd.backward([edge for edge, _ in trained], [gradient for _, gradient in trained])
         if activation is not None:
-            assert activation.grad is not None
-            state.gradients[number - 1] = _at_hand(activation.grad)
+            state.gradients[number - 1] = _at_hand(tuple(map(_gradient_of, differentiable(activation))))
 
     def _weight_backward(self, action: Compute, state: MicrobatchState) -> None:
         left, sync = state.deferred.pop(action.chunk)[::-1], self._syncs.get(action.chunk)
@@ -146,7 +166,7 @@ class Executor:
             if sync:
                 sync.send_the_rest()
 
-    def _run_layers(self, number: int, state: MicrobatchState, activation: Tensor | None) -> Tensor:
+    def _run_layers(self, number: int, state: MicrobatchState, activation: Activation | None) -> Activation:
         """Dropout depends on the micro-batch and the chunk alone, not on the schedule or on recomputation."""
         options = state.batch.options
         seeded = (
@@ -155,7 +175,7 @@ class Executor:
         with seeded, options.autocast(self.device):
             return self.chunks[number].forward(state.microbatch, activation, options.recomputed[number])
 
-    def _take_input(self, action: Compute, state: MicrobatchState) -> Tensor:
+    def _take_input(self, action: Compute, state: MicrobatchState) -> Activation:
         with trace.span("wait", producer(action, self.network.placement.chunks, self._split) or "loss", self._first):
             return state.inbox(action).pop(action.chunk)()
 
@@ -183,15 +203,20 @@ class Executor:
             yield
 
 
-def _edge_of(output: Tensor) -> GradientEdge | None:
-    """A first chunk may be wholly frozen."""
-    return get_gradient_edge(output) if output.requires_grad else None
+def _edges_of(output: Activation) -> list[GradientEdge | None]:
+    """An output has no edge if all that precedes it is frozen."""
+    return [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in differentiable(output)]
+
+
+def _gradient_of(received: Tensor) -> Tensor:
+    """A chunk may leave one of its inputs unused, but the chunk before it still waits for a gradient."""
+    return torch.zeros_like(received) if received.grad is None else received.grad
 
 
 def _mark_ready(sync: GradientSync, parameter: Tensor, *_: object) -> None:
     sync.mark_ready([parameter])
 
 
-def _at_hand(tensor: Tensor) -> Callable[[], Tensor]:
+def _at_hand(activation: Activation) -> Callable[[], Activation]:
     """A delivery that needs no waiting."""
-    return lambda: tensor
+    return lambda: activation

@@ -58,7 +58,8 @@ class _OnBackward(torch.autograd.Function):
                 "A pipeline's loss allows one backward, without create_graph: its activations are already freed. "
                 "Add up your loss terms first, or call the model again."
             )
-        callback, ctx.callback = ctx.callback, None
+        callback = ctx.callback
+        ctx.callback = None
         callback(scale)
         return None, None
 

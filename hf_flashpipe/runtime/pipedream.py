@@ -54,7 +54,8 @@ class PipeDreamRunner(Runner):
         self, schedule: Schedule, chunks: Mapping[int, Chunk], network: Network, vertical_sync: bool = False
     ) -> None:
         super().__init__(schedule, chunks, network)
-        [self._stage], self._last_stage = chunks, self.placement.stages - 1
+        [self._stage] = chunks
+        self._last_stage = self.placement.stages - 1
         self._stream = Stream(self.placement, schedule.lags(self.placement.stages, vertical_sync))
         self.lag = max(self._stream.lags)
         self._unfinished: deque[_Unfinished] = deque()
@@ -125,7 +126,9 @@ class PipeDreamRunner(Runner):
         self._microbatches_run += len(oldest.states)
         self._return_tied_gradients(oldest.gradients)
         oldest.batch.on_finish()
-        oldest.version, oldest.states, oldest.tied_weights = None, [], {}
+        oldest.version = None
+        oldest.states = []
+        oldest.tied_weights = {}
         del states  # the old version is freed before the next is made
         with trace.span("optimizer", "stash weights"):
             for batch in self._unfinished:
@@ -173,7 +176,8 @@ class PipeDreamRunner(Runner):
                     self.network.send_to_chunk(own, 0)
 
     def _release(self, finished: _Unfinished | None) -> None:
-        self._applying, self._has_new_gradients = finished, finished is not None
+        self._applying = finished
+        self._has_new_gradients = finished is not None
         if finished is not None:
             assert finished.scale is not None
             release(finished.gradients, finished.scale)

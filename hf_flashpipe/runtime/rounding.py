@@ -37,7 +37,8 @@ class RoundedUpdates:
     """The optimizer's state is that of float32 weights."""
 
     def __init__(self, optimizer: Optimizer, names: Callable[[], Mapping[Tensor, str]]) -> None:
-        self._names, self._narrow = names, dict[Tensor, Tensor]()
+        self._names = names
+        self._narrow = dict[Tensor, Tensor]()
         optimizer.register_load_state_dict_pre_hook(self._present_as_float32)
         optimizer.register_load_state_dict_post_hook(self._restore)
         for name in ("train", "eval"):  # in which a schedule-free optimizer moves the weights towards its state

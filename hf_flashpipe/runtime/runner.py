@@ -35,8 +35,11 @@ class Runner:
     lag = 0  # calls from a batch's own to the one that finishes it
 
     def __init__(self, schedule: Schedule, chunks: Mapping[int, Chunk], network: Network) -> None:
-        self.schedule, self.network, self.placement = schedule, network, network.placement
-        self.device, self.is_first = network.transport.device, 0 in chunks
+        self.schedule = schedule
+        self.network = network
+        self.placement = network.placement
+        self.device = network.transport.device
+        self.is_first = 0 in chunks
         self.executor = Executor(chunks, network)
         self.tied: Sequence[Tensor] = ()
         self._is_lent = self._is_stale = False  # the tied weight; and the first stage's copy of it
@@ -52,7 +55,8 @@ class Runner:
 
         If they are `lent`, the last stage alone trains them, and each batch must say which rows it looks up.
         """
-        self._ends, self._is_lent = self.network.ends(), lent
+        self._ends = self.network.ends()
+        self._is_lent = lent
         self.tied = self.executor.tied = parameters
         self._copy_tied_from_first()  # a model made from a config differs from rank to rank
 
@@ -71,7 +75,8 @@ class Runner:
     def train(self, batch: Batch) -> Tensor:
         """The loss. Its backward puts the gradients in `.grad`."""
         held: gradients.HeldGradients = {}
-        self._has_new_gradients, auxiliary = True, None
+        self._has_new_gradients = True
+        auxiliary = None
         if batch.auxiliary_loss:
             with torch.no_grad():
                 auxiliary = self.evaluate(replace(batch, objective=Unscored(), has_a_mean=True, on_finish=lambda: None))
@@ -89,7 +94,7 @@ class Runner:
         )
 
     def use(self, optimizer: Optimizer) -> None:
-        """Name an optimizer of this rank's chunks. That is not collective, but its steps are from then on."""
+        """Register the step hooks on the optimizer. This call is not collective, but its steps are from then on."""
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
             optimizer.register_step_pre_hook(self._before_step)
@@ -98,8 +103,9 @@ class Runner:
 
     def drain(self) -> None:
         """Leave the whole model's weights on all ranks. With a flush, only a lent weight can be behind."""
-        for parameter in self._trainable_tied() if self._is_stale else ():
-            dist.broadcast(parameter.data, src=self.placement.ranks(self.placement.chunks - 1)[0], group=self._ends)
+        if self._is_stale:
+            for parameter in self._trainable_tied():
+                dist.broadcast(parameter.data, src=self.placement.ranks(self.placement.chunks - 1)[0], group=self._ends)
         self._is_stale = False
 
     def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
@@ -131,8 +137,9 @@ class Runner:
         with trace.span("optimizer", "check"):
             self._check_optimizers()
             faulty = self._find_non_finite(parameters)
-        for parameter in parameters if faulty else ():
-            parameter.grad = None
+        if faulty:
+            for parameter in parameters:
+                parameter.grad = None
         if self._has_new_gradients:  # and not again for a second optimizer
             self._has_new_gradients = False
             self.skipped.note(faulty, speaks=self.network.transport.rank == 0 or not self.schedule.flushes)
@@ -155,9 +162,10 @@ class Runner:
 
     def _run_whole(self, batch: Batch, window: Callable[[int, int], Window]) -> Tensor:
         deferrals = self._agree_on(batch)
-        for parameter in self._trainable_tied() if self._is_stale else ():
-            with trace.span("sync", "tied rows"):
-                lend_rows(parameter, batch.looked_up[parameter], self.network)
+        if self._is_stale:
+            for parameter in self._trainable_tied():
+                with trace.span("sync", "tied rows"):
+                    lend_rows(parameter, batch.looked_up[parameter], self.network)
         states = self._states(batch)
         program = verified_program(self.schedule, self.placement, window(self.placement.chunks, len(states)), deferrals)
         self.executor.run(program, dict(enumerate(states)), self._microbatches_run)

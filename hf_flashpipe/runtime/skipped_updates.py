@@ -17,7 +17,8 @@ class SkippedUpdates:
 
     def note(self, faulty: str | None, *, speaks: bool) -> None:
         """Once for each update. `faulty` names the first parameter whose gradient is not finite."""
-        self.step, self.in_a_row = self.step + 1, self.in_a_row + 1 if faulty else 0
+        self.step = self.step + 1
+        self.in_a_row = self.in_a_row + 1 if faulty else 0
         if not faulty:
             return
         if self.in_a_row == 1:

@@ -31,7 +31,8 @@ class Updates:
 
     def __init__(self, network: Network, *, shards: bool = True) -> None:
         self.names: Mapping[Tensor, str] = {}
-        self._network, self._shards = network, shards and network.replica_count > 1
+        self._network = network
+        self._shards = shards and network.replica_count > 1
         self._optimizers: dict[Optimizer, RoundedUpdates] = {}
         self._owners: dict[Tensor, int] = {}  # as replicas
         self._step = contextlib.ExitStack()
@@ -57,8 +58,9 @@ class Updates:
             for parameter in [*self._owners, *sorted(new, key=lambda parameter: -parameter.numel())]:
                 owner = self._owners.setdefault(parameter, loads.index(min(loads)))
                 loads[owner] += parameter.numel()
-                for optimizer in sharded if owner != self._network.replica else ():
-                    optimizer.state.pop(parameter, None)
+                if owner != self._network.replica:
+                    for optimizer in sharded:
+                        optimizer.state.pop(parameter, None)
         return self._owners
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

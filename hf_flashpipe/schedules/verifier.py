@@ -28,10 +28,10 @@ def verify(program: Program) -> None:
     expected = _expected_actions(program)
     for rank, actions in enumerate(program.actions):
         found = Counter(actions)
-        for action in found - expected[rank]:
-            raise ScheduleError(f"Rank {rank} has {action} once too often.")
-        for action in expected[rank] - found:
-            raise ScheduleError(f"Rank {rank} lacks {action}.")
+        if extra := list(found - expected[rank]):
+            raise ScheduleError(f"Rank {rank} has {extra[0]} once too often.")
+        if missing := list(expected[rank] - found):
+            raise ScheduleError(f"Rank {rank} lacks {missing[0]}.")
         _check_order(program, rank)
     _Replay(program).run()
 

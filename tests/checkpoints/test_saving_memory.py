@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.checkpoints import pieces
-from hf_flashpipe.weights import saving
+from hf_flashpipe.models.weights import writing
 from tests.observers import PeakBytes
 from tests.pipelines import accelerator_for
 from tests.tiny import assert_same_weights, ragged_batch, tiny_model
@@ -63,7 +63,7 @@ def failed_adapter_save(folder):
     accelerator = accelerator_for()
     stage = accelerator.prepare(model_of(1001, lora=True))
     full = mock.Mock(side_effect=OSError("No space left"))
-    with mock.patch.object(saving, "write_safetensors", full), pytest.raises(FlashPipeError, match="No space"):
+    with mock.patch.object(writing, "write_safetensors", full), pytest.raises(FlashPipeError, match="No space"):
         accelerator.save_model(stage, folder)
     accelerator.save_model(stage, folder)
 

@@ -7,8 +7,8 @@ from peft import IA3Config, LoHaConfig, LoraConfig, PeftModel, PromptTuningConfi
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from hf_flashpipe.cli import main
-from hf_flashpipe.weights.loading import Pretrained
-from tests.exactness.architectures import tiny_whole
+from hf_flashpipe.models.weights.loading import Pretrained
+from tests.models.exactness.architectures import tiny_whole
 from tests.recipes.runs import loaded_as_the_card_says, run_on
 from tests.tiny import ragged_batch, tiny_model, tiny_tokenizer
 

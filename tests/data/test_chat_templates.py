@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.data.chats.markers import REASONING_KEYS
 from hf_flashpipe.data.chats.templates import ChatTemplate
-from hf_flashpipe.data.columns import Row
-from hf_flashpipe.data.formats import find_schema
+from hf_flashpipe.data.formats.columns import Row
+from hf_flashpipe.data.formats.readers import find_schema
 from hf_flashpipe.data.preview import summarise
 from hf_flashpipe.data.rows import BadRow
 from tests.data.marked import call, chat, corpus_of, marked, write_jsonl

@@ -8,7 +8,7 @@ import torch
 
 from hf_flashpipe import FlashPipeAccelerator, FlashPipeError, cli
 from hf_flashpipe.distributed import devices, gpus
-from hf_flashpipe.layers.products import add_product_
+from hf_flashpipe.runtime.layers.products import add_product_
 from tests.kernels.reference import DEVICE
 
 GIB = 2**30
@@ -87,7 +87,7 @@ def test_where_the_device_can_a_bfloat16_product_is_summed_into_float32_unrounde
             "out",
         ]
         monkeypatch.setattr(torch, "addmm", as_cublas)
-        monkeypatch.setattr("hf_flashpipe.layers.products._sums_across_dtypes", lambda *_: True)
+        monkeypatch.setattr("hf_flashpipe.runtime.layers.products._sums_across_dtypes", lambda *_: True)
     left, right = torch.randn(2, 32, 32, device=DEVICE).bfloat16()
     total = torch.ones(32, 32, device=DEVICE)
     add_product_(total, left.T, right)

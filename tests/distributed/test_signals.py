@@ -12,14 +12,14 @@ import yaml
 from hf_flashpipe.checkpoints import atomic_folder, result_folder
 from hf_flashpipe.checkpoints.atomic_folder import verified
 from hf_flashpipe.checkpoints.series import Series
-from hf_flashpipe.commands.finetune import main
+from hf_flashpipe.commands.run_recipe import main
 from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.signals import ECHO_SECONDS
+from hf_flashpipe.models.weights import writing
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.recipes.saving import Result
+from hf_flashpipe.recipes.result import Result
 from hf_flashpipe.runtime.runner import Runner
-from hf_flashpipe.weights import saving
-from hf_flashpipe.weights.loading import Pretrained
 from tests.checkpoints.test_interrupted_saves import model_files
 from tests.ranks import forking, free_port, join_launch
 from tests.recipes.runs import recipe_in, run_on
@@ -35,7 +35,7 @@ PHASES = {
     "saving a checkpoint": (atomic_folder, "_seal", 1, "checkpoint-3"),
     "an evaluation": (Runner, "evaluate", 3, "checkpoint-3"),
     "the last step": (Runner, "train", 5, "checkpoint-5"),  # as an evaluation follows it
-    "writing the weights": (saving, "_write_shards", 3, "the result"),
+    "writing the weights": (writing, "_write_shards", 3, "the result"),
     "replacing the result": (result_folder, "_files_in", 1, "the result"),
     "the last evaluation": (Result, "_evaluate_once", 1, "the result"),
 }

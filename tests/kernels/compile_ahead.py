@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.mask import build_mask
 from hf_flashpipe.kernels.tiles import Tile, architecture_of
 from hf_flashpipe.kernels.triton import backend as triton_backend

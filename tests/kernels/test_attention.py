@@ -7,8 +7,8 @@ from torch.profiler import profile
 
 from hf_flashpipe import FlashPipeError, flash_attention
 from hf_flashpipe.kernels import ops
-from hf_flashpipe.kernels.backends import choose_backend
-from hf_flashpipe.kernels.blocks import STRIP, cut_blocks
+from hf_flashpipe.kernels.backends.blocks import STRIP, cut_blocks
+from hf_flashpipe.kernels.backends.choice import choose_backend
 from hf_flashpipe.kernels.mask import build_mask
 from hf_flashpipe.kernels.reference import output_and_gradients, plain_attention
 from tests.kernels.reference import (

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.mask import boundaries_of, build_mask, read_boundaries
 from hf_flashpipe.kernels.tiles import SPECIALISED_TILES
 from tests.kernels.reference import DEVICE, assert_exact, documents, interpreted, random_inputs

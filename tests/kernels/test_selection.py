@@ -11,7 +11,7 @@ import torch
 from hf_flashpipe import FlashPipeError, torch_private
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.kernels import choices
-from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.mask import build_mask
 from tests.kernels.interpreter import teach_bfloat16
 from tests.kernels.reference import interpreted, random_inputs

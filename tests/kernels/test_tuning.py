@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from hf_flashpipe import FlashPipeError, cli, flash_attention
-from hf_flashpipe.kernels import backends, choices
+from hf_flashpipe.kernels import choices
+from hf_flashpipe.kernels.backends import choice
 from hf_flashpipe.kernels.reference import output_and_gradients
 from hf_flashpipe.kernels.tiles import SPECIALISED_TILES, Tile, active_table, smaller_tiles
 from tests.kernels.reference import assert_exact, interpreted, random_inputs
@@ -125,7 +126,7 @@ def test_what_triton_lacks_to_build_its_launcher_is_named(missing, message, monk
     driver = mock.Mock()
     driver.active.get_current_target = lambda: compile_module_from_src("#include <Python.h>\n", "launcher")
     monkeypatch.setattr("triton.runtime.driver", driver)
-    monkeypatch.setattr(backends, "triton_is_interpreted", lambda: False)
+    monkeypatch.setattr(choice, "triton_is_interpreted", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     with pytest.raises(FlashPipeError, match=message):
-        backends.choose_backend("auto", torch.device("cuda"), torch.bfloat16)
+        choice.choose_backend("auto", torch.device("cuda"), torch.bfloat16)

@@ -63,7 +63,7 @@ import sys
 from transformers import AttentionInterface, AutoModelForCausalLM
 before = set(sys.modules)
 import hf_flashpipe
-heavy = ("accelerate", "datasets", "peft", "trl", "matplotlib", "transformers.trainer", "hf_flashpipe.training")
+heavy = ("accelerate", "datasets", "peft", "trl", "matplotlib", "transformers.trainer", "hf_flashpipe.integrations")
 assert not [name for name in set(sys.modules) - before if name.startswith(heavy)]
 model = AutoModelForCausalLM.from_pretrained({str(checkpoints[True])!r}, attn_implementation="flashpipe")
 assert model.config._attn_implementation == "flashpipe"

@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.layers.products import WeightCasts
 from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES
 from hf_flashpipe.planner.profile import Workload
-from tests.exactness.architectures import assert_saved_as_it_came, train_and_save
+from hf_flashpipe.runtime.layers.products import WeightCasts
+from tests.models.exactness.architectures import assert_saved_as_it_came, train_and_save
 from tests.observers import PeakBytes
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole
 from tests.recipes.runs import read_lines, run_on

@@ -3,7 +3,7 @@ import torch
 from transformers import TrainerCallback, TrainingArguments
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
-from tests.exactness.architectures import tiny_whole
+from tests.models.exactness.architectures import tiny_whole
 from tests.pipelines import accelerator_for, stage_and_whole, with_lora
 from tests.tiny import rows, tiny_model
 

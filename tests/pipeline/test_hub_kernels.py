@@ -13,12 +13,12 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.distributed.ranks import own_rank
-from hf_flashpipe.exactness.check import find_family
-from hf_flashpipe.models.layer_kernels import LayerKernels
+from hf_flashpipe.models.exactness.check import find_family
+from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.models.transformers_private import takes_hub_kernels_unasked
+from hf_flashpipe.pipeline.profiling.model import ModelProfiler
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.profiling.model import ModelProfiler
-from tests.exactness.architectures import assert_same_gradients, padded_batch, tiny_whole
+from tests.models.exactness.architectures import assert_same_gradients, padded_batch, tiny_whole
 from tests.pipelines import accelerator_for
 
 kernels = pytest.importorskip("kernels")

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 from transformers.models.llama import modeling_llama
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
-from hf_flashpipe.models.layer_kernels import LayerKernels
-from hf_flashpipe.models.liger import TESTED_TYPES
+from hf_flashpipe.models.layer_kernels.choice import LayerKernels
+from hf_flashpipe.models.layer_kernels.liger import TESTED_TYPES
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES
@@ -62,7 +62,7 @@ def selective_step_with_liger(target, family, config, profiled):
     )
     with (
         interpreter_fit_for_liger(),
-        mock.patch.multiple("hf_flashpipe.profiling.chunk", _LEAST_REPEATS=1, _MOST_MS=0),
+        mock.patch.multiple("hf_flashpipe.pipeline.profiling.chunk", _LEAST_REPEATS=1, _MOST_MS=0),
     ):
         rows = [{"input_ids": [1] * 4}] if profiled else None
         stage = FlashPipeTrainer(adapted(), args, train_dataset=rows, flashpipe=plugin).model

@@ -16,16 +16,16 @@ from benchmarks.measure import peak_bytes
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.cli import main
 from hf_flashpipe.distributed.ranks import own_rank
+from hf_flashpipe.integrations.setup import load_stage, prepare_launch, trainer_cutter
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.pipeline.planning import layer_counts
+from hf_flashpipe.pipeline.planning.plans import layer_counts
+from hf_flashpipe.pipeline.profiling.model import ModelProfiler
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Profile, Workload
-from hf_flashpipe.profiling.model import ModelProfiler
 from hf_flashpipe.runtime.runner import Runner
-from hf_flashpipe.training.setup import load_stage, prepare_launch, trainer_cutter
+from tests.pipeline.profiling.test_survey import placed
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole
-from tests.profiling.test_survey import placed
 from tests.tiny import LAYERS, empty_model, ragged_batch, rows, tiny_config, tiny_model
 
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArgument
 from transformers.integrations import integration_utils
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
-from hf_flashpipe.weights.adapters import add_adapters
+from hf_flashpipe.models.weights.adapters import add_adapters
 from tests.checkpoints.test_resume import weight_bytes
 from tests.pipelines import accelerator_for, assert_same_step
 from tests.ranks import forking, free_port, join_launch

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.plan_search import pipedream_partitioner
+from hf_flashpipe.planner.cuts.partition import even_partition
 from hf_flashpipe.planner.hardware import Cluster, Link
 from hf_flashpipe.planner.job import Job, Option
-from hf_flashpipe.planner.partition import even_partition
 from hf_flashpipe.planner.prediction import Predictor
 from hf_flashpipe.planner.profile import Layer, Profile
 from hf_flashpipe.planner.search import partitioner

@@ -5,8 +5,8 @@ import pytest
 
 from hf_flashpipe.planner.advice import explain_misfit
 from hf_flashpipe.planner.costs import CostTable, Recomputation
+from hf_flashpipe.planner.cuts.partition import shares_a_layer
 from hf_flashpipe.planner.hardware import USABLE_SHARE, Link
-from hf_flashpipe.planner.partition import shares_a_layer
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.planner.search import search
 from hf_flashpipe.planner.summary import summarize

@@ -7,7 +7,7 @@ import pytest
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.data.preview import summarise
-from hf_flashpipe.weights.loading import Pretrained
+from hf_flashpipe.models.weights.loading import Pretrained
 from tests.data.marked import chat, pair
 from tests.data.test_preferences import AS_CHATS, SIDES
 from tests.recipes.runs import recipe_in

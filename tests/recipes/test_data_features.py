@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_flashpipe import FlashPipeError, FlashPipeTrainer, cli
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.pipeline.yaml_files import parse_yaml
 from hf_flashpipe.recipes.finetune import finetune
-from hf_flashpipe.weights.loading import Pretrained
 from tests.data.marked import pair, write_jsonl
 from tests.recipes.runs import loaded_as_the_card_says, read_lines, recipe_in, run_on
 from tests.tiny import VOCABULARY, ragged_batch

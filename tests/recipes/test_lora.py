@@ -5,9 +5,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_flashpipe import FlashPipeError
+from hf_flashpipe.models.weights.adapters import add_adapters
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.schedules.catalogue import SCHEDULES
-from hf_flashpipe.weights.adapters import add_adapters
-from hf_flashpipe.weights.loading import Pretrained
 from tests.pipelines import accelerator_for, assert_same_step
 from tests.recipes.runs import read_lines, recipe_in, run_on
 from tests.sweeps import sampled

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.data.preview import preview
-from hf_flashpipe.weights.loading import Pretrained
+from hf_flashpipe.models.weights.loading import Pretrained
 from tests.data.marked import pair, write_jsonl
 from tests.recipes.runs import read_lines, recipe_in, run_on
 from tests.tiny import tiny_model, tiny_tokenizer

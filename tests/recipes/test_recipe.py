@@ -4,9 +4,9 @@ import pytest
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin
 from hf_flashpipe.commands.launch import default_processes
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.pipeline.settings import Settings
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.weights.loading import Pretrained
 from tests.data.marked import chat, write_jsonl
 from tests.recipes.runs import recipe_in
 
@@ -153,8 +153,8 @@ def test_the_shipped_recipes_are_valid():
 def test_on_a_gpu_a_recipe_uses_liger_where_it_is_installed(installed, overrides, expected, monkeypatch, tmp_path):
     recipe = recipe_in(tmp_path, "model", *overrides)
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr("hf_flashpipe.models.liger.is_liger_kernel_available", lambda: installed)
-    monkeypatch.setattr("hf_flashpipe.models.liger.choose_backend", lambda *_: "triton")
+    monkeypatch.setattr("hf_flashpipe.models.layer_kernels.liger.is_liger_kernel_available", lambda: installed)
+    monkeypatch.setattr("hf_flashpipe.models.layer_kernels.liger.choose_backend", lambda *_: "triton")
     monkeypatch.setattr("hf_flashpipe.recipes.recipe.TrainingArguments", dict)
     assert recipe.training_arguments().get("use_liger_kernel", False) == expected
 

@@ -16,8 +16,8 @@ from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.recipes.answers import ShowAnswers
 from hf_flashpipe.recipes.finetune import finetune
 from hf_flashpipe.recipes.metrics import MetricsWriter
+from hf_flashpipe.recipes.output_folder import leftovers, refuse_to_overwrite
 from hf_flashpipe.recipes.recipe import Recipe
-from hf_flashpipe.recipes.results import leftovers, refuse_to_overwrite
 from hf_flashpipe.reports.loss_curve import draw_losses
 from tests.checkpoints.test_resume import weight_bytes
 from tests.data.marked import pair, write_jsonl

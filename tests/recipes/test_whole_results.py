@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from hf_flashpipe import cli
+from hf_flashpipe.models.weights.inheritance import save_tokenizer
 from hf_flashpipe.recipes.finetune import finetune
-from hf_flashpipe.recipes.saving import Result
-from hf_flashpipe.weights.inheritance import save_tokenizer
-from tests.exactness.architectures import tiny_whole
+from hf_flashpipe.recipes.result import Result
+from tests.models.exactness.architectures import tiny_whole
 from tests.recipes.runs import loaded_as_the_card_says, recipe_in, run_on
 from tests.sweeps import sampled
 from tests.tiny import VOCABULARY, tiny_model, tiny_tokenizer

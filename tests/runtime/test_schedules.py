@@ -10,8 +10,8 @@ from transformers import default_data_collator
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.distributed.ranks import own_rank
-from hf_flashpipe.pipeline.batch_planner import LanguageModelPlanner
 from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.planning.batch_planner import LanguageModelPlanner
 from hf_flashpipe.runtime import gradient_sync
 from hf_flashpipe.runtime.executor import Executor
 from tests.distributed.wire import recording_calls, replay

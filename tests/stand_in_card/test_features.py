@@ -15,19 +15,19 @@ from transformers.utils.import_utils import enable_tf32
 
 from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.distributed.errands import serve_errands
+from hf_flashpipe.integrations.launch.patches import take_over
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.unchanged.patches import take_over
 from tests.commands.test_chat import talk
-from tests.exactness.architectures import assert_same_gradients, padded_batch, tiny_whole
+from tests.integrations.launch.test_scripts import SCRIPTS
+from tests.integrations.test_untrained_tokens import save_base, trained_rows
+from tests.models.exactness.architectures import assert_same_gradients, padded_batch, tiny_whole
+from tests.models.sequential.test_sequential import images, network
 from tests.pipelines import accelerator_for, assert_same_step
 from tests.ranks import Ranks
 from tests.recipes.runs import read_lines, run_on
 from tests.recipes.test_objectives import JUDGED, PAIRS, data_in
 from tests.runtime.test_pipedream import OPTIMIZERS, replay_delays
-from tests.sequential.test_sequential import images, network
 from tests.tiny import assert_same_weights, ragged_batch, relative_error, rows, tiny_model, tiny_tokenizer
-from tests.training.test_untrained_tokens import save_base, trained_rows
-from tests.unchanged.test_scripts import SCRIPTS
 
 SMALL = {"num_hidden_layers": 4, "tie_word_embeddings": True}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 4, "num_hidden_layers": 2}  # rounding changes no choice

@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from hf_flashpipe.data.cells import as_list, as_structure, describe, look_up, plain_name
 from hf_flashpipe.data.chats.parts import fields_of, read_content
-from hf_flashpipe.data.marks import WEIGHTS, is_wanted
+from hf_flashpipe.data.formats.cells import as_list, as_structure, describe, look_up, plain_name
+from hf_flashpipe.data.formats.marks import WEIGHTS, is_wanted
 from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.limits import MAX_TURNS
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hf_flashpipe.data.cells import as_list, as_structure, as_text, describe
 from hf_flashpipe.data.chats.conversations import Message, read_system, read_tools
-from hf_flashpipe.data.columns import Row
+from hf_flashpipe.data.formats.cells import as_list, as_structure, as_text, describe
+from hf_flashpipe.data.formats.columns import Row
 from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.limits import MAX_TURNS
 

@@ -63,7 +63,8 @@ class MarkedText:
     """What a template made of a marked chat."""
 
     def __init__(self, text: str) -> None:
-        self.text, self._markers = text, list(MARKER.finditer(text))
+        self.text = text
+        self._markers = list(MARKER.finditer(text))
         self._ends = [marker.end() for marker in self._markers]
         self._removed = [0, *itertools.accumulate(len(marker[0]) for marker in self._markers)]
         self.positions = {int(marker[1]): marker.end() for marker in reversed(self._markers)}  # the first of each

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from hf_flashpipe.data.cells import as_text, plain_name
-from hf_flashpipe.data.marks import WEIGHTS, is_wanted
+from hf_flashpipe.data.formats.cells import as_text, plain_name
+from hf_flashpipe.data.formats.marks import WEIGHTS, is_wanted
 from hf_flashpipe.data.rows import BadRow
 
 Fields = dict[str, Any]

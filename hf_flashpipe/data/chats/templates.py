@@ -19,7 +19,7 @@ from jinja2 import TemplateError
 from hf_flashpipe.data import notes
 from hf_flashpipe.data.chats.conversations import Message
 from hf_flashpipe.data.chats.markers import MARKER, REASONING_KEYS, MarkedChat, MarkedText
-from hf_flashpipe.data.formats import Example
+from hf_flashpipe.data.formats.readers import Example
 from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.errors import FlashPipeError
 
@@ -65,10 +65,12 @@ class ChatTemplate:
     """The tokenizer's template, and what one short exchange shows of it."""
 
     def __init__(self, tokenizer: Any, keywords: Mapping[str, Any] | None = None) -> None:
-        self._tokenizer, self._keywords, self._takes_parts = tokenizer, dict(keywords or {}), False
+        self._tokenizer = tokenizer
+        self._keywords = dict(keywords or {})
+        self._takes_parts = False
         self._words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
         self._keeps_reasoning = functools.cache(self._writes_last_reasoning)
-        for name in self._unknown(self._keywords):
+        if name := next(iter(self._unknown(self._keywords)), None):
             raise FlashPipeError(f"data.template_keywords has {name}, which the chat template doesn't take. Remove it.")
         try:
             self._takes_parts = not self._renders_answer()  # as vision models' templates do

@@ -22,7 +22,7 @@ from hf_flashpipe.data.files.prose import text_rows
 from hf_flashpipe.data.files.tables import table_rows
 from hf_flashpipe.data.files.text_files import COMPRESSED
 from hf_flashpipe.data.files.workbooks import unread_sheets, workbook_rows
-from hf_flashpipe.data.formats import find_schema
+from hf_flashpipe.data.formats.readers import find_schema
 from hf_flashpipe.data.rows import Rows
 from hf_flashpipe.data.settings import SourceSettings
 from hf_flashpipe.errors import FlashPipeError

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_flashpipe.data.files.text_files import read_lines
-from hf_flashpipe.data.formats import COLUMN_KEYS
+from hf_flashpipe.data.formats.readers import COLUMN_KEYS
 from hf_flashpipe.data.rows import TOO_LARGE, Rows, row_error
 from hf_flashpipe.limits import MAX_ROW_CHARACTERS
 

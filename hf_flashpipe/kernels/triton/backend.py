@@ -14,8 +14,8 @@ from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.kernels.backends.interface import Saved, Scoring, empty_heads, empty_per_query, token_by_token
 from hf_flashpipe.kernels.choices import choices_for
-from hf_flashpipe.kernels.interface import Saved, Scoring, empty_heads, empty_per_query, token_by_token
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.tiles import Tile, Tiles, architecture_of, choose_tiles, smaller_tiles
 from hf_flashpipe.kernels.triton.backward import delta_kernel, key_value_gradient_kernel, query_gradient_kernel

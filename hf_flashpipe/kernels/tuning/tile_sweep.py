@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels.interface import Scoring
+from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.tiles import SPECIALISED_TILES, Table, Tile, Tiles, active_table, choose_tiles, smaller_tiles
 from hf_flashpipe.kernels.triton import backend as triton_backend
 from hf_flashpipe.kernels.tuning.cases import Case

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels import torch_backend
+from hf_flashpipe.kernels.backends import blockwise
+from hf_flashpipe.kernels.backends.interface import LOG2_E, Scoring
 from hf_flashpipe.kernels.candidates import CANDIDATES, DEFAULTS, Direction, names_for
-from hf_flashpipe.kernels.interface import LOG2_E, Scoring
 from hf_flashpipe.kernels.mask import Mask, boundaries_of, build_mask
 from hf_flashpipe.kernels.tuning.timing import LEAST_GAIN, median_seconds
 
@@ -89,10 +89,10 @@ def _in_float64(direction: Direction, inputs: Sequence[Tensor], mask: Mask, scor
     query, key, value = inputs[:3] if direction == "forward" else inputs[1:4]
     checked = min(_CHECKED_HEADS, query.shape[1] // key.shape[1])
     wide = [query[:, -checked:].double(), key[:, -1:].double(), value[:, -1:].double()]
-    output, log_sum_exp = torch_backend.forward(wide[0], wide[1], wide[2], mask, scoring)
+    output, log_sum_exp = blockwise.forward(wide[0], wide[1], wide[2], mask, scoring)
     if direction == "forward":
         return output, log_sum_exp * LOG2_E
-    return torch_backend.backward([inputs[0][:, -checked:].double(), *wide, output, log_sum_exp], mask, scoring)
+    return blockwise.backward([inputs[0][:, -checked:].double(), *wide, output, log_sum_exp], mask, scoring)
 
 
 def _inexactness(results: Sequence[Tensor], exact: Sequence[Tensor], dtype: torch.dtype) -> str | None:

@@ -1,0 +1,1 @@
+"""Recognises a dataset's format by its columns, and reads its rows."""

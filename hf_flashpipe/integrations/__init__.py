@@ -1,0 +1,1 @@
+"""accelerate, the Trainer, TRL and `flashpipe launch` on a pipeline."""

@@ -1,0 +1,1 @@
+"""transformers' `Trainer` on a pipeline."""

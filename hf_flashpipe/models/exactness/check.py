@@ -1,0 +1,102 @@
+"""Accepts a model if a tiny copy, cut wherever it may be, gives the loss and the gradients of that copy whole."""
+
+import functools
+import itertools
+from dataclasses import replace
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_flashpipe.distributed.ranks import announce, failing_together, gather_objects
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.exactness.isolation import isolated
+from hf_flashpipe.models.exactness.parts import Uncuttable
+from hf_flashpipe.models.exactness.trial import Trial, describe
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.shape import fused_experts
+
+_TOLERANCE = 2e-4  # for rounding in float32, through a hundred layers
+# The fastest first.
+_WAYS: tuple[dict[str, Any], ...] = (
+    {},
+    {"packs": False},
+    {"packs": False, "needs_padding_mask": True},
+    {"packs": False, "needs_padding_mask": True, "keeps_attention": True},
+)
+
+_NO_MATTER = ("_name_or_path", "architectures", "dtype", "quantization_config", "transformers_version", "use_cache")
+
+_found: dict[tuple[type, str], Family] = {}
+
+
+def find_family(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
+    """Refuses a model whose cut would not be exact."""
+    if (key := _key(kind, config)) not in _found:
+        try:
+            _refuse_by_config(config)
+            with isolated():
+                _found[key] = _check(kind, config)
+        except Uncuttable as error:
+            raise FlashPipeError(
+                f"{kind.__name__} (model_type {config.model_type}) can't be cut into stages exactly: {error}. "
+                "Choose another model, or train this one without a pipeline."
+            ) from error
+    return _found[key]
+
+
+def agree_on_family(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
+    """Collective. Rounding differs between devices, so a verdict may. The most cautious one then holds for all."""
+    if _key(kind, config) not in _found:
+        announce(f"checking that {kind.__name__} can be cut exactly")
+    with failing_together():
+        own = find_family(kind, config)
+    _found[_key(kind, config)] = max(gather_objects(own), key=_caution)
+    return find_family(kind, config)
+
+
+def _key(kind: type[PreTrainedModel], config: PreTrainedConfig) -> tuple[type, str]:
+    return kind, repr({name: value for name, value in config.to_dict().items() if name not in _NO_MATTER})
+
+
+def _caution(family: Family) -> tuple[bool, ...]:
+    way = family.keeps_attention, family.needs_padding_mask, not family.packs
+    return *way, not family.halves, family.balancing_fault is not None
+
+
+def _refuse_by_config(config: PreTrainedConfig) -> None:
+    """What a comparison wouldn't show."""
+    text = config.get_text_config()
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", False) in (True, "all"):
+        raise Uncuttable("its config asks for attention both ways, and a pipeline trains causal models only")
+    for name, rate in vars(text).items():
+        if name.endswith("layerdrop") and rate:
+            raise Uncuttable(f"{name} is {rate}, so it skips layers at random, unless you set that to 0")
+
+
+def _check(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
+    trial = functools.cache(functools.partial(Trial.start, kind, config))
+
+    def fault(family: Family, **arguments: Any) -> str | None:
+        found = _fault(trial(0), family, **arguments)
+        # Rounding may by chance send one token to another expert, so a fault must show again with other weights.
+        is_chance = found and fused_experts(trial(0).whole) and not _fault(trial(1), family, **arguments)
+        return None if is_chance else found
+
+    for way, halves in itertools.product(_WAYS, dict.fromkeys((trial(0).family.halves, ()))):
+        if (found := fault(family := replace(trial(0).family, **way, halves=halves))) is None:
+            return replace(family, balancing_fault=fault(family, output_router_logits=True) if family.routers else None)
+    raise Uncuttable(found)
+
+
+def _fault(trial: Trial, family: Family, **arguments: Any) -> str | None:
+    """What differs, if anything does."""
+    try:
+        whole, cut = trial.run_whole(**arguments), trial.run_cut(trial.copy_to_cut(family), **arguments)
+    except Exception as error:  # a family's forward may raise anything
+        return f"a tiny copy fails when it is cut ({describe(error)})"
+    if not abs(cut.loss - whole.loss) <= _TOLERANCE * whole.loss:
+        return f"a tiny copy has a loss of {whole.loss:.5f} whole, and {cut.loss:.5f} when it is cut"
+    for name, error_share in cut.errors(whole).items():
+        if not error_share <= _TOLERANCE:
+            return f"cutting a tiny copy changes the gradient of {name} by {error_share:.2%}"
+    return None

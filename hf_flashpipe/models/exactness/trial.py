@@ -1,0 +1,153 @@
+"""A tiny copy of a model and a batch for it, to be run whole and cut."""
+
+import copy
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_flashpipe.distributed.ranks import private_randomness
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.balancing import BalancingLoss
+from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
+from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.models.empty import build_empty_model, use_attention
+from hf_flashpipe.models.exactness.parts import Uncuttable, find_parts
+from hf_flashpipe.models.exactness.tiny_copy import tiny_configs
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.objectives.tokens import cross_entropy_of
+from hf_flashpipe.models.placeholders import keep_only
+from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
+from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.planner.cuts.partition import stretches
+from hf_flashpipe.runtime.batch import StepOptions
+
+_LENGTHS = (7, 13, 6, 3)
+_TOKENS = 12  # so that they repeat, which ties the scores of a layer that attends to the best few
+_MICROBATCHES = [[0, 2, 3], [1]]  # the first lacks the longest document
+_NEGLIGIBLE = 1e-3  # of the largest gradient. One that is zero in theory, as a key's bias has, is rounding alone
+
+
+class Result(NamedTuple):
+    """Of a step, on the host."""
+
+    loss: float
+    gradients: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, loss: Tensor) -> Self:
+        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+        return cls(loss.item(), {name: gradient.cpu() for name, gradient in gradients.items()})
+
+    def errors(self, exact: "Result") -> dict[str, float]:
+        """Of each gradient, as a share of the exact one, from the last layer back."""
+        floor = _NEGLIGIBLE * max(float(gradient.norm()) for gradient in exact.gradients.values())
+        return {
+            name: float((self.gradients[name] - gradient).norm() / gradient.norm().clamp(min=floor))
+            for name, gradient in reversed(exact.gradients.items())
+        }
+
+
+@dataclass(frozen=True)
+class Trial:
+    whole: PreTrainedModel
+    family: Family
+    batch: dict[str, Tensor]
+
+    @classmethod
+    def start(cls, kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int, for_kernels: bool = False) -> Self:
+        """On the CPU if it runs there. A model's own code may call kernels that are for GPUs alone."""
+        devices = [torch.device("cpu")]
+        if torch.cuda.is_available():
+            devices.append(torch.device("cuda", torch.cuda.current_device()))
+        causes = []
+        for device in devices:
+            errors = []
+            for tiny in tiny_configs(config, for_kernels):
+                try:
+                    with private_randomness(seed, device):
+                        return cls._build(kind, tiny, device)
+                except Uncuttable:
+                    raise
+                except Exception as error:  # a family's forward may raise anything
+                    errors.append(error)
+            causes.append(f"on {device}, {describe(errors[0])}")
+        raise Uncuttable(f"the small test model failed before it was cut ({'; '.join(causes)})")
+
+    @classmethod
+    def _build(cls, kind: type[PreTrainedModel], tiny: PreTrainedConfig, device: torch.device) -> Self:
+        real = torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]
+        ids = torch.randint(min(_TOKENS, tiny.get_text_config().vocab_size), real.shape)
+        batch = {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real, NO_LABEL)}
+        batch = {name: tensor.to(device) for name, tensor in batch.items()}
+        with device:
+            whole = build_empty_model(kind, tiny, torch.float32, "eager").train()
+            family = find_parts(whole, batch)
+        family.attach_to(whole)
+        keep_only(whole, set(family.modules()) - set(family.non_text_modules))
+        return cls(whole.train(not family.is_random), family, batch)
+
+    def run_whole(self, autocast_dtype: torch.dtype | None = None, **arguments: Any) -> Result:
+        whole = copy.deepcopy(self.whole)
+        with StepOptions(autocast_dtype=autocast_dtype).autocast(whole.device):
+            loss = whole(**self.batch, **arguments, use_cache=False).loss
+        loss.backward()
+        return Result.of(whole, loss)
+
+    def copy_to_cut(self, family: Family) -> PreTrainedModel:
+        model = copy.deepcopy(self.whole)
+        family.attach_to(model)
+        use_attention(model)
+        return model
+
+    def run_cut(self, model: PreTrainedModel, autocast_dtype: torch.dtype | None = None, **arguments: Any) -> Result:
+        return Result.of(model, _run_cut(model, self.batch | arguments, StepOptions(autocast_dtype=autocast_dtype)))
+
+
+def _run_cut(model: PreTrainedModel, inputs: dict[str, Any], options: StepOptions) -> Tensor:
+    """As a pipeline with a stage for each layer, or each half of one, would."""
+    family, device, objective = Family.of(model), model.device, cross_entropy_of(model)
+    layers = len(family.layers)
+    modules = list(map(family.modules, stretches([0.5] * 2 * layers if family.halves else [1] * layers)))
+    chunks = [ModelChunk(model, own, device, list(itertools.chain(*modules))) for own in modules]
+    balancing = BalancingLoss.asked_of(model, inputs)
+    documents, like = split_documents(inputs, model.config.get_text_config().vocab_size), torch.empty(0, device=device)
+    rotaries = rotaries_that_follow_the_batch(model)
+    tables = {name: RotaryTable(model.get_submodule(name), like, documents.positions) for name in rotaries}
+    packed = documents.pack(_MICROBATCHES, 1 / documents.labelled_tokens, device, in_rows=not family.packs)
+    microbatches = [replace(microbatch, rotary_tables=tables, balancing=balancing) for microbatch in packed]
+
+    loss = torch.zeros((), device=device)
+    if balancing:
+        with torch.no_grad():
+            for microbatch in microbatches:
+                _run_chunks(chunks, microbatch, options)
+        loss += balancing.settle_on(None, device)
+    for microbatch in microbatches:
+        output, head = _run_chunks(chunks, microbatch, options), chunks[-1].head
+        assert head is not None
+        share, gradient = objective.score(head, output, microbatch, options.autocast(device))
+        output.backward(gradient)
+        loss += share
+    with torch.no_grad(), options.autocast(device):
+        model.eval()  # in which some reach into all their layers
+        chunks[0].forward(replace(microbatches[0], balancing=None), None, Recomputation())
+    return loss
+
+
+def _run_chunks(chunks: list[ModelChunk], microbatch: Microbatch, options: StepOptions) -> Tensor:
+    activation = None
+    for chunk in chunks:
+        with options.autocast(chunk.device):
+            activation = chunk.forward(microbatch, activation, Recomputation())
+        if chunk.head is None and activation.shape != (expected := chunk.empty_output(microbatch).shape):
+            raise FlashPipeError(f"its layers pass on {tuple(activation.shape)} where {tuple(expected)} is expected")
+    assert activation is not None
+    return activation
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

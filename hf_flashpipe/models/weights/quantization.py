@@ -1,0 +1,124 @@
+"""Which quantized models can be trained, and the settings that ask for one."""
+
+import inspect
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import is_bitsandbytes_available
+from transformers.utils.quantization_config import Mxfp4Config
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.shape import fused_experts
+from hf_flashpipe.models.transformers_private import forget_stored_form
+from hf_flashpipe.runtime.layers.quantized import dequantize, is_4bit_linear
+from hf_flashpipe.validation import refuse_unknown_keys
+
+TYPES = ("nf4", "fp4")
+BASE_QUANTIZATION = "base_quantization.json"  # beside an adapter that was trained on 4-bit weights
+_OF_THE_WEIGHTS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
+_BLOCK, _SCALES_PER_BLOCK = 64, 256
+
+
+def four_bit_config(asked: str | Mapping[str, Any], dtype: torch.dtype) -> BitsAndBytesConfig:
+    """From a type's name, or the class's fields. What they leave out is as in the QLoRA paper."""
+    fields = {"bnb_4bit_quant_type": asked} if isinstance(asked, str) else dict(asked)
+    refuse_unknown_keys(
+        fields, sorted(set(inspect.signature(BitsAndBytesConfig).parameters) - {"kwargs"}), "quantization"
+    )
+    defaults = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    try:
+        config = BitsAndBytesConfig(**{"load_in_4bit": not fields.get("load_in_8bit"), **defaults, **fields})
+    except (TypeError, ValueError, AttributeError) as error:
+        raise FlashPipeError(f"The quantization settings are not valid: {error}") from error
+    _require_4bit(config.to_dict(), "quantization")
+    return config
+
+
+def settings_to_load_with(config: PreTrainedConfig, asked: Any) -> Any:
+    """`asked` is the caller's `quantization_config`. Refuses what can't be trained."""
+    stored = stored_settings(config)
+    if isinstance(asked, Mapping):
+        asked = BitsAndBytesConfig.from_dict(dict(asked))
+    if asked is None and stored.get("quant_method") == "mxfp4":  # gpt-oss, whose kernels have no backward
+        asked = Mxfp4Config(dequantize=True)
+    if stored and getattr(asked, "dequantize", False):
+        return asked
+    if stored:
+        _require_4bit(stored, "The model")
+    if asked is not None:
+        _require_4bit(asked.to_dict(), "quantization_config")
+    if (stored or asked) and not is_bitsandbytes_available():
+        raise FlashPipeError("4-bit weights need bitsandbytes. Run: pip install 'hf_flashpipe[quantization]'")
+    return asked
+
+
+def require_trainable(model: PreTrainedModel) -> None:
+    """For a model that the user has loaded."""
+    if stored := stored_settings(model.config):
+        _require_4bit(stored, "The model")
+
+
+def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
+    found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
+    return found.to_dict() if hasattr(found, "to_dict") else dict(found or {})
+
+
+def write_base_quantization(config: PreTrainedConfig, folder: Path) -> None:
+    """PEFT's own config doesn't say which weights its adapter met."""
+    if (settings := stored_settings(config)).get("load_in_4bit"):
+        fields = {name: settings[name] for name in _OF_THE_WEIGHTS if settings.get(name) is not None}
+        (folder / BASE_QUANTIZATION).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
+
+
+def bytes_per_weight(settings: Mapping[str, Any]) -> float | None:
+    """With the scales. None unless these are settings for 4 bits."""
+    if not settings.get("load_in_4bit"):
+        return None
+    return 0.5 + (1 + 4 / _SCALES_PER_BLOCK if settings.get("bnb_4bit_use_double_quant") else 4) / _BLOCK
+
+
+def warn_of_whole_experts(model: PreTrainedModel) -> None:
+    if stored_settings(model.config) and (experts := fused_experts(model)):
+        warnings.warn(
+            f"bitsandbytes can't quantize fused experts, so {sum(map(torch.numel, experts.values())):,} of the model's "
+            f"weights stay in {next(iter(experts.values())).dtype}. The plan allows for that.",
+            stacklevel=1,
+        )
+
+
+def dequantize_to_host(model: PreTrainedModel) -> None:
+    """A layer at a time, as the device has no room for them all."""
+    for name, module in list(model.named_modules()):
+        if is_4bit_linear(module):
+            assert isinstance(module, nn.Linear)
+            plain = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
+            weight = dequantize(module.weight, model.dtype).cpu()
+            if vars(module).get("source_cls", nn.Linear) is not nn.Linear:  # GPT-2's Conv1D
+                plain = vars(module)["source_cls"](module.out_features, module.in_features)
+                weight = weight.T.contiguous()
+            plain.weight = nn.Parameter(weight, requires_grad=False)
+            plain.bias = module.bias
+            model.set_submodule(name, plain)
+    nn.Module.to(model, "cpu")
+    forget_stored_form(model)
+    vars(model.config).pop("quantization_config", None)
+    for attribute in ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit"):
+        vars(model).pop(attribute, None)
+
+
+def _require_4bit(settings: Mapping[str, Any], subject: str) -> None:
+    method = settings.get("quant_method", "bitsandbytes")
+    if (method := getattr(method, "value", method)) != "bitsandbytes" or not settings.get("load_in_4bit"):
+        raise FlashPipeError(
+            f"{subject} is quantized with {'bitsandbytes, but not in 4 bits' if method == 'bitsandbytes' else method}, "
+            "which a pipeline can't train. Start from the unquantized weights, and for 4 bits add `quantization: nf4` "
+            "or BitsAndBytesConfig(load_in_4bit=True)."
+        )
+    if (kind := settings.get("bnb_4bit_quant_type", "fp4")) not in TYPES:
+        raise FlashPipeError(f"{subject} asks for the type {kind!r}. Use one of: {', '.join(TYPES)}.")

@@ -1,0 +1,223 @@
+"""Decides, batch by batch, what a plan leaves to the data: the micro-batches, and what is kept or recomputed."""
+
+import functools
+import math
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from hf_flashpipe.distributed.ranks import own_rank
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.layer_kernels.choice import LayerKernels
+from hf_flashpipe.models.shape import shape_of
+from hf_flashpipe.models.weights.quantization import bytes_per_weight, stored_settings
+from hf_flashpipe.pipeline.planning.plans import layer_counts
+from hf_flashpipe.pipeline.settings import Settings
+from hf_flashpipe.planner.advice import format_bytes
+from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.planner.cuts.partition import stretches
+from hf_flashpipe.planner.estimate import Method, estimate_profile
+from hf_flashpipe.planner.hardware import DEVICES, Cluster, Link
+from hf_flashpipe.planner.job import Job, Option
+from hf_flashpipe.planner.plan import OtherBatch, Plan
+from hf_flashpipe.planner.prediction import Predictor
+from hf_flashpipe.planner.profile import Layer, Profile, Workload
+from hf_flashpipe.planner.search import search
+from hf_flashpipe.planner.stored import to_json
+from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.layers.quantized import is_4bit, stored_bytes
+
+_Sizes = tuple[tuple[str, int, int], ...]  # of each module on this rank: its name, its bytes and its trainable bytes
+
+
+class MemoryUse(NamedTuple):
+    """How this rank runs a batch."""
+
+    recomputed: list[Recomputation]  # by chunk, although only this rank's are sure to be right
+    keeps_casts: bool
+    peak_bytes: int | None  # predicted
+    device_bytes: int | None
+    most_deferred: int | None
+
+
+class BatchPlanner:
+    """Follows the plan as it stands."""
+
+    def __init__(self, plan: Plan, settings: Settings, device: torch.device) -> None:
+        self.plan, self.settings, self.device = plan, settings, device
+
+    def count_microbatches(self, documents: int, tokens: int | None) -> int:
+        """For the batches of all pipelines together. Every rank gets the same answer."""
+        return self.settings.count_microbatches(documents, tokens, on_cpu=self.device.type == "cpu")
+
+    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+        stages = self.plan.stages
+        own = stages[self.settings.placement.chunks_of(own_rank())[0]]
+        if mode == "auto":
+            recomputed = [Recomputation(stage.recomputed_layers or 0, stage.selective_layers) for stage in stages]
+        else:
+            recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
+        keeps_casts = bool(own.memory and own.memory.casts)
+        return MemoryUse(recomputed, keeps_casts, own.peak_bytes, own.device_bytes, own.most_deferred)
+
+    def save(self, folder: Path) -> None:
+        self.plan.save(folder / "plan.json")
+
+
+class LanguageModelPlanner(BatchPlanner):
+    """Documents differ in length, and a model may be adapted or frozen after the cut, so no plan can know it all.
+
+    `measured` is None for a model that was not timed.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        device: torch.device,
+        model: PreTrainedModel,
+        memory: tuple[int, ...],
+        measured: Cluster | None,
+    ) -> None:
+        super().__init__(plan, settings, device)
+        self._model = model
+        self._memory = memory
+        self._measured = measured
+        self._shape = shape_of(model)
+        self._family = family = Family.of(model)
+        self._counts = layer_counts(plan, len(family.layers), family.modules, bool(family.halves))
+        self._others = {(one.more_documents, one.longer_documents): one.num_microbatches for one in plan.other_batches}
+        self._cached_recomputation = functools.lru_cache(maxsize=1024)(self._recomputation)
+        self._has_warned = False
+
+    def count_microbatches(self, documents: int, tokens: int | None) -> int:
+        """A batch within a factor of √2 of the plan's gets the plan's count. Others are planned for, once a size."""
+        planned = self.plan.workload
+        follows_the_batch = self._others or (self._measured and not self.settings.microbatches)
+        if not (follows_the_batch and planned and tokens):
+            return super().count_microbatches(documents, tokens)
+        more = round(math.log2(documents / self.plan.batches / planned.documents))
+        longer = round(math.log2(tokens / documents / planned.document_length))
+        if (more, longer) not in self._others:
+            self._others[more, longer] = self._microbatches(more, longer)
+        return min(documents, self._others[more, longer] * self.plan.batches)
+
+    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+        planned = super().memory_use(batch, mode, autocast_dtype)
+        if not torch.is_grad_enabled():
+            return planned
+        tokens = max(microbatch.input_ids.numel() for microbatch in batch.microbatches)
+        step = 1 << max(0, tokens.bit_length() - 6)  # so that like sizes share an answer
+        accumulates = any(parameter.grad is not None for parameter in self._model.parameters())
+        method = mode, autocast_dtype, self._sizes(), accumulates
+        needed = self._cached_recomputation(len(batch.microbatches), -(-tokens // step) * step, *method)
+        # A plan file's counts are the user's word. Those of our own plan were for the longest document.
+        if self._measured:
+            return needed
+        return needed._replace(
+            recomputed=list(map(Recomputation.at_least, needed.recomputed, planned.recomputed)),
+            most_deferred=min(
+                (use.most_deferred for use in (needed, planned) if use.most_deferred is not None), default=None
+            ),
+        )
+
+    def save(self, folder: Path) -> None:
+        """With the counts that came from the profile, so that the file repeats the run."""
+        counts = sorted(item for item in self._others.items() if item[1] != self.plan.num_microbatches)
+        others = tuple(OtherBatch(*size, count) for size, count in counts)
+        replace(self.plan, other_batches=others).save(folder / "plan.json")
+        if self._measured:
+            (folder / "profile.json").write_text(to_json(self._measured.profiles[0]), "utf-8")
+
+    def _microbatches(self, more: int, longer: int) -> int:
+        planned, count = self.plan.workload, self.plan.num_microbatches
+        assert planned and count
+        if not self._measured or not (more or longer):
+            return count
+        documents, length = (
+            max(1, round(size)) for size in (planned.documents * 2**more, planned.document_length * 2**longer)
+        )
+        workload = replace(planned, documents=documents, document_length=length, longest_document=0)
+        job = replace(self._job(self._measured, workload), recompute=self.plan.recompute)
+        return search(job).predictor.option.microbatches // self.plan.batches
+
+    def _recomputation(
+        self, microbatches: int, tokens: int, mode: str, autocast: torch.dtype | None, sizes: _Sizes, accumulates: bool
+    ) -> MemoryUse:
+        placement = self.settings.placement
+        workload = self._workload(microbatches, tokens, accumulates)
+        profiles = (self._profile(sizes, autocast, tokens),) * placement.workers
+        cluster = Cluster(profiles, self._memory, (Link(1.0),) * (placement.workers - 1))  # links have no say in memory
+        option = Option(self.settings.schedule, placement.replicas, microbatches, mode)
+        job = replace(self._job(cluster, workload), batches=1)  # the micro-batches are those of all pipelines
+        prediction = Predictor(job, option).predict(placement.replicas, job.in_units(stretches(self._counts)))
+
+        stage = placement.chunks_of(own_rank())[0]
+        fit = prediction.fits[stage]
+        if (excess := fit.excess) > 0 and not self._has_warned:
+            self._has_warned = True
+            recomputes = mode in ("auto", "layer")
+            fix = "shorter documents, or more micro-batches or stages" if recomputes else 'recompute: "auto"'
+            warnings.warn(
+                f"With micro-batches of {tokens:,} tokens, stage {stage} is predicted to be {format_bytes(excess)} "
+                f"over its memory. If it runs out, use {fix}.",
+                stacklevel=1,
+            )
+        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes, fit.most_deferred)
+
+    def _workload(self, microbatches: int, tokens: int, accumulates: bool) -> Workload:
+        planned = self.plan.workload or Workload(1, 1)
+        states = max(planned.optimizer_states, 3 * (accumulates and not planned.accumulates))
+        accumulates |= planned.accumulates
+        return Workload(microbatches, tokens, 1.0, 0, states, planned.optimizer, accumulates)
+
+    def _job(self, cluster: Cluster, workload: Workload) -> Job:
+        """With the choices that were made when the model was cut."""
+        made = replace(self.settings, partition=self._counts, open_schedule=False, open_replicas=None)
+        return made.job(cluster, workload)
+
+    def _profile(self, sizes: _Sizes, autocast: torch.dtype | None, tokens: int) -> Profile:
+        """The measured one while it still describes this rank's modules. Else an estimate, good for memory only."""
+        if self._measured:
+            measured = self._measured.profiles[own_rank()]
+            parts = (piece for part in measured.parts() for piece in (part, *part.halves))
+            if set(sizes) <= {(part.name, part.parameter_bytes, part.trained) for part in parts}:
+                return measured
+
+        stored = max((p for p in self._model.parameters() if not is_4bit(p)), key=torch.numel).dtype
+        ranks = [getattr(config, "r", 1) for config in getattr(self._model, "peft_config", {}).values()]
+        method = Method(
+            stored.itemsize,
+            (autocast or stored).itemsize,
+            max(ranks, default=None),
+            triton_loss=self.device.type == "cuda",
+            layer_kernels="liger" if LayerKernels.of(self._model).liger else "stock",
+            quantized_size=bytes_per_weight(stored_settings(self._model.config)),
+        )
+        estimate = estimate_profile(self._shape, method, DEVICES["a100-80gb"], Workload(1, tokens))
+        actual = {name: (size, trainable) for name, size, trainable in sizes}
+
+        def corrected(parts: tuple[Layer, ...]) -> tuple[Layer, ...]:
+            found = (actual.get(part.name, (part.parameter_bytes, part.trained)) for part in parts)
+            return tuple(
+                replace(part, parameter_bytes=size, trainable_bytes=trained, halves=corrected(part.halves))
+                for part, (size, trained) in zip(parts, found, strict=True)
+            )
+
+        exact = estimate.at(tokens)
+        groups: dict[str, Any] = {group: corrected(getattr(exact, group)) for group in ("layers", "embedding", "head")}
+        return replace(exact, tokens=tokens, **groups)
+
+    def _sizes(self) -> _Sizes:
+        chunks = self.settings.placement.chunks_of(own_rank())
+        names = [name for chunk in chunks for name in self.plan.stages[chunk].modules]
+        modules = {name: map(self._model.get_submodule, self._family.submodules([name])) for name in names}
+        held = {name: [p for module in own for p in module.parameters()] for name, own in modules.items()}
+        return tuple(
+            (name, sum(map(stored_bytes, parameters)), sum(p.nbytes for p in parameters if p.requires_grad))
+            for name, parameters in held.items()
+        )

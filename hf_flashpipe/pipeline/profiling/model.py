@@ -1,0 +1,226 @@
+"""Profiles a model on this rank's device, a few parts at a time, on stand-ins with random weights."""
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_flashpipe.distributed.ranks import private_randomness
+from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
+from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
+from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.models.empty import empty_like
+from hf_flashpipe.models.experts import cast_experts
+from hf_flashpipe.models.families import Family, embedding_weight
+from hf_flashpipe.models.layer_kernels.choice import LayerKernels
+from hf_flashpipe.models.objectives.tokens import cross_entropy_of
+from hf_flashpipe.models.placeholders import keep_only
+from hf_flashpipe.models.shape import layer_types, position_limit
+from hf_flashpipe.pipeline.profiling.chunk import ChunkProfiler, measure_in_turns, update_ms_per_byte
+from hf_flashpipe.planner.estimate import chunk_tokens
+from hf_flashpipe.planner.profile import Layer, Profile, Workload
+from hf_flashpipe.runtime.batch import StepOptions
+from hf_flashpipe.runtime.layers.fused_lora import fuse_lora
+from hf_flashpipe.runtime.layers.quantized import is_4bit, is_4bit_linear, random_4bit_weight, stored_bytes
+from hf_flashpipe.runtime.layers.trained_rows import spare_table_copies
+
+_MOST_TOKENS = {"cpu": 512, "cuda": 8192}
+_MOST_DOCUMENTS = 3
+_TIMED_DOCUMENTS = 8  # the profile lasts about as long as so many take through the whole model
+_SMALL_LAYER_BYTES = 2**26  # alone, such a layer would stay in the cache, so two are run
+
+
+@dataclass(frozen=True)
+class ModelProfiler:
+    """`model` is whole, and may have adapters and frozen parts. Its weights are never read, so it needs none."""
+
+    model: PreTrainedModel
+    workload: Workload
+    device: torch.device
+    autocast_dtype: torch.dtype | None = None
+    master_weights: bool = False  # whether trainable weights will become float32
+    compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords
+    with_halves: bool = False  # whether a layer might be cut in two
+    splits_backward: bool = False
+
+    def describe(self) -> object:
+        """All that the profile depends on, besides the device and the software."""
+        config = {key: value for key, value in self.model.config.to_dict().items() if not key.startswith("_")}
+        parts = [self._kind(name) for name in self._family.modules()]
+        method: tuple[object, ...] = (
+            str(self.autocast_dtype),
+            self.compiling,
+            LayerKernels.of(self.model).names,
+            self._four_bit_settings(),
+        )
+        method += self.with_halves, self.splits_backward and self.compiling is not None
+        return config, parts, self._family.is_tied(self.model), self._sizes, self._labelled_share, method
+
+    def measure(self) -> Profile:
+        family = self._family
+        device, vocabulary, by_name = self.device, self._config.vocab_size, dict[str, list[Layer]]()
+        with private_randomness(0, device), torch.enable_grad():
+            microbatches = [self._random_microbatch(*size) for size in self._sizes]
+            update_rate = update_ms_per_byte(sum(p.nbytes for p in self.model.parameters() if p.requires_grad), device)
+            first_stage, last_stage = (family.embedding, *family.before), (*family.after, family.head)
+            # The cut turns on what the head costs beside the commonest layer, so those two are timed together.
+            commonest, *rarer = self._alike_layers()
+            apart = [*rarer, *([name] for name in (*first_stage, *family.after))]
+            for parts in ([commonest, [family.head]], *([names] for names in apart)):
+                by_name |= self._measure_parts(parts, microbatches)
+
+        for name in family.non_text_modules:
+            size = sum(map(stored_bytes, self.model.get_submodule(name).parameters()))
+            by_name[name] = [Layer(name, 0.0, 0.0, 0, size, 0, recompute_ms=0.0)] * len(microbatches)
+
+        def part(name: str, index: int) -> Layer:
+            layer = by_name[name][index]
+            chunk = chunk_tokens(LOGITS_PER_CHUNK, vocabulary, self._labelled_share) if name == family.head else None
+            place = family.layer_of(name)
+            names = [half.name for half in family.halves[place[0]]] if place and layer.halves else []
+            halves = tuple(replace(half, update_ms=update_rate * half.trained) for half in layer.halves)
+            timed = replace(layer, update_ms=update_rate * layer.trained, chunk_tokens=chunk, halves=halves)
+            return timed.named(name, names)
+
+        stored = self._dtype(cast(torch.Tensor, self.model.get_submodule(family.head).weight))
+        first, *longer = (
+            Profile(
+                tuple(part(name, index) for name in family.layers),
+                embedding=tuple(part(name, index) for name in (*family.non_text_modules, *first_stage)),
+                head=tuple(part(name, index) for name in last_stage),
+                tied=family.is_tied(self.model),
+                cast_ratio=min(1.0, (self.autocast_dtype or stored).itemsize / stored.itemsize),
+                tokens=documents * length,
+                trained_size=min(
+                    (self._dtype(p).itemsize for p in self.model.parameters() if p.requires_grad), default=4
+                ),
+            )
+            for index, (documents, length) in enumerate(self._sizes)
+        )
+        return replace(first, longer=tuple(longer))
+
+    def confirms(self, profile: Profile) -> bool:
+        """Whether the parts that the plan turns on still take the time that `profile` says."""
+        by_size = [{part.name: part for part in one.parts()} for one in (profile, *profile.longer)]
+        with private_randomness(0, self.device), torch.enable_grad():
+            microbatches = [self._random_microbatch(*size) for size in self._sizes]
+            for alike in (self._alike_layers()[0], [self._family.head]):
+                profiler = self._profiler(alike)
+                holds = profiler.still_takes(microbatches, [parts[alike[0]] for parts in by_size])
+                _free_weights(profiler)
+                if not holds:
+                    return False
+        return True
+
+    def _alike_layers(self) -> list[list[str]]:
+        """The commonest first. Layers of one kind cost the same, so the first of each stand for the rest."""
+        kinds: dict[object, list[str]] = {}
+        for name in self._family.layers:
+            kinds.setdefault(self._kind(name), []).append(name)
+        return sorted(kinds.values(), key=len, reverse=True)
+
+    def _measure_parts(
+        self, parts: Sequence[Sequence[str]], microbatches: Sequence[Microbatch]
+    ) -> dict[str, list[Layer]]:
+        """Each part names modules that are alike. Only the first may be of layers."""
+        family, profilers = self._family, [self._profiler(alike) for alike in parts]
+        if self.with_halves and family.halves and (place := family.layer_of(parts[0][0])):
+            profilers.append(self._profiler(parts[0], half=family.halves[place[0]][0].name))
+        measured = measure_in_turns(profilers, microbatches)
+        for profiler in profilers:
+            _free_weights(profiler)
+        if len(measured) > len(parts):
+            measured[0] = list(map(Layer.in_halves, measured[0], measured.pop()))
+        return {name: layers for alike, layers in zip(parts, measured, strict=True) for name in alike}
+
+    def _profiler(self, alike: Sequence[str], half: str | None = None) -> ChunkProfiler:
+        """On a model of its own, which has no other weights."""
+        is_small = sum(p.nbytes for p in self.model.get_submodule(alike[0]).parameters()) < _SMALL_LAYER_BYTES
+        skeleton, wholes = empty_like(self.model), alike[: 1 + (is_small and not half)]
+        skeleton.set_submodule(self._family.embedding, nn.Embedding(1, 1, device="meta"))  # a chunk asks it for a dtype
+        for name in wholes:
+            skeleton.set_submodule(name, self._stand_in(self.model.get_submodule(name), skeleton.config))
+        chunk = ModelChunk(skeleton, names := [half] if half else wholes, self.device)
+        chunk.activation_dtype = self._dtype(embedding_weight(self.model))
+        keep_only(skeleton, names)
+        nn.Module.to(skeleton, self.device).train()
+
+        is_first, layers = names[0] == self._family.embedding, len(names) * (wholes[0] in self._family.layers)
+        objective, options = cross_entropy_of(skeleton), StepOptions(autocast_dtype=self.autocast_dtype)
+        how = self.compiling, self.splits_backward, 0 if half else _TIMED_DOCUMENTS * len(alike) / len(names)
+        profiler = ChunkProfiler(chunk, skeleton, is_first, layers, objective, options, *how)
+        fuse_lora(skeleton, profiler.router.casts)
+        spare_table_copies(skeleton)
+        cast_experts(skeleton, profiler.router.casts)
+        return profiler
+
+    def _stand_in(self, module: nn.Module, config: PreTrainedConfig) -> nn.Module:
+        substitutes: dict[int, object] = {id(self._config): config.get_text_config()}
+        for linear in filter(is_4bit_linear, module.modules()):
+            substitutes[id(linear.weight)] = random_4bit_weight(linear, embedding_weight(self.model).dtype, self.device)
+        for parameter in (parameter for parameter in module.parameters() if not is_4bit(parameter)):
+            values = torch.empty(parameter.shape, dtype=self._dtype(parameter), device=self.device)
+            substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)
+        for buffer in filter(lambda buffer: buffer.is_meta, module.buffers()):
+            substitutes[id(buffer)] = torch.zeros_like(buffer, device=self.device)
+        stand_in = copy.deepcopy(module, substitutes)
+        vars(stand_in)["gradient_checkpointing"] = False  # what to recompute is the planner's to say
+        return stand_in
+
+    def _random_microbatch(self, documents: int, length: int) -> Microbatch:
+        vocabulary = self._config.vocab_size
+        input_ids = torch.randint(vocabulary, (documents, length))
+        labels = input_ids.clone()
+        labels[:, : round(length * (1 - self._labelled_share))] = NO_LABEL
+        batch = split_documents({"input_ids": input_ids, "labels": labels}, vocabulary)
+        in_rows = not self._family.packs
+        return batch.pack([list(range(documents))], 1 / input_ids.numel(), self.device, in_rows=in_rows)[0]
+
+    def _kind(self, name: str) -> object:
+        module = self.model.get_submodule(name)
+        return (
+            dict(zip(self._family.layers, layer_types(self.model), strict=True)).get(name),
+            tuple((key, tuple(p.shape), str(self._dtype(p)), p.requires_grad) for key, p in module.named_parameters()),
+            tuple((type(child).__name__, child.extra_repr()) for child in module.modules()),
+        )
+
+    def _four_bit_settings(self) -> list[str]:
+        linears: Any = filter(is_4bit_linear, self.model.modules())
+        return sorted({f"{linear.compute_dtype} {linear.weight.compress_statistics}" for linear in linears})
+
+    def _dtype(self, weight: torch.Tensor) -> torch.dtype:
+        """An adapter may compute its module's `weight` from a frozen one, whose dtype that keeps."""
+        is_trained = isinstance(weight, nn.Parameter) and weight.requires_grad
+        return torch.float32 if self.master_weights and is_trained else weight.dtype
+
+    @property
+    def _sizes(self) -> list[tuple[int, int]]:
+        """As (documents, length): the smallest micro-batch and a larger one, or where that is too slow, a smaller."""
+        most = _MOST_TOKENS.get(self.device.type, _MOST_TOKENS["cpu"])
+        length = max(2, min(self.workload.document_length, most, position_limit(self.model) or most))
+        documents = min(_MOST_DOCUMENTS, most // length)
+        return [(1, length), (documents, length)] if documents > 1 else [(1, length // 2), (1, length)]
+
+    @property
+    def _labelled_share(self) -> float:
+        return round(self.workload.labelled_share, 2)
+
+    @functools.cached_property
+    def _family(self) -> Family:
+        return Family.of(self.model)
+
+    @functools.cached_property
+    def _config(self) -> PreTrainedConfig:
+        return self.model.config.get_text_config()
+
+
+def _free_weights(profiler: ChunkProfiler) -> None:
+    """At once: a chunk is in a reference cycle."""
+    for parameter in profiler.parameters:
+        parameter.data = parameter.new_empty(0)
+        parameter.grad = None

@@ -1,0 +1,1 @@
+"""Algorithms that cut a chain of layers into stages."""

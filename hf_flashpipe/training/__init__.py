@@ -1,1 +1,0 @@
-"""accelerate's `Accelerator`, and the trainers of transformers and TRL, on a pipeline."""

@@ -1,3 +1,0 @@
-"""Kept for programs that import from here."""
-
-from hf_flashpipe.commands.plan import run_plan as run_plan
