@@ -34,11 +34,16 @@ _TRAINING_MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _TRAINING_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if importlib.import_module("hf_flashpipe.integrations.setup").launch_cutter() is not None:
+        raise FlashPipeError(
+            f"{name} is one of flashpipe's own classes, which take a batch per pipeline. Start this script with "
+            "accelerate launch, and not with flashpipe launch."
+        )
     return getattr(importlib.import_module(f"hf_flashpipe.{_TRAINING_MODULES[name]}"), name)
 
 
 register_attention()
 if os.environ.get("FLASHPIPE_CONFIG"):
-    from hf_flashpipe.integrations.accelerate.private import warn_of_stock_accelerators
+    from hf_flashpipe.patches.accelerate import warn_of_stock_accelerators
 
     warn_of_stock_accelerators()

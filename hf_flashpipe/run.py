@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hf_flashpipe.commands.run_recipe import report_once
-from hf_flashpipe.distributed.errands import serve_errands
+from hf_flashpipe.distributed.meetings import stand_by
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.integrations.launch.patches import take_over
-from hf_flashpipe.integrations.launch.scanning import refuse_by_line
+from hf_flashpipe.integrations.launch.takeover import take_over
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
+from hf_flashpipe.pipeline.whole.saving import rescue_unsaved_models
 
 
 def argument_parser(prog: str | None = None) -> argparse.ArgumentParser:
@@ -27,18 +27,23 @@ def argument_parser(prog: str | None = None) -> argparse.ArgumentParser:
 def checked_plugin(arguments: argparse.Namespace) -> FlashPipePlugin:
     """Refuses what can be told without running the script."""
     try:
-        refuse_by_line(Path(arguments.script).read_bytes(), arguments.script)
+        compile(Path(arguments.script).read_bytes(), arguments.script, "exec")
     except (OSError, SyntaxError) as error:
         raise FlashPipeError(f"Can't read the script {arguments.script}: {error}. Give a Python file.") from error
     return FlashPipePlugin.from_yaml(arguments.config) if arguments.config else FlashPipePlugin.or_default(None)
 
 
-def _run_to_its_end(script: str) -> None:
+def run_script(script: str) -> None:
+    """A rank that has finished stays, as the others may still read its part of the model."""
     try:
         runpy.run_path(script, run_name="__main__")
-    except SystemExit as ending:
-        if ending.code not in (None, 0):
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            for sentence in rescue_unsaved_models():
+                print(f"flashpipe: {sentence}", file=sys.stderr, flush=True)
+                error.add_note(sentence)
             raise
+    stand_by()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,8 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         take_over(checked_plugin(arguments))
         sys.argv = [script, *arguments.arguments]
         sys.path[0] = str(Path(script).resolve().parent)
-        _run_to_its_end(script)
-        serve_errands()
+        run_script(script)
     except FlashPipeError as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == script]
         report_once(f"{script}, line {frames[-1].lineno}, `{frames[-1].line}`: {error}" if frames else str(error))

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-__all__ = ["TorchDispatchMode", "tree_leaves"]
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 
@@ -110,3 +110,65 @@ def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
         type(optimizer).step(optimizer)
     finally:
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = hooks
+
+
+def count_collectives(group: Any) -> int:
+    """How many this rank has begun in the group. gloo counts sends and receives too."""
+    return int(group._get_sequence_number_for_group())
+
+
+def wait_for_collective(results: object) -> None:
+    """`results` are those of an operator in `torch.ops.c10d`."""
+    for result in tree_leaves(results):
+        if isinstance(result, torch.ScriptObject):
+            dist.Work.unbox(result).wait()
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give `tensor` the class and the contents of `other`, and keep its identity, attributes and gradient hooks.
+
+    `torch.utils.swap_tensors` refuses a tensor that has a view or a weak reference.
+    """
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    vars(tensor).update(vars(other))
+    torch._C._swap_tensor_impl(tensor, other)
+    for name, own in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if own is not None:
+            setattr(tensor, name, own)
+
+
+def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [hook for kind in _HOOKS for hook in getattr(module, f"_{kind}").values()]
+
+
+def has_global_module_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global_{kind}") for kind in _HOOKS)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the backward pass that is running has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_fills_all_gradients() -> bool:
+    """Whether the running pass is a plain `backward`, and neither `autograd.grad` nor limited by `inputs`."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that this call of an operator changes in place, with lists flattened."""
+    schema = operator._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return tree_leaves([given.get(one.name) for one in schema if one.alias_info and one.alias_info.is_write])
+
+
+def without_optimizer_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's attributes, with each of its tables of hooks empty."""
+    return {name: OrderedDict() if name.startswith("_optimizer_") else value for name, value in attributes.items()}
+
+
+# The attributes in which a module keeps its parts and its hooks.
+MODULE_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set))
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+TensorBase = torch._C.TensorBase

@@ -59,16 +59,19 @@ def host_group(ranks: Sequence[int] | None = None) -> Any:
     """For objects and for tensors in host memory, by default of all ranks.
 
     NCCL would pass them through the card, and open new connections for that when the card is at its fullest.
+    Under gloo it is a group apart too, so that a CPU runs what a card would.
     """
-    if ranks is None and dist.get_backend() == "gloo":
-        return dist.group.WORLD
     return _host_group(dist.group.WORLD, tuple(ranks or range(dist.get_world_size())))
 
 
 @functools.cache
 def _host_group(world: object, ranks: tuple[int, ...]) -> Any:
+    return new_host_group(ranks)
+
+
+def new_host_group(ranks: Sequence[int]) -> Any:
     try:
-        with _unbound(world):
+        with _unbound(dist.group.WORLD):
             return new_group(ranks, backend="gloo")
     except RuntimeError as error:
         raise FlashPipeError(

@@ -1,6 +1,7 @@
 """Agreement between ranks. Everything here also works in a lone process with no process group."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -14,24 +15,45 @@ from hf_flashpipe.errors import FlashPipeError
 
 Value = TypeVar("Value")
 
+_is_alone = contextvars.ContextVar("alone", default=False)
+_gathers = 0
+_posted: dict[str, str] = {}
+
 
 def own_rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _is_alone.get() else 0
 
 
 def count_ranks() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone.get() else 1
+
+
+@contextlib.contextmanager
+def acting_alone() -> Iterator[None]:
+    """Run collective code as the only rank. This suits a model whose handles let one process read all of it."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def announce(activity: str) -> None:
-    """Once for all ranks."""
+    """Print a line of progress, once for all ranks."""
     if own_rank() == 0:
         progress(activity)
 
 
+def count_gathers() -> int:
+    """How many calls of `gather_objects` this rank has begun."""
+    return _gathers
+
+
 def gather_objects(value: Value) -> list[Value]:
+    global _gathers
     if count_ranks() == 1:
         return [value]
+    _gathers += 1
     values: list[Any] = [None] * count_ranks()
     dist.all_gather_object(values, value, group=host_group())
     return values
@@ -46,6 +68,22 @@ def first_proposal(topic: str, proposal: str) -> str:
         return world.get_group_store().compare_set(f"flashpipe {topic}", "", proposal).decode()
     except dist.DistError:  # the process that served the store has ended
         return proposal
+
+
+def post(topic: str, value: str) -> None:
+    """Leave a value for any rank to read, without waiting for one."""
+    _posted[topic] = value
+    if dist.is_initialized():
+        world: Any = dist.group.WORLD
+        world.get_group_store().set(f"flashpipe {topic}", value)
+
+
+def posted(topic: str) -> str | None:
+    if not dist.is_initialized():
+        return _posted.get(topic)
+    world: Any = dist.group.WORLD
+    store, key = world.get_group_store(), f"flashpipe {topic}"
+    return store.get(key).decode() if store.check([key]) else None
 
 
 def gather_scalars(value: Tensor) -> Tensor:

@@ -14,7 +14,8 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -22,12 +23,14 @@ import psutil
 import torch.distributed as dist
 from torch.distributed import destroy_process_group  # by name, as a launched script gets another
 
-from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
+from hf_flashpipe.distributed.ranks import count_gathers, count_ranks, gather_objects, own_rank
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.torch_private import count_collectives
 
 _TICK_SECONDS = 0.5
 _GRACE_TICKS = 6  # for a traceback to be printed, or a finished peer's last message to arrive
-_FAILURE, _DONE = "failure", b"done"
+_FAILURE, _RESCUE, _DONE = "failure", "rescue", b"done"
+_COLLECTIVES_FOLDER = str(Path(dist.__file__).parent)
 
 
 class Watchdog:
@@ -46,9 +49,11 @@ class Watchdog:
         self._prefix = f"flashpipe {attempt}"
         self._shared_store = world.get_group_store()
         self._store = self.own_store()
-        for counter in ("beat", "steps"):
+        for counter in ("beat", "steps", "collectives"):
             self._store.set(f"{counter}{self._rank}", "0")
         self.steps = 0  # of any model, begun on this rank
+        self._world = world
+        self._suspicion: tuple[object, float] = None, 0.0  # the counts of collectives last seen, and since when
         self._siblings = _find_siblings()
         self._sections = self._ticks_unanswered = 0
         self._stopping = threading.Event()
@@ -62,10 +67,47 @@ class Watchdog:
         """A connection that no other thread waits on."""
         return dist.PrefixStore(self._prefix, self._shared_store.clone())
 
-    def has_gone_on(self, rank: int) -> bool:
-        """Whether that rank has finished, or begun a step that this one has not."""
-        beat, steps = self._store.multi_get([f"beat{rank}", f"steps{rank}"])
-        return beat == _DONE or int(steps) > self.steps
+    def have_gone_on(self, ranks: Sequence[int]) -> bool:
+        """Whether one of these ranks has finished, or has begun a step or a collective that this one has not."""
+        if not ranks:
+            return False
+        beats, steps, collectives = (
+            self._store.multi_get([f"{counter}{rank}" for rank in ranks])
+            for counter in ("beat", "steps", "collectives")
+        )
+        if _DONE in beats or max(map(int, steps)) > self.steps:
+            return True
+        # gloo counts a script's own sends too, so a higher count means something only if that rank stays blocked.
+        counts = max(map(int, collectives)), self._count_collectives()
+        if counts != self._suspicion[0]:
+            self._suspicion = counts, time.monotonic()
+        return counts[0] > counts[1] and time.monotonic() - self._suspicion[1] > 2 * _TICK_SECONDS
+
+    @contextlib.contextmanager
+    def rescuing(self) -> Iterator[bool]:
+        """Yield whether this rank is the first to come. The others stay alive until it leaves, to serve its reads."""
+        is_first = self._store.compare_set(_RESCUE, "", str(self._rank)).decode() == str(self._rank)
+        try:
+            yield is_first
+        finally:
+            if is_first:
+                self._store.set(_RESCUE, _DONE.decode())
+            self.wait_for_rescue()
+
+    def wait_for_rescue(self) -> None:
+        with contextlib.suppress(dist.DistError):
+            while self._store.check([_RESCUE]) and self._store.get(_RESCUE) != _DONE and not self._lost_sibling():
+                self._ticks_unanswered = 0
+                time.sleep(_TICK_SECONDS)
+
+    def _count_collectives(self) -> int:
+        return count_collectives(self._world) + count_gathers()
+
+    def _may_be_blocked(self) -> bool:
+        """NCCL's calls return at once, so a rank that waits for one may be anywhere. gloo's block."""
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        is_inside = frame is not None and frame.f_code.co_filename.startswith(_COLLECTIVES_FOLDER)
+        return is_inside or dist.get_backend() == "nccl"
 
     @contextlib.contextmanager
     def needing_all_ranks(self) -> Iterator[None]:
@@ -93,6 +135,7 @@ class Watchdog:
             while not self._stopping.wait(_TICK_SECONDS) and dist.is_initialized():
                 self._store.add(f"beat{self._rank}", 1)
                 self._store.set(f"steps{self._rank}", str(self.steps))
+                self._store.set(f"collectives{self._rank}", str(self._count_collectives() * self._may_be_blocked()))
                 beat = self._store.get(f"beat{self._next}")
                 silent = silent + 1 if self._sections and beat == last_beat != _DONE else 0
                 last_beat = beat
@@ -140,6 +183,8 @@ class Watchdog:
     def _exit(self, cause: str) -> NoReturn:
         print(self._message(cause), file=sys.stderr, flush=True)
         time.sleep(_GRACE_TICKS * _TICK_SECONDS)
+        if threading.current_thread() is self._threads[0]:  # the other one exits when the store doesn't answer
+            self.wait_for_rescue()
         os._exit(1)  # the main thread may never return from its collective
 
     def _on_uncaught(

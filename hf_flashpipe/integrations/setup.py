@@ -1,8 +1,10 @@
 """What comes before training: the processes find each other, and the run gets its cutter and its workload."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +16,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from hf_flashpipe.distributed.gpus import refuse_unusable_gpu
 from hf_flashpipe.distributed.groups import order_launches
 from hf_flashpipe.distributed.launcher import watch_launcher
+from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.integrations.accelerate.private import forget_lone_process_state
 from hf_flashpipe.limits import MAX_BATCH_ROWS, require_within
@@ -23,6 +26,8 @@ from hf_flashpipe.models.weights.adapters import add_adapters
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.settings import Settings
+from hf_flashpipe.pipeline.whole.calls import workload_of
+from hf_flashpipe.pipeline.whole.model import WholeModel
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.runtime.layers.cuda_graphs import without_cuda_graphs
 
@@ -30,6 +35,17 @@ if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _SAMPLED_ROWS = 64
+
+
+def launch_cutter() -> Cutter | None:
+    """That of `flashpipe launch`, if it runs this process."""
+    return vars(WholeModel).get("launch_cutter")
+
+
+def settings_for(plugin: object, *, use_cpu: bool) -> Settings:
+    """Those of the launch, or else of the plugin that one of our own classes was given."""
+    cutter = launch_cutter()
+    return cutter.settings if cutter else prepare_launch(FlashPipePlugin.or_default(plugin), use_cpu=use_cpu)
 
 
 def prepare_launch(plugin: FlashPipePlugin, *, use_cpu: bool) -> Settings:
@@ -56,7 +72,15 @@ def trainer_cutter(settings: Settings, args: TrainingArguments) -> Cutter:
     PartialState(cpu=args.device.type == "cpu")  # `args` shares this state, which `prepare_launch` may have reset
     compiling = compile_options(TorchDynamoPlugin(backend=args.torch_compile_backend, mode=args.torch_compile_mode))
     liger = (args.liger_kernel_config or {}) if args.use_liger_kernel else None
-    return Cutter(settings, args.device, args.mixed_precision, bool(args.gradient_checkpointing), compiling, liger)
+    return Cutter(
+        settings,
+        args.device,
+        args.mixed_precision,
+        gradient_checkpointing=bool(args.gradient_checkpointing),
+        compiling=compiling,
+        liger=liger,
+        batch_per_process=launch_cutter() is not None,
+    )
 
 
 def compile_options(dynamo: TorchDynamoPlugin) -> dict[str, Any] | None:
@@ -81,7 +105,7 @@ def step_workload(
 
 def sample_rows(dataset: Any, column: str = "input_ids") -> list[Mapping[str, Any]]:
     """Spread over the data. None unless it is already tokenised and can be indexed."""
-    if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
+    if not _can_be_sampled(dataset):
         return []
     rows = (dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _SAMPLED_ROWS)))
     return list(itertools.takewhile(lambda row: isinstance(row, Mapping) and column in row, rows))
@@ -96,6 +120,25 @@ def sample_workload(rows: Sequence[Mapping[str, Any]], args: TrainingArguments) 
         tokens, longest = tokens + length, max(longest, length)
         labelled += int((torch.as_tensor(row["labels"]) != NO_LABEL).sum()) if "labels" in row else length
     return step_workload(args, max(1, tokens // len(rows)), min(1.0, labelled / max(1, tokens)), longest)
+
+
+def collated_workload(dataset: Any, collate: Callable[[list[Any]], Any], args: TrainingArguments) -> Workload | None:
+    """Collective. For data that only its collator tokenises. A stream isn't looked at, which might use up its rows."""
+    batch: Any = {}
+    if _can_be_sampled(dataset):
+        indices = torch.linspace(0, len(dataset) - 1, args.per_device_train_batch_size).long().tolist()
+        # The Trainer may drop columns that the collator can't take, and reports any other error itself.
+        with contextlib.suppress(Exception), private_randomness(0, args.device):
+            batch = dict(collate([dataset[index] for index in indices]))
+    if (found := workload_of(batch)) is None:
+        return None
+    planned = step_workload(args, found.document_length, found.labelled_share, found.longest_document)
+    return replace(planned, documents=found.documents)
+
+
+def _can_be_sampled(dataset: Any) -> bool:
+    is_stream = isinstance(dataset, torch.utils.data.IterableDataset)
+    return not is_stream and hasattr(dataset, "__len__") and len(dataset) > 0
 
 
 def _find_other_processes(use_cpu: bool) -> None:

@@ -1,6 +1,7 @@
 """`attn_implementation="flashpipe"`."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.attention import masked_attention
 from hf_flashpipe.models.masks import MaskSpec, describe_tokens
-from hf_flashpipe.models.transformers_private import accept_attention_name
+from hf_flashpipe.models.transformers_private import require_replaceable_attention
+from hf_flashpipe.patches.transformers import around_attention_check
 from hf_flashpipe.runtime.layers.recompute import is_selective, keep_attention
 
 NAME = "flashpipe"
@@ -28,7 +30,16 @@ _REFUSED = {
 def register_attention() -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, describe_tokens)
-    accept_attention_name(NAME)
+    around_attention_check(_accept_our_name)
+
+
+def _accept_our_name(
+    stock: Callable[..., str], model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any
+) -> str:
+    if attn_implementation != NAME:
+        return stock(model, attn_implementation, *args, **kwargs)
+    require_replaceable_attention(model, NAME)
+    return NAME
 
 
 def attention_forward(

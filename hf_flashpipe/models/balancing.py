@@ -18,6 +18,8 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import Family
 
 ARGUMENTS = ("output_router_logits", "router_aux_loss_coef")
+# The coefficient again, under a name that the wrapper which TRL puts around a forward doesn't drop.
+COEFFICIENT = "balancing_coefficient"
 TURN_IT_OFF = "Train without it: set output_router_logits to false, or TRL's router_aux_loss_coef to 0."
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "top_k_experts")
 
@@ -37,6 +39,7 @@ class BalancingLoss:
         family, config = Family.of(model), model.config.get_text_config()
         given = {name: value for name in ARGUMENTS if (value := inputs.pop(name, None)) is not None}
         is_on, coefficient = (given.get(name, getattr(config, name, 0)) for name in ARGUMENTS)
+        coefficient = inputs.pop(COEFFICIENT, coefficient)
         if is_on and family.balancing_fault:
             raise FlashPipeError(f"The routers' balancing loss can't be exact: {family.balancing_fault}. {TURN_IT_OFF}")
         return cls(coefficient, experts_per_token(config)) if is_on and family.routers else None

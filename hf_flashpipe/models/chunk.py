@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_flashpipe.models.balancing import recording_logits
 from hf_flashpipe.models.batches import Microbatch
 from hf_flashpipe.models.families import Family, decoder_of, embedding_weight
-from hf_flashpipe.models.head import Head
+from hf_flashpipe.models.head import Head, overriding
 from hf_flashpipe.models.masks import MaskSpec
 from hf_flashpipe.models.placeholders import ChunkEnded, Entrance, Exit, placeholder, placeholders_beside, substituting
 from hf_flashpipe.planner.costs import Recomputation
@@ -24,6 +24,8 @@ from hf_flashpipe.runtime.layers.patching import unwrap_forwards, wrap_forward
 from hf_flashpipe.runtime.layers.recompute import recomputed, selectively_recomputed
 from hf_flashpipe.runtime.layers.slow_bfloat16 import needs_widening
 from hf_flashpipe.torch_private import allowing_side_effects
+
+RUNS_A_CHUNK = "flashpipe_runs_a_chunk"  # set on the decoder meanwhile
 
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _MOST_WIDENING = 10  # by a base layer. An adapter's second product widens far more, and is cheap to repeat
@@ -168,7 +170,8 @@ class ModelChunk:
         if self._family.routers:  # transformers would record those of other stages too
             options["output_router_logits"] = False
         try:
-            return self._decoder(inputs_embeds=hidden, return_dict=True, **options)[0]
+            with overriding(self._decoder, **{RUNS_A_CHUNK: True}):
+                return self._decoder(inputs_embeds=hidden, return_dict=True, **options)[0]
         except ChunkEnded as end:
             return end.args[0]
 

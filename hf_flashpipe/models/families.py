@@ -93,6 +93,12 @@ class Family:
         return not embedding.isdisjoint(head)
 
 
+def layer_name(tensor: str) -> str:
+    """The numbered module that a tensor belongs to, such as `model.layers.3`, or "" if there is none."""
+    found = re.match(r".*?\.\d+(?=\.)", tensor)
+    return found[0] if found else ""
+
+
 def refuse_own_loss(model: PreTrainedModel) -> None:
     if model.loss_function is not ForCausalLMLoss:
         raise FlashPipeError(

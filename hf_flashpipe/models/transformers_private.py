@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
@@ -23,32 +24,19 @@ if TYPE_CHECKING:
     from transformers import TrainingArguments
 
 
-def accept_attention_name(name: str) -> None:
-    """transformers takes any name that contains "flash" for the flash-attn package.
-
-    It would import that, or swap in another kernel for models that list their own. Ours bypasses both.
-    """
-    original = PreTrainedModel._check_and_adjust_attn_implementation
-
-    @functools.wraps(original)
-    def check(model: PreTrainedModel, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        if attn_implementation != name:
-            return original(model, attn_implementation, *args, **kwargs)
-        # Gemma 3's wrapper declines for the sake of its mask over pictures, which we refuse when it comes.
-        only_wraps = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
-        if not (model._supports_flash_attn or only_wraps) or not model._can_set_attn_implementation():
-            raise FlashPipeError(
-                f"{type(model).__name__} has attention that {name} can't replace: "
-                + (
-                    "it declares that flash attention would not compute the same"
-                    if model._can_set_attn_implementation()
-                    else "it doesn't go through transformers' attention interface"
-                )
-                + '. Use attn_implementation="eager".'
-            )
-        return name
-
-    PreTrainedModel._check_and_adjust_attn_implementation = check  # type: ignore[method-assign, assignment]
+def require_replaceable_attention(model: PreTrainedModel, name: str) -> None:
+    """Refuse a model whose attention the implementation `name` can't replace."""
+    # Gemma 3's wrapper declines for the sake of its mask over pictures, which we refuse when it comes.
+    only_wraps = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
+    if not model._can_set_attn_implementation():
+        reason = "it doesn't go through transformers' attention interface"
+    elif not (model._supports_flash_attn or only_wraps):
+        reason = "it declares that flash attention would not compute the same"
+    else:
+        return
+    raise FlashPipeError(
+        f'{type(model).__name__} has attention that {name} can\'t replace: {reason}. Use attn_implementation="eager".'
+    )
 
 
 def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
@@ -127,14 +115,7 @@ def load_tensors(
         hf_quantizer=quantizer,
         weight_mapping=get_model_conversion_mapping(model, hf_quantizer=quantizer),  # type: ignore[arg-type]
     )
-    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | ({} if has_bar else {"disable": True})))
-    try:
-        outcome = convert_and_load_state_dict_in_model(model, dict(tensors), config)[0]
-    finally:
-        set_tqdm_hook(earlier)
-    if outcome.conversion_errors:
-        name, error = min(outcome.conversion_errors.items())
-        raise FlashPipeError(f"Can't make {name} from the stored tensors: {' '.join(error.split())[-400:]}")
+    outcome = run_loader(model, tensors, config, device, quietly=not has_bar)[0]
     if quantizer is not None and quantizer.pre_quantized:
         forget_stored_form(model)
         for name, weight in model.named_parameters():  # transformers leaves them as stored, whatever was asked
@@ -142,6 +123,26 @@ def load_tensors(
             if weight.is_floating_point() and not is_4bit(weight) and not is_planned:
                 weight.data = weight.data.to(dtype)
     return outcome.mismatched_keys
+
+
+def run_loader(
+    model: PreTrainedModel, tensors: Mapping[str, object], config: Any, device: torch.device, *, quietly: bool = True
+) -> Any:
+    """Convert and assign those of `tensors` that the model's state dict has a place for, and return a report."""
+    earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | ({"disable": True} if quietly else {})))
+    try:
+        outcome = convert_and_load_state_dict_in_model(model, dict(tensors), replace(config, device_map={"": device}))
+    finally:
+        set_tqdm_hook(earlier)
+    if outcome[0].conversion_errors:
+        name, error = min(outcome[0].conversion_errors.items())
+        raise FlashPipeError(f"Can't make {name} from the stored tensors: {' '.join(error.split())[-400:]}")
+    return outcome
+
+
+def has_own_adapters(model: nn.Module) -> bool:
+    """Whether it got them from transformers' `add_adapter` or `load_adapter`, and so has no PeftModel around it."""
+    return bool(vars(model).get("_hf_peft_config_loaded"))
 
 
 def forget_stored_form(model: PreTrainedModel) -> None:

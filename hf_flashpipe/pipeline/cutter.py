@@ -15,6 +15,7 @@ from hf_flashpipe.distributed import ranks
 from hf_flashpipe.distributed.devices import memory_by_rank
 from hf_flashpipe.distributed.gpus import refuse_unbuilt_gpu, use_expandable_segments
 from hf_flashpipe.distributed.groups import wait_at_least
+from hf_flashpipe.distributed.handles.requests import start_answering
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
@@ -38,9 +39,9 @@ from hf_flashpipe.pipeline.planning.plans import fixed_plan, for_model, searched
 from hf_flashpipe.pipeline.profiling.model import ModelProfiler
 from hf_flashpipe.pipeline.profiling.sequential import profile_sequential
 from hf_flashpipe.pipeline.profiling.survey import survey, survey_file
-from hf_flashpipe.pipeline.saving import serve_saves_at_exit
 from hf_flashpipe.pipeline.settings import Settings
-from hf_flashpipe.pipeline.whole_model import take_over_methods
+from hf_flashpipe.pipeline.stage.methods import take_over_methods
+from hf_flashpipe.pipeline.stage.saving import forget_unsaved, stay_for_the_first_rank
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
@@ -65,6 +66,7 @@ class Cutter:
     compiling: Mapping[str, Any] | None = None  # `torch.compile`'s keywords, if the layers will be compiled
     liger: Mapping[str, bool] | None = None  # Liger's options, if it is to be used
     workload: Workload | None = None  # of the step to plan for, once the data is known
+    batch_per_process: bool = False  # as for a script under `flashpipe launch`
 
     def __post_init__(self) -> None:
         if self.mixed_precision not in ("no", "bf16"):
@@ -80,12 +82,14 @@ class Cutter:
         if self.settings.fp8:
             require_fp8(self.device, emulate=self.settings.fp8 == "emulate")
         wait_at_least(self.settings.timeout_seconds)
-        serve_saves_at_exit(self.settings.timeout_seconds)
+        start_answering()
+        if not self.batch_per_process:
+            stay_for_the_first_rank(self.settings.timeout_seconds)
 
     def load(self, name: str | os.PathLike[str], adapters: "PeftConfig | None" = None, /, **options: Any) -> Pipeline:
         """`options` are `from_pretrained`'s keywords. The plan allows for `adapters`, which the caller is to add."""
         with watched(self.settings.timeout_seconds):
-            return self._load(Pretrained(name, is_placed=self.settings.as_ddp, **options), adapters)
+            return self._load(Pretrained(name, **options), adapters)
 
     def load_pretrained(self, pretrained: Pretrained, adapters: "PeftConfig | None") -> Pipeline:
         with watched(self.settings.timeout_seconds):
@@ -100,7 +104,7 @@ class Cutter:
         pretrained.dtype = self._weight_dtype or pretrained.dtype
         pretrained.agree_on_family()
         model = pretrained.empty_model(self.device)
-        pipeline = self._cut(model, adapted_for_planning(pretrained, adapters) if adapters else model)
+        pipeline = self.cut(model, adapted_for_planning(pretrained, adapters) if adapters else model, self.workload)
         ranks.announce(f"loading the weights of {pretrained.name}")
         with ranks.failing_together(), explaining_out_of_memory("loading its weights", pipeline.expectation):
             pretrained.load_into(model, self.device, has_bar=ranks.own_rank() == 0 and shows_progress())
@@ -108,7 +112,8 @@ class Cutter:
         with ranks.failing_together():
             if ranks.own_rank() == 0:
                 Inheritance.of(model).tensors = pretrained.unread_tensors(read)
-        pipeline.sync_model_changes(self._autocast_dtype(), master_weights=False)  # the user may yet freeze some
+        pipeline.sync_model_changes(self.autocast_dtype(), master_weights=False)  # the user may yet freeze some
+        take_over_methods(model, pipeline)
         return pipeline
 
     def _prepare(self, model: nn.Module) -> Pipeline:
@@ -121,26 +126,25 @@ class Cutter:
                 raise FlashPipeError(
                     f"The model is a {type(whole).__name__}. A pipeline takes a transformers model or an nn.Sequential."
                 )
-            refuse_own_loss(whole)
-            require_trainable(whole)
             devices = {parameter.device for parameter in whole.parameters()} - {torch.device("cpu")}
             if len(devices) > 1 or torch.device("meta") in devices:
                 raise FlashPipeError("The model is spread over devices or has no weights. Load it without device_map.")
-            agree_on_family(type(whole), whole.config).attach_to(whole)
-            use_attention(whole)
-            self._cast_weights(whole)
-            pipeline = self._cut(whole, whole)
+            accept(whole)
+            self.cast_weights(whole)
+            pipeline = self.cut(whole, whole, self.workload)
         elif isinstance(pipeline.model, PreTrainedModel):  # a script's settings come after its model
             self._settle_layer_kernels(pipeline.model)
+        if model is not pipeline.model:
+            take_over_methods(pipeline.model, pipeline)
         take_over_methods(model, pipeline)
         pipeline.wrapped = model
-        pipeline.sync_model_changes(self._autocast_dtype(), master_weights=self._has_master_weights)
+        pipeline.sync_model_changes(self.autocast_dtype(), master_weights=self._has_master_weights)
         pipeline.make_replicas_equal()
         return pipeline
 
     def cut_sequential(self, model: nn.Sequential, loss_fn: LossFunction, example: Tensor | None) -> Pipeline:
         check_sequential(model)
-        self._cast_weights(model)
+        self.cast_weights(model)
         self._use_fp8(model)
         children, settings = child_names(model), self.settings
         plan = fixed_plan(settings, len(children), lambda span: tuple(children[int(span.start) : int(span.stop)]))
@@ -159,9 +163,21 @@ class Cutter:
         cut = CutSequential(model, self._announce(plan, settings), loss_fn, self.device)
         return Pipeline(cut, BatchPlanner(plan, settings, self.device))
 
-    def _cut(self, model: PreTrainedModel, as_trained: PreTrainedModel) -> Pipeline:
-        """`as_trained` is the model with the adapters that it will get."""
-        Pipeline.unsaved = None  # so that a model which the user has dropped makes room
+    def cut_again(self, model: PreTrainedModel, earlier: Pipeline) -> Pipeline:
+        """Cut another copy of a model where `earlier` was cut."""
+        assert isinstance(earlier.batch_planner, LanguageModelPlanner)
+        self._settle_layer_kernels(model)
+        self._use_fp8(model.get_submodule(Family.of(model).layers[0].rpartition(".")[0]))
+        batch_planner = earlier.batch_planner.for_model(model)  # while the model is still whole
+        chunks = CutLanguageModel(model, _own_chunks(earlier.plan, earlier.settings), self.device)
+        pipeline = Pipeline(chunks, batch_planner, batch_per_process=self.batch_per_process)
+        pipeline.tokens_trained = earlier.tokens_trained
+        pipeline.runner.skipped = earlier.runner.skipped
+        return pipeline
+
+    def cut(self, model: PreTrainedModel, as_trained: PreTrainedModel, known: Workload | None) -> Pipeline:
+        """Plan for the `known` batch, and cut. `as_trained` is the model with the adapters that it will get."""
+        forget_unsaved()  # so that a model which the user has dropped makes room
         show_peft_whole_models()
         if ranks.own_rank() == 0:
             warn_of_whole_experts(model)
@@ -177,11 +193,11 @@ class Cutter:
         plan, cluster = fixed_plan(settings, len(family.layers), family.modules, bool(family.halves)), None
         cache = None
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
-        if settings.needs_a_profile or (self.workload and not settings.plan_file):
-            workload = self.workload or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
-            if settings.as_ddp and self.workload:  # which is one process's batch
+        if settings.needs_a_profile or (known and not settings.plan_file):
+            workload = known or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
+            if self.batch_per_process and known:  # which is one process's batch
                 workload = replace(workload, documents=workload.documents * ranks.count_ranks() // settings.pipelines)
-            precision = self._autocast_dtype(), self._has_master_weights
+            precision = self.autocast_dtype(), self._has_master_weights
             profiler = ModelProfiler(
                 *(as_trained, workload, self.device, *precision, self.compiling),
                 with_halves=ranks.count_ranks() > 1,
@@ -189,7 +205,7 @@ class Cutter:
             )
             cache = survey_file(profiler.describe(), self.device)
             cluster = survey(profiler.measure, self._memory, self.device, cache, profiler.confirms)
-            warn = self.workload is not None and ranks.own_rank() == 0
+            warn = known is not None and ranks.own_rank() == 0
             plan, settings = searched_plan(settings, cluster, workload, warn=warn)
 
         plan, settings = (
@@ -197,9 +213,9 @@ class Cutter:
             replace(settings, recompute=asked),
         )
         batch_planner = LanguageModelPlanner(plan, settings, self.device, model, self._memory(settings), cluster)
-        pipeline = Pipeline(CutLanguageModel(model, self._announce(plan, settings), self.device), batch_planner)
+        chunks = CutLanguageModel(model, self._announce(plan, settings, is_assumed=known is None), self.device)
+        pipeline = Pipeline(chunks, batch_planner, batch_per_process=self.batch_per_process)
         pipeline.cached_profile = cache
-        take_over_methods(model, pipeline)
         if ranks.own_rank() == 0 and (notes := family.notes()):
             report("\n".join(notes))
         return pipeline
@@ -214,22 +230,21 @@ class Cutter:
         given = self.settings.device_memory
         return memory_by_rank(self.device) if given is None else (round(given),) * ranks.count_ranks()
 
-    def _announce(self, plan: Plan, settings: Settings) -> dict[int, tuple[str, ...]]:
+    def _announce(self, plan: Plan, settings: Settings, is_assumed: bool = False) -> dict[int, tuple[str, ...]]:
         """Report the plan, and return the modules of this rank's chunks."""
         if ranks.own_rank() == 0:
             title = f"flashpipe plan: {format_settings(plan)}, on {self.device.type}"
             if workload := plan.workload:
-                is_assumed = workload in _ASSUMED_WORKLOAD.values() and not self.workload
-                batches = "an assumed batch" if is_assumed else "batches"
+                batches = "an assumed batch" if is_assumed and workload in _ASSUMED_WORKLOAD.values() else "batches"
                 title += f", for {batches} of {workload.documents} x {workload.document_length:,} tokens"
             report("\n\n".join(filter(None, (f"{title}\n{format_plan(plan)}", format_forecast(plan)))))
-        return {chunk: plan.stages[chunk].modules for chunk in settings.placement.chunks_of(ranks.own_rank())}
+        return _own_chunks(plan, settings)
 
     def _use_fp8(self, layers: nn.Module) -> None:
         if self.settings.fp8:
             use_fp8(layers, emulate=self.settings.fp8 == "emulate")
 
-    def _cast_weights(self, model: nn.Module) -> None:
+    def cast_weights(self, model: nn.Module) -> None:
         """Adapters keep their dtype, as do buffers, which hold the rotary frequencies."""
         if self._weight_dtype:
             for name, weight in model.named_parameters():
@@ -243,12 +258,24 @@ class Cutter:
     @property
     def _has_master_weights(self) -> bool:
         """A script's weights keep the dtype that it gave them."""
-        return self.mixed_precision == "bf16" and not (self.settings.as_ddp or self.settings.dtype)
+        return self.mixed_precision == "bf16" and not (self.batch_per_process or self.settings.dtype)
 
-    def _autocast_dtype(self) -> torch.dtype | None:
+    def autocast_dtype(self) -> torch.dtype | None:
         if self.mixed_precision == "no":
             return None
         if self.device.type == "cpu" and cpu_lacks_bfloat16():
             warnings.warn("This CPU is many times slower in bfloat16, so flashpipe computes in float32.", stacklevel=1)
             return None
         return torch.bfloat16
+
+
+def accept(model: PreTrainedModel) -> None:
+    """Collective. Check that a loaded model can be cut exactly, and switch it to the attention that it will use."""
+    refuse_own_loss(model)
+    require_trainable(model)
+    agree_on_family(type(model), model.config).attach_to(model)
+    use_attention(model)
+
+
+def _own_chunks(plan: Plan, settings: Settings) -> dict[int, tuple[str, ...]]:
+    return {chunk: plan.stages[chunk].modules for chunk in settings.placement.chunks_of(ranks.own_rank())}

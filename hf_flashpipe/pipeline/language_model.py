@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_flashpipe.distributed.ranks import draw_seed, gather_objects, gather_scalars
+from hf_flashpipe.distributed.ranks import draw_seed, gather_objects
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.batches import Documents, Microbatch, split_documents
@@ -78,11 +78,12 @@ class CutLanguageModel:
     def split(self, inputs: dict[str, Any], splitter: BatchSplitter) -> Batch:
         """The documents of all pipelines are shared out together, so replicas get equal work whatever their rows."""
         refuse_own_loss(self.model)
+        sharing = splitter.sharing
         objective: RowObjective = inputs.pop("objective", None) or TokenObjective(inputs.pop("token_loss", None))
         count, noise_alpha = inputs.pop("num_items_in_batch", None), self.neftune_noise_alpha * self.model.training
         balancing = BalancingLoss.asked_of(self.model, inputs)
         own = split_documents(inputs, self._config.vocab_size)
-        gathered = splitter.gather((own, None if count is None else float(count), objective.given))
+        gathered = sharing.gather((own, None if count is None else float(count), objective.given))
         batches, counts, given = zip(*gathered, strict=True)
         documents = Documents.join(batches)
         if (
@@ -93,15 +94,15 @@ class CutLanguageModel:
                 f"A row reaches position {last + 1:,}, but the model has learned {self._position_limit:,} positions. "
                 "Truncate the rows to that."
             )
-        objective.reports |= splitter.as_ddp or objective.measures
+        objective.reports |= sharing.gives_own_loss or objective.measures
         objective.start(self.model, documents, given, self.device)
         groups, lengths = objective.groups(), documents.lengths
         costs = [sum(self._shape.document_cost(lengths[index]) for index in group) for group in groups]
         shares = balance(costs, min(len(groups), splitter.count(len(lengths), sum(lengths))))
         members = [[index for group in share for index in groups[group]] for share in shares]
-        divisors = _divisors(objective.counts().split(documents.batch_rows), counts, splitter.as_ddp)
-        by_batch = 1 / divisors.where(divisors > 0, 1) / (len(batches) if splitter.as_ddp else 1)
-        weights = by_batch[documents.batch_of_row] if splitter.as_ddp else by_batch[0]
+        labels = torch.stack([count.sum() for count in objective.counts().split(documents.batch_rows)]).double()
+        divisors = sharing.divisors(labels, counts)
+        weights = (1 / divisors.where(divisors > 0, 1) / len(batches))[documents.batch_of_row]
         like = torch.empty(0, dtype=next(iter(self.chunks.values())).activation_dtype, device=self.device)
         tables = {
             name: RotaryTable(self.model.get_submodule(name), like, documents.positions) for name in self._rotaries
@@ -110,13 +111,14 @@ class CutLanguageModel:
             replace(one, rotary_tables=tables, balancing=balancing, noise=self._noise(noise_alpha, documents, one))
             for one in documents.pack(members, weights, self.device, in_rows=not Family.of(self.model).packs)
         ]
-        first_row = sum(documents.batch_rows[: splitter.index])
+        first_row = sum(documents.batch_rows[: sharing.index])
 
         def conclude(loss: Tensor) -> dict[str, Any]:
             scores = objective.collect(slice(first_row, first_row + own.row_count))
-            if splitter.as_ddp:
-                value = (scores.loss.sum() / divisors[splitter.index]).to(loss)
-                loss = _as_own(loss, value + balancing.coefficient * balancing.value if balancing else value)
+            if sharing.gives_own_loss:
+                own_loss = (scores.loss.sum() / divisors[sharing.index]).to(loss)
+                own_loss = own_loss + balancing.coefficient * balancing.value if balancing else own_loss
+                loss = own_loss + (loss - loss.detach()) if loss.requires_grad else own_loss  # with the step's gradient
             return {"loss": loss, "rows": scores}
 
         return Batch(
@@ -145,28 +147,4 @@ class CutLanguageModel:
             {self.tied_parameters[0]: documents.tokens.input_ids.unique().to(self.device)}
             if self.can_sync_rows_sparsely
             else {}
-        )
-
-
-def _divisors(counts: Sequence[Tensor], given: Sequence[float | None], as_ddp: bool) -> Tensor:
-    """What each batch's summed loss is divided by: its own count under DDP, and else that of all."""
-    own = torch.stack([count.sum() for count in counts]).double()
-    if not as_ddp:
-        return torch.full_like(own, float(own.sum()) if given[0] is None else given[0])
-    return torch.tensor([own[batch] if count is None else count for batch, count in enumerate(given)]).double()
-
-
-def _as_own(loss: Tensor, value: Tensor) -> Tensor:
-    """A rank's own loss, whose backward gives the mean gradient of all ranks' losses, as DDP's does."""
-    if not loss.requires_grad:
-        return value
-    loss.register_hook(_require_one_scale)
-    return value + (loss - loss.detach())
-
-
-def _require_one_scale(scale: Tensor) -> None:
-    if len(set(scales := gather_scalars(scale.nan_to_num()).tolist())) > 1:
-        raise FlashPipeError(
-            f"The processes multiply their losses by different numbers, {scales}, but a pipeline has summed their "
-            "gradients by then. Pass the divisor to the model as num_items_in_batch instead."
         )

@@ -1,10 +1,10 @@
-"""A model's chunks on this rank, and the forward that runs the whole pipeline in its place."""
+"""A model's chunks on this rank, and the step that runs them with those of all the other ranks."""
 
 import contextlib
 import uuid
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hf_flashpipe.distributed.errands import serve_errands
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import count_step, watched
@@ -28,13 +27,12 @@ from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explain_st
 from hf_flashpipe.runtime.batch import Batch, StepOptions
 from hf_flashpipe.runtime.copies import require_equal_copies
 from hf_flashpipe.runtime.cut_model import BatchSplitter, CutModel
-from hf_flashpipe.runtime.empty_optimizers import allow_empty_optimizers
 from hf_flashpipe.runtime.layers.fused_lora import fuse_lora
-from hf_flashpipe.runtime.layers.patching import wrap_forward
 from hf_flashpipe.runtime.layers.quantized import count_values
 from hf_flashpipe.runtime.layers.trained_rows import spare_table_copies
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
+from hf_flashpipe.runtime.sharing import BatchPerPipeline, BatchPerProcess
 from hf_flashpipe.runtime.updates import Updates
 
 
@@ -69,14 +67,11 @@ class PipelineOutput(ModelOutput):
 
 
 class Pipeline:
-    """The model stays the same object of the same class, but calling it runs a step on all ranks."""
+    """The core that both kinds of model run on: a stage of our own classes, and the whole model of a script."""
 
     by_name: ClassVar[weakref.WeakValueDictionary[str, "Pipeline"]] = weakref.WeakValueDictionary()
-    # The latest to be trained, kept until it is saved or another is cut: the first rank may ask after our script ends.
-    unsaved: ClassVar["Pipeline | None"] = None
-    _of_the_script: ClassVar[list["Pipeline"]] = []  # its first rank may also generate after the others have returned
 
-    def __init__(self, cut: CutModel, batch_planner: BatchPlanner) -> None:
+    def __init__(self, cut: CutModel, batch_planner: BatchPlanner, *, batch_per_process: bool = False) -> None:
         self.cut = cut
         self.model = cut.model
         self.batch_planner = batch_planner
@@ -97,20 +92,14 @@ class Pipeline:
         self.runner.updates = Updates(self.network, shards=self.settings.shards_optimizer)
         own = self.plan.stages[self.network.own_chunks[0]]
         self.expectation = Expectation(own.peak_bytes, own.device_bytes, self.plan.recompute)
-        self.splitter = BatchSplitter(
-            self.network, self.settings.pipelines, batch_planner.count_microbatches, self.settings.as_ddp
-        )
-        wrap_forward(self.model, self._forward)
+        sharing = BatchPerProcess() if batch_per_process else BatchPerPipeline(self.network, self.settings.pipelines)
+        self.splitter = BatchSplitter(self.network, sharing, batch_planner.count_microbatches)
         vars(self.model)["flashpipe_pipeline"] = self
         self.wrapped: nn.Module = self.model  # in its PeftModel, if it has one
         self.name = gather_objects(uuid.uuid4().hex)[0]
         self.by_name[self.name] = self
         self._sizes = dict[str, _Size]()
-        if self.settings.as_ddp:
-            self._of_the_script.append(self)
         self.runner.skipped.limit = self.settings.max_skipped_updates
-        if self.settings.placement.stages > 1:
-            allow_empty_optimizers(self.model)
 
     @staticmethod
     def of(model: nn.Module) -> "Pipeline | None":
@@ -167,7 +156,7 @@ class Pipeline:
 
     def drain(self) -> None:
         """Collective. The batches in flight finish as they began, though the user may have called `eval` since."""
-        self._require_other_stages()
+        self.require_other_stages()
         present = {module: module.training for module in self._modes_in_flight}
         _set_modes(self._modes_in_flight)
         try:
@@ -177,7 +166,7 @@ class Pipeline:
             _set_modes(present)
         self._modes_in_flight = {}
 
-    def _require_other_stages(self) -> None:
+    def require_other_stages(self) -> None:
         """Without its group, a process takes itself for the only one, and its stage for the model."""
         if count_ranks() < self.settings.placement.stages:
             raise FlashPipeError(
@@ -185,16 +174,10 @@ class Pipeline:
                 "after the model's last use, or call accelerator.end_training() in its place."
             )
 
-    def _forward(
-        self, model: nn.Module, stock: object, /, *args: Any, return_dict: bool | None = None, **inputs: Any
-    ) -> PipelineOutput | tuple[Tensor, ...]:
-        if len(args) > len(names := self.cut.arguments):
-            raise FlashPipeError(f"The model was given {len(args)} arguments, but takes {', '.join(names)}.")
-        self._require_other_stages()
-        if self.settings.as_ddp:
-            serve_errands()  # a script may have saved on the first rank alone since its last step
+    def run(self, inputs: dict[str, Any]) -> PipelineOutput:
+        """Collective. Run a step on the keywords of a call of the model: with gradients if they are enabled."""
         count_step()
-        batch = self.cut.split(dict(**dict(zip(names, args, strict=False)), **inputs), self.splitter)
+        batch = self.cut.split(inputs, self.splitter)
         if not (training := torch.is_grad_enabled()):
             self.drain()
         batch = self._with_options(batch)
@@ -210,10 +193,8 @@ class Pipeline:
             if not self.settings.schedule.flushes:
                 self._modes_in_flight = {module: module.training for module in self.model.modules()}
             self.tokens_trained += batch.tokens
-            Pipeline.unsaved = self
         fields = {"loss": loss, "aux_loss": batch.auxiliary_loss.value if batch.auxiliary_loss else None}
-        output = PipelineOutput(**fields | concluded)
-        return output.to_tuple() if return_dict is False else output
+        return PipelineOutput(**fields | concluded)
 
     def _with_options(self, batch: Batch) -> Batch:
         mode, kind = recompute_mode(self.settings.recompute, checkpointing_enabled(self.model)), self.device.type
@@ -249,3 +230,9 @@ def recompute_mode(asked: str, gradient_checkpointing: bool) -> str:
     if gradient_checkpointing and asked in ("none", "selective", "stage"):
         warnings.warn(f'Gradient checkpointing is on, so flashpipe.recompute is "layer", not "{asked}".', stacklevel=1)
     return "layer" if gradient_checkpointing else asked
+
+
+def as_keywords(names: Sequence[str], args: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    if len(args) > len(names):
+        raise FlashPipeError(f"The model was given {len(args)} arguments, but takes {', '.join(names)}.")
+    return dict(**dict(zip(names, args, strict=False)), **keywords)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeGuard
+from typing import Annotated, Any, Literal, Self, TypeGuard
 
 import yaml
 from pydantic import Field, InstanceOf, StrictBool, StrictFloat, StrictStr
@@ -89,8 +89,6 @@ class FlashPipePlugin:
     tied_weight: Annotated[str | None, one_of("both", "last", None)] = None
     fp8: Annotated[StrictBool | Literal["emulate"], must_be('true, false or "emulate"')] = False
 
-    of_the_script: ClassVar[Any] = None  # the plugin with which `flashpipe launch` runs this process
-
     def __post_init__(self) -> None:
         check_fields(self, "flashpipe.")
         sizes = {name: getattr(self, name) for name in ("num_stages", "num_chunks", "num_microbatches")}
@@ -148,8 +146,6 @@ class FlashPipePlugin:
     def or_default(cls, plugin: object) -> Self:
         """`plugin` itself; for None, the file that FLASHPIPE_CONFIG names, or else the defaults."""
         if plugin is None:
-            if isinstance(cls.of_the_script, cls):
-                return cls.of_the_script
             return cls.from_yaml(path) if (path := os.environ.get("FLASHPIPE_CONFIG")) else cls()
         if not isinstance(plugin, cls):
             raise FlashPipeError(f"The plugin is {plugin!r}. Pass a FlashPipePlugin.")

@@ -1,12 +1,9 @@
-"""Saves a cut model as an ordinary folder, whether all ranks ask for it or the first alone."""
+"""Writes a cut model as an ordinary folder, and names its training state for a checkpoint."""
 
-import atexit
 import contextlib
-import functools
 import shutil
-import sys
 import tempfile
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,15 +12,19 @@ from torch import Tensor, nn
 
 from hf_flashpipe.checkpoints.result_folder import replacing, saving_to, staging
 from hf_flashpipe.checkpoints.state import TrainingState
-from hf_flashpipe.distributed import signals
-from hf_flashpipe.distributed.errands import HANDLERS, Errand, errands
-from hf_flashpipe.distributed.ranks import count_ranks, failing_together, gather_objects, own_rank
-from hf_flashpipe.distributed.watchdog import watched
+from hf_flashpipe.distributed.ranks import failing_together, gather_objects, own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.weights.inheritance import Inheritance
 from hf_flashpipe.models.weights.quantization import BASE_QUANTIZATION
-from hf_flashpipe.models.weights.writing import adapter_tensors, weight_files, write_configs, write_weights
+from hf_flashpipe.models.weights.writing import (
+    adapter_tensors,
+    own_state,
+    saves_adapters,
+    weight_files,
+    write_configs,
+    write_weights,
+)
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.planner.advice import format_bytes
 from hf_flashpipe.runtime.layers.quantized import dequantized_bytes
@@ -39,37 +40,34 @@ class Extras:
     stale: Collection[Path] = ()
 
 
-_NO_EXTRAS = Extras()
-
-
-def save_model(
-    model: nn.Module,
-    folder: Path,
-    extras: Extras = _NO_EXTRAS,
-    max_shard_size: int | str = SHARD_SIZE,
-    method: str = "save_model",
-) -> None:
-    """The earlier model stays until this one is whole on the disk. If that fails, the weights go somewhere else."""
-    pipeline, has_adapters = _pipeline_of(model), without_adapters(model) is not model
-    errand = {"kind": "save", "method": method, "pipeline": pipeline.name, "has_adapters": has_adapters}
-    errand |= {"folder": str(folder), "max_shard_size": max_shard_size}
-    with signals.deferring(), watched(pipeline.settings.timeout_seconds):
-        _save(errand if count_ranks() == 1 else errands().agree(errand), extras, model)
+NO_EXTRAS = Extras()
 
 
 def write_model(
-    model: nn.Module, folder: Path, extras: Extras = _NO_EXTRAS, max_shard_size: int | str = SHARD_SIZE
+    model: nn.Module,
+    folder: Path,
+    extras: Extras = NO_EXTRAS,
+    max_shard_size: int | str = SHARD_SIZE,
+    state: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """Collective. Into a folder that nobody reads yet."""
-    pipeline = _pipeline_of(model)
-    write_weights(model, folder, max_shard_size)
-    _write_all_but_weights(pipeline, model, folder, extras)
+    """Collective. Write into a folder that nobody reads yet. `state` takes the place of the model's state dict."""
+    write_weights(model, folder, max_shard_size, state)
+    _write_all_but_weights(model, folder, extras)
+
+
+def replace_model(
+    model: nn.Module, folder: Path, extras: Extras, max_shard_size: int | str, state: Mapping[str, Tensor] | None = None
+) -> None:
+    """Collective. The folder's earlier model stays until this one is whole on the disk."""
+    stale = [*extras.stale, *([folder / BASE_QUANTIZATION] if saves_adapters(model) else weight_files(folder))]
+    with replacing(folder, stale) as new:
+        write_model(model, new, extras, max_shard_size, state)
 
 
 def rehearse_save(model: nn.Module, folder: Path, extras: Extras) -> None:
-    """Collective. Tries all of a save but the weights, while no work is at stake."""
+    """Collective. Try all of a save but the weights, while no work is at stake."""
     with staging(folder) as trial:
-        _write_all_but_weights(_pipeline_of(model), model, trial, extras)
+        _write_all_but_weights(model, trial, extras)
 
 
 def require_room(folder: Path, needed_bytes: int) -> None:
@@ -96,7 +94,7 @@ def state_of(models: Sequence[nn.Module], **parts: Any) -> TrainingState:
     weights, written_here, optional = dict[str, Tensor](), set[Tensor](), set[str]()
     states_here, updated_elsewhere = set[Tensor](), set[Tensor]()
     for number, model in enumerate(models):
-        pipeline, persistent = Pipeline.of(model), model.state_dict().keys()
+        pipeline, persistent = Pipeline.of(model), own_state(model).keys()
         assert pipeline is not None
         pipeline.drain()
         own: dict[str, Tensor] = dict(model.named_parameters())
@@ -113,51 +111,8 @@ def state_of(models: Sequence[nn.Module], **parts: Any) -> TrainingState:
     return TrainingState(weights, written_here, states_here, updated_elsewhere, optional=optional, **parts)
 
 
-@functools.cache
-def serve_saves_at_exit(timeout_seconds: float) -> None:
-    """Collective. A script may end with a save on the first rank alone."""
-
-    def serve() -> None:
-        if Pipeline.unsaved and count_ranks() > 1 and not hasattr(sys, "last_value"):  # set by an uncaught error
-            with contextlib.suppress(FlashPipeError, SystemExit):  # the first rank reports them
-                errands().meet(timeout_seconds)
-
-    if count_ranks() > 1:
-        errands()  # first, so that its watchdog leaves after us
-        signals.start_listener()
-        atexit.register(serve)
-
-
-def _serve(errand: Errand) -> None:
-    with signals.deferring():
-        _save(errand, _NO_EXTRAS, None)
-
-
-HANDLERS["save"] = _serve
-
-
-def _save(errand: Errand, extras: Extras, model: nn.Module | None) -> None:
-    with failing_together():
-        if (pipeline := Pipeline.by_name.get(errand["pipeline"])) is not None and model is None:
-            model = pipeline.wrapped if errand["has_adapters"] else pipeline.model
-        if pipeline is None or model is None or (without_adapters(model) is not model) != errand["has_adapters"]:
-            raise FlashPipeError(f"This rank doesn't have that model. Call {errand['method']} on every process.")
-    folder = Path(errand["folder"])
-    with watched(pipeline.settings.timeout_seconds):
-        pipeline.drain()
-        try:
-            pipeline.require_equal_copies()
-            stale = [*extras.stale, *([folder / BASE_QUANTIZATION] if errand["has_adapters"] else weight_files(folder))]
-            with replacing(folder, stale) as new:
-                write_model(model, new, extras, errand["max_shard_size"])
-        except FlashPipeError as error:
-            raise FlashPipeError(f"{error} {_rescue(model, folder)}") from error
-        Pipeline.unsaved = None if Pipeline.unsaved is pipeline else Pipeline.unsaved
-        signals.agreed()
-
-
-def _rescue(model: nn.Module, folder: Path) -> str:
-    """Collective. Says where the weights are."""
+def rescue(model: nn.Module, folder: Path) -> Path | None:
+    """Collective. Write the weights to a new folder beside `folder`, or else in TMPDIR, and return it."""
     for parent in (folder.absolute().parent, Path(tempfile.gettempdir())):
         made = None
         with contextlib.suppress(FlashPipeError):
@@ -168,23 +123,16 @@ def _rescue(model: nn.Module, folder: Path) -> str:
             with contextlib.suppress(FlashPipeError), saving_to(place):  # the weights are worth keeping without them
                 if own_rank() == 0:
                     write_configs(model, place)
-            return f"The weights are kept in {place}, on the first rank's machine."
+            return place
         if made:
             shutil.rmtree(made, ignore_errors=True)
-    return "The weights could be written neither beside that folder nor to TMPDIR, and are in memory only."
+    return None
 
 
-def _write_all_but_weights(pipeline: Pipeline, model: nn.Module, folder: Path, extras: Extras) -> None:
+def _write_all_but_weights(model: nn.Module, folder: Path, extras: Extras) -> None:
     with saving_to(folder.parent):
         if own_rank() == 0:
             write_configs(model, folder)
-            pipeline.batch_planner.save(folder)
+            if (pipeline := Pipeline.of(model)) is not None:
+                pipeline.batch_planner.save(folder)
             extras.write(folder)
-
-
-def _pipeline_of(model: nn.Module) -> Pipeline:
-    if (pipeline := Pipeline.of(model)) is None:
-        raise FlashPipeError("The model is not cut into stages. Use its own save_pretrained, or prepare it first.")
-    if without_adapters(model) is model and hasattr(model, "peft_config"):
-        raise FlashPipeError("The model has adapters but no PeftModel to save them. Add them with get_peft_model.")
-    return pipeline

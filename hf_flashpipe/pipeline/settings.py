@@ -45,7 +45,6 @@ class Settings:
     shards_optimizer: bool
     syncs_tied_rows_sparsely: bool
     fp8: bool | Literal["emulate"]
-    as_ddp: bool = False  # each rank has a batch and a loss of its own, as a script that was written for DDP expects
 
     @classmethod
     def resolve(cls, plugin: FlashPipePlugin, processes: int) -> Self:
@@ -89,7 +88,6 @@ class Settings:
             shards_optimizer=plugin.shard_optimizer,
             syncs_tied_rows_sparsely=plugin.tied_weight == "last",
             fp8=plugin.fp8,
-            as_ddp=plugin is FlashPipePlugin.of_the_script,
         )
 
     @property

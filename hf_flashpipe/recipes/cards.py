@@ -79,7 +79,7 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
         command=f"flashpipe train recipe.yaml --num_processes {args.world_size} flashpipe.partition=plan.json",
         hub_datasets=list(dict.fromkeys(share.source.name for _, share in shares if share.source.is_on_hub)),
         log=trainer.state.log_history,
-        changes=trainer.record.changes,
+        changes=trainer.checkpoints.record.changes,
         quantization=quantization_fields(recipe, args.bf16),
         loader=loader_of(type(base), base.config),
         vocabulary=base.config.get_text_config().vocab_size if Inheritance.of(base).was_resized else None,

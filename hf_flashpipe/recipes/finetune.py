@@ -16,9 +16,9 @@ from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.ranks import announce, failing_together
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.integrations.preference.trainer import PreferenceTrainer
 from hf_flashpipe.integrations.setup import load_stage, prepare_launch, step_workload, trainer_cutter
 from hf_flashpipe.integrations.trainer.options import refuse_unsupported_options
+from hf_flashpipe.integrations.trainer.preference import Preference
 from hf_flashpipe.integrations.trainer.resuming import describe_base
 from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
 from hf_flashpipe.integrations.trainer.uploads import check_hub
@@ -44,8 +44,8 @@ if TYPE_CHECKING:
 
 
 def finetune(recipe: Recipe) -> None:
-    settings = prepare_launch(recipe.flashpipe, use_cpu=recipe.training.get("use_cpu", False))
-    settings = replace(settings, syncs_tied_rows_sparsely=recipe.tied_weight == "last")
+    plugin = replace(recipe.flashpipe, tied_weight=recipe.tied_weight)
+    settings = prepare_launch(plugin, use_cpu=recipe.training.get("use_cpu", False))
     pretrained = Pretrained(recipe.model, **recipe.loading_options())
     args, folder = recipe.training_arguments(pretrained.config.model_type), Path(recipe.training["output_dir"])
     refuse_unsupported_options(args, {})
@@ -112,17 +112,23 @@ def _prepare(
     if isinstance(recipe.objective, KTO):
         rows = {name: WithMismatched(own, corpus.encoder.lengths.limit) for name, own in rows.items()}
         collate = pad_judged
-    kind = FlashPipeTrainer if recipe.objective is None else PreferenceTrainer
-    trainer = kind(model, args, collate, rows["train"], rows.get("eval"), processing_class=tokenizer, flashpipe=cutter)
-    if recipe.data.streaming:  # of which the trainer has seen the start
-        trainer.train_dataset = corpus.training_rows(warns=args.should_save)
-    if isinstance(trainer, PreferenceTrainer) and recipe.objective:
-        trainer.preference = recipe.objective
-        trainer.precomputes_reference = not (lora and lora.starts_as_the_base)
-        trainer.disables_dropout = recipe.disable_dropout
-    trainer.router_aux_loss_coef = recipe.router_aux_loss_coef
-    trainer.record.sources["model"] = describe_base(model)
-    trainer.record.sources["data"] = corpus.identify()
+    preference = None
+    if recipe.objective is not None:
+        precomputes = not (lora and lora.starts_as_the_base)
+        preference = Preference(recipe.objective, precomputes, disables_dropout=recipe.disable_dropout)
+    trainer = FlashPipeTrainer(
+        model,
+        args,
+        collate,
+        corpus.training_rows(warns=args.should_save) if recipe.data.streaming else rows["train"],
+        rows.get("eval"),
+        processing_class=tokenizer,
+        flashpipe=cutter,
+        preference=preference,
+        router_aux_loss_coef=recipe.router_aux_loss_coef,
+        sources={"model": describe_base(model), "data": corpus.identify()},
+        sample=rows["train"],
+    )
     return trainer, corpus
 
 

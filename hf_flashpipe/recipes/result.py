@@ -13,7 +13,8 @@ from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.weights.adapters import merge_adapters
 from hf_flashpipe.models.weights.uploading import files_in
 from hf_flashpipe.models.weights.writing import write_generation_config
-from hf_flashpipe.pipeline.saving import Extras, count_bytes, rehearse_save, require_room, save_model
+from hf_flashpipe.pipeline.saving import Extras, count_bytes, rehearse_save, require_room
+from hf_flashpipe.pipeline.stage.saving import save_model
 from hf_flashpipe.recipes.answers import ShowAnswers
 from hf_flashpipe.recipes.cards import describe_run
 from hf_flashpipe.recipes.metrics import METRICS
@@ -39,7 +40,7 @@ class Result:
     def rehearse(self) -> None:
         rehearse_save(self.trainer.model, self.folder, Extras(self._write_beside_weights))
         merged = count_bytes(self.trainer.model, only_trained=False) * (self.recipe.kind == "merged")
-        require_room(self.folder, self.trainer.count_saved_bytes() + merged)
+        require_room(self.folder, self.trainer.checkpoints.count_saved_bytes(self.trainer.model) + merged)
 
     def save(self) -> None:
         """The trained weights are safe before the last evaluation, which may fail."""

@@ -1,24 +1,61 @@
 """What a pipeline needs from a model of any kind, once it is cut."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.runtime.activations import Activation
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.layers.linear import WeightGradientRouter
+from hf_flashpipe.runtime.sharing import Sharing
+
+_own_part_only = contextvars.ContextVar("own part only", default=False)
 
 
 class OnAnotherStage(nn.Module):
     """Takes the place of a module that this rank doesn't run."""
 
+    remote_state: Callable[[], Mapping[str, Tensor]] | None = None  # that module's state dict, as handles
+
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         return hidden_states
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.remote_state is not None and not _own_part_only.get():
+            destination.update({prefix + name: handle for name, handle in self.remote_state().items()})
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        """The rank that runs the module loads its part of a whole state dict."""
+
+
+@contextlib.contextmanager
+def own_part_only() -> Iterator[None]:
+    """Inside, a stage's `state_dict` leaves out the other stages."""
+    token = _own_part_only.set(True)
+    try:
+        yield
+    finally:
+        _own_part_only.reset(token)
+
+
+def is_own_part_only() -> bool:
+    return _own_part_only.get()
+
+
+def count_change(model: nn.Module) -> None:
+    """Note an update of a stage, or new adapters. A rank that reads from another waits until both have had as many."""
+    if "flashpipe_changes" in vars(model):
+        vars(model)["flashpipe_changes"] += 1
+
+
+def changes_of(model: nn.Module) -> int:
+    return int(vars(model).setdefault("flashpipe_changes", 0))
 
 
 def remove_modules(model: nn.Module, placeholders: Mapping[str, OnAnotherStage]) -> None:
@@ -36,22 +73,11 @@ def is_on_another_stage(parameter: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class BatchSplitter:
-    """What it takes to turn the batches of all pipelines into one step's micro-batches."""
+    """What it takes to turn the batches of a step into its micro-batches."""
 
     network: Network
-    pipelines: int  # each is given a batch of its own
+    sharing: Sharing
     count: Callable[[int, int | None], int]  # of micro-batches, for so many documents and tokens, or rows and None
-    as_ddp: bool = False  # every rank gives a batch, and gets that batch's loss
-
-    @property
-    def index(self) -> int:
-        """Of this rank's batch among the step's."""
-        return own_rank() if self.as_ddp else self.network.replica * (self.pipelines > 1)
-
-    def gather(self, value: Any) -> list[Any]:
-        if self.as_ddp:
-            return gather_objects(value)
-        return self.network.gather_over_replicas(value) if self.pipelines > 1 else [value]
 
 
 class Chunk(Protocol):

@@ -106,6 +106,10 @@ class PipeDreamRunner(Runner):
         self.network.transport.finish()
         self._copy_tied_from_first()
 
+    @property
+    def has_batches_in_flight(self) -> bool:
+        return bool(self._unfinished)
+
     def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by this stage's norm, and return that."""
         self._clip_again = functools.partial(clip_alone, parameters, max_norm, norm_type, self.device)

@@ -114,6 +114,20 @@ class Runner:
         gradients.clip(parameters, max_norm, norm)
         return norm
 
+    @property
+    def has_new_gradients(self) -> bool:
+        """Whether a batch has been trained on since the last update."""
+        return self._has_new_gradients
+
+    @property
+    def has_a_stale_copy(self) -> bool:
+        """Whether the first stage's copy of the tied weight is behind the last's, until a `drain`."""
+        return self._is_stale
+
+    @property
+    def has_batches_in_flight(self) -> bool:
+        return False
+
     def counted_here(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Of those that several ranks hold, each is counted on one."""
         copies = self._copies()

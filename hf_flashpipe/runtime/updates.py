@@ -4,7 +4,6 @@ That is the first stage of ZeRO (Rajbhandari et al., 2020), with whole tensors a
 """
 
 import contextlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,8 +45,6 @@ class Updates:
             )
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
-        if self._shards and self._network.placement.stages == 1 and treats_parameters_apart(optimizer):
-            optimizer.register_state_dict_pre_hook(_warn_of_a_shard)
 
     def owners(self) -> Mapping[Tensor, int]:
         """The replica that updates each shared-out weight. The largest go first, each to the one with the least."""
@@ -88,12 +85,3 @@ class Updates:
         with trace.span("sync", "updated weights"):
             for work in [dist.broadcast(p.data, group=group, group_src=self._owners[p], async_op=True) for p in shared]:
                 work.wait()
-
-
-def _warn_of_a_shard(optimizer: Optimizer) -> None:
-    if optimizer.state:
-        warnings.warn(
-            "Replicas share out the optimizer's state, so this state_dict has this process's part alone. Save with "
-            "accelerator.save_state, or set flashpipe.shard_optimizer to false.",
-            stacklevel=3,
-        )

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.checkpoints.atomic_folder import verified
-from hf_flashpipe.distributed.errands import serve_errands
+from hf_flashpipe.distributed.meetings import stand_by
 from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.models.weights.uploading import Repository
 from hf_flashpipe.recipes.finetune import finetune
@@ -148,7 +148,7 @@ def push_from_the_first(source, folder):
         if accelerator.is_main_process:
             model.save_pretrained(folder, push_to_hub=True) if folder else model.push_to_hub(NAME, private=True)
     finally:
-        serve_errands()
+        stand_by()
 
 
 @pytest.mark.parametrize("folder", [None, "tuned"])

@@ -1,5 +1,8 @@
 """Rounded updates, optimizer state that replicas share out, and a tied weight that the last stage alone trains."""
 
+import copy
+import io
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -70,18 +73,20 @@ def test_they_keep_it_whole_if_asked(ranks):
     assert [share for share, _ in ranks(2).run(three_steps, num_stages=1, shard_optimizer=False)] == [1, 1]
 
 
-def partial_state_dict():
-    accelerator = accelerator_for(num_stages=1)
+def partial_state_dict(stages):
+    accelerator = accelerator_for(num_stages=stages)
     model = accelerator.prepare(tiny_model())
     optimizer = accelerator.prepare(torch.optim.AdamW(model.parameters()))
     model(**ragged_batch()).loss.backward()
     optimizer.step()
-    with pytest.warns(UserWarning, match="this process's part alone"):
-        optimizer.state_dict()
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    with pytest.raises(FlashPipeError, match="only this process's part"):
+        torch.save(optimizer.state_dict(), io.BytesIO())
 
 
-def test_a_whole_model_s_partial_state_dict_comes_with_a_warning(ranks):
-    ranks(2).run(partial_state_dict)
+@pytest.mark.parametrize("stages", [1, 2])
+def test_one_rank_s_part_of_an_optimizer_s_state_cannot_be_saved(stages, ranks):
+    ranks(2).run(partial_state_dict, stages)
 
 
 def test_a_head_that_trains_the_tied_weight_alone_sends_only_rows(ranks):

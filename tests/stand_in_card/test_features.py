@@ -14,8 +14,8 @@ from transformers import TrainingArguments
 from transformers.utils.import_utils import enable_tf32
 
 from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
-from hf_flashpipe.distributed.errands import serve_errands
-from hf_flashpipe.integrations.launch.patches import take_over
+from hf_flashpipe.distributed.meetings import stand_by
+from hf_flashpipe.integrations.launch.takeover import take_over
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.commands.test_chat import talk
 from tests.integrations.launch.test_scripts import SCRIPTS
@@ -224,7 +224,7 @@ def launched_script(arguments):
     source = (SCRIPTS / "with_trainer.py").read_text().replace("use_cpu=True", "bf16=True")
     with mock.patch.object(sys, "argv", ["script.py", *map(str, arguments)]):
         exec(source, {"__name__": "__main__"})
-    serve_errands()
+    stand_by()
     return [pipeline.device.type for pipeline in Pipeline.by_name.values()]
 
 

@@ -3,45 +3,44 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from accelerate import DistributedType
+import torch
 from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel
 
 from hf_flashpipe import trace
-from hf_flashpipe.distributed.errands import serve_errands
+from hf_flashpipe.distributed.meetings import stand_by
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.watchdog import destroy_group_at_exit, watched
+from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.integrations.accelerate.gathering import GathersOverPipelines
+from hf_flashpipe.integrations.accelerate.core import PipelineAccelerator, Stages
 from hf_flashpipe.integrations.accelerate.private import is_prepared, remember, stock_optimizer
-from hf_flashpipe.integrations.accelerate.state import SavesState
-from hf_flashpipe.integrations.setup import compile_options, prepare_launch
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.sequential.chunk import LossFunction
 from hf_flashpipe.models.weights.adapters import add_adapters
-from hf_flashpipe.pipeline import saving
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
-from hf_flashpipe.pipeline.tracing import tracing
+from hf_flashpipe.pipeline.stage.optimizers import use_optimizer
+from hf_flashpipe.pipeline.stage.saving import save_model
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.runtime.cut_model import is_on_another_stage
+from hf_flashpipe.runtime.sharing import BatchPerPipeline
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
-_OTHER_ENGINES = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM, DistributedType.XLA)
 
-
-class FlashPipeAccelerator(GathersOverPipelines, SavesState):
+class FlashPipeAccelerator(PipelineAccelerator):
     """The processes of one pipeline see the same batches, and all see the same loss.
 
     Args:
@@ -51,33 +50,30 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
     """
 
     def __init__(self, plugin: FlashPipePlugin | Cutter | None = None, **kwargs: Any) -> None:
-        if isinstance(plugin, Cutter):
-            super().__init__(**kwargs)
-            self.cutter = plugin
-            settings = plugin.settings
-        else:
-            settings = prepare_launch(FlashPipePlugin.or_default(plugin), use_cpu=kwargs.get("cpu", False))
-            super().__init__(**kwargs)
-            compiling = compile_options(self.state.dynamo_plugin)
-            self.cutter = Cutter(settings, self.device, self.mixed_precision, compiling=compiling)
-        self.plugin = settings.plugin
-        self.num_pipelines = settings.pipelines
+        super().__init__(plugin, **kwargs)
+        settings = self.cutter.settings
+        self.num_pipelines = settings.pipelines  # one for each of a number of equal replicas, else one
         self._network = Network(settings.placement, self.cutter.device)
-        # Not sets, as every rank must go through them in the same order.
-        self._pipelines = weakref.WeakKeyDictionary[Pipeline, None]()
-        self._stock_optimizers = weakref.WeakKeyDictionary[Optimizer, None]()
+        self._pipelines = weakref.WeakKeyDictionary[Pipeline, None]()  # not a set, as all ranks need one order
         if self.gradient_accumulation_steps > 1 and not settings.schedule.flushes:
             raise FlashPipeError(
                 f"gradient_accumulation_steps is {self.gradient_accumulation_steps}, but the {settings.schedule.name} "
                 "schedule updates after every batch. Multiply the batch size by that number, or use the 1f1b schedule."
             )
-        for setting, in_use in {
-            str(self.distributed_type.value): self.distributed_type in _OTHER_ENGINES,
-            "parallelism_config": self.parallelism_config is not None,
-            "dispatch_batches": self.dispatch_batches and not settings.as_ddp,
-        }.items():
-            if in_use:
-                raise FlashPipeError(f"{setting} can't be combined with a flashpipe pipeline. Turn it off.")
+        if self.dispatch_batches:
+            self._refuse("dispatch_batches")
+
+    @property
+    def pipeline_index(self) -> int:
+        return self.process_index % self.num_pipelines
+
+    def pipeline_of(self, model: nn.Module) -> Pipeline:
+        return Pipeline.of(model) or self.cutter.prepare(model)
+
+    def on_stages(
+        self, models: Sequence[nn.Module], optimizers: Sequence[Optimizer] = (), *, writes: bool = False
+    ) -> contextlib.AbstractContextManager[Stages]:
+        return contextlib.nullcontext((models, optimizers))
 
     def load_model(
         self,
@@ -144,9 +140,8 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         for parameter in list(filter(is_on_another_stage, optimizer.state)):
             del optimizer.state[parameter]
         stock = stock_optimizer(optimizer)
-        self._stock_optimizers[stock] = None
         for pipeline in self._holding(parameter for group in stock.param_groups for parameter in group["params"]):
-            pipeline.use(stock)
+            use_optimizer(pipeline, stock)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def prepare_data_loader(
@@ -177,15 +172,12 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         return data_loader
 
     @contextlib.contextmanager
-    def sharing_batches(self, pipeline: Pipeline) -> Iterator[None]:
+    def sharing_batches(self, model: nn.Module) -> Iterator[None]:
         """In here, equal replicas share out the documents of one batch, so none needs rows to fill up its own."""
-        before = self.num_pipelines, pipeline.splitter
-        self.num_pipelines = 1
-        pipeline.splitter = replace(pipeline.splitter, pipelines=1)
-        try:
+        pipeline = self.pipeline_of(model)
+        splitter = replace(pipeline.splitter, sharing=BatchPerPipeline(pipeline.network, 1))
+        with overriding(self, num_pipelines=1), overriding(pipeline, splitter=splitter):
             yield
-        finally:
-            self.num_pipelines, pipeline.splitter = before
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         prepared = super().prepare_scheduler(scheduler)
@@ -214,10 +206,10 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         """
         if not safe_serialization:
             raise FlashPipeError("safe_serialization is False, but a pipeline writes safetensors only. Leave it out.")
-        saving.save_model(model, Path(save_directory), max_shard_size=max_shard_size)
+        save_model(model, Path(save_directory), max_shard_size=max_shard_size)
 
     def wait_for_everyone(self) -> None:
-        serve_errands()
+        stand_by()
         super().wait_for_everyone()
 
     def drain(self) -> None:
@@ -230,19 +222,40 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
 
     def end_training(self) -> None:
         """Drain, and finish the trackers. The processes stay joined until they exit, so a save may follow."""
-        if not self.cutter.settings.as_ddp:  # a DDP script may call it on one process, and has nothing in flight
-            serve_errands()
-            self.drain()
-        for tracker in self.trackers:
-            tracker.finish()
-        destroy_group_at_exit()
+        stand_by()
+        self.drain()
+        super().end_training()
 
-    def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
-        """Write the steps inside as a Chrome or Perfetto trace, and report where each rank's time went."""
-        return tracing(Path(path), self._stock_optimizers, self.device)
+    def gather(self, tensor: Any) -> Any:
+        """Joins the values of the pipelines. The stages of one pipeline all have the same, so it counts once."""
+        return recursively_apply(self._gather_tensor, tensor, error_on_other_type=True)
 
-    def get_state_dict(self, *_: Any, **__: Any) -> NoReturn:
-        raise FlashPipeError("No rank holds the whole state dict. Call save_model(model, folder) on every process.")
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """As `gather`, but also for lists of any objects. The rows that evened out the last batch are dropped."""
+        if not use_gather_object:
+            with contextlib.suppress(TypeError):  # not all tensors
+                return super().gather_for_metrics(
+                    recursively_apply(torch.atleast_1d, input_data, error_on_other_type=True)
+                )
+        if self.num_pipelines == 1:
+            return input_data
+        joined = [item for items in self._network.gather_over_replicas(input_data) for item in items]
+        state = self.gradient_state
+        return joined[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else joined
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        """Over the pipelines."""
+        reductions: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
+        if reduction not in (*reductions, "none"):
+            raise FlashPipeError(f"reduction is {reduction!r}. Use one of: {', '.join(reductions)}, none.")
+
+        def reduced(value: Tensor) -> Tensor:
+            if self.num_pipelines > 1 and reduction != "none":
+                values = self._gather_tensor(value[None])
+                value = reductions[reduction](values * 1.0 if reduction == "mean" else values, 0)
+            return value.clone() if scale == 1 else value * scale
+
+        return recursively_apply(reduced, tensor)
 
     def _holding(self, parameters: Iterable[Tensor]) -> list[Pipeline]:
         """A wholly frozen stage has nothing to show, but must still join the other stages' collectives."""
@@ -250,3 +263,8 @@ class FlashPipeAccelerator(GathersOverPipelines, SavesState):
         holders = [pipeline for pipeline in self._pipelines if not given.isdisjoint(pipeline.model.parameters())]
         trained = [pipeline for pipeline in self._pipelines if pipeline.count_parameters(only_trainable=True)]
         return holders or (trained or list(self._pipelines))[-1:]
+
+    def _gather_tensor(self, tensor: Tensor) -> Tensor:
+        if self.num_pipelines == 1:
+            return torch.atleast_1d(tensor)
+        return torch.cat(self._network.gather_over_replicas(torch.atleast_1d(tensor.detach().cpu()))).to(tensor.device)

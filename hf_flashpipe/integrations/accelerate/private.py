@@ -1,7 +1,5 @@
-"""The private parts of accelerate that we use, and the one method that we wrap."""
+"""The private parts of accelerate that we use."""
 
-import functools
-import warnings
 from typing import Any
 
 from accelerate import Accelerator, PartialState
@@ -40,19 +38,3 @@ def stock_optimizer(optimizer: Any) -> Optimizer:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
     return optimizer
-
-
-def warn_of_stock_accelerators() -> None:
-    """FLASHPIPE_CONFIG means nothing to accelerate, so its user would get DDP without knowing."""
-    stock = Accelerator.prepare_model
-
-    @functools.wraps(stock)
-    def prepare_model(*args: Any, **kwargs: Any) -> Any:
-        warnings.warn(
-            "FLASHPIPE_CONFIG is set, but a stock Trainer or Accelerator doesn't read it, so every process holds the "
-            "whole model. Start the script with `flashpipe launch`, or use FlashPipeTrainer in its place.",
-            stacklevel=2,
-        )
-        return stock(*args, **kwargs)
-
-    Accelerator.prepare_model = prepare_model

@@ -1,83 +1,60 @@
-"""A script's own `from_pretrained` reads one stage on each rank."""
+"""A script's `from_pretrained` is transformers' own, but leaves the weights in the checkpoint."""
 
-import contextlib
-import functools
-import os
-import warnings
-from collections.abc import Callable, Iterator
+import contextvars
+from collections.abc import Callable
 from typing import Any
 
-from accelerate import PartialState
-from transformers import GenerationMixin, PreTrainedModel, TrainingArguments
+import torch
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from hf_flashpipe.console import report
-from hf_flashpipe.distributed.ranks import own_rank
-from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.weights.loading import PLACEMENT_OPTIONS, Pretrained
-from hf_flashpipe.pipeline.cutter import Cutter
-from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.models.weights.handles import has_handles
+from hf_flashpipe.models.weights.lazy import load_lazily
+from hf_flashpipe.pipeline.whole.calls import intercept_calls
+from hf_flashpipe.pipeline.whole.model import WholeModel
 
-# What the Auto classes add, and what older scripts pass to no effect.
-_OF_NO_USE = ("_from_auto", "_from_pipeline", "_commit_hash", "name_or_path", "adapter_kwargs", "from_tf", "from_flax")
+_PLACEMENT_OPTIONS = ("max_memory", "offload_folder", "offload_state_dict", "offload_buffers")
+
+_is_awaited = contextvars.ContextVar("the model's own weights are awaited", default=False)
 
 
-class StageLoader:
-    """It takes over until training starts. A model that is loaded later is for the script's own use, and whole."""
+def from_pretrained(stock: Callable[..., Any], kind: type[PreTrainedModel], *args: Any, **options: Any) -> Any:
+    """Models that have no layers to cut, such as an encoder for a metric, are loaded as they would be without us."""
+    if not _is_a_decoder(kind):
+        return stock(kind, *args, **options)
+    options = {name: value for name, value in options.items() if name not in _PLACEMENT_OPTIONS}
+    if options.get("device_map") is not None and str(options["device_map"]) not in ("cpu", "meta"):
+        options["device_map"] = {"": WholeModel.launch_cutter.device}
+    if "flash" in str(options.get("attn_implementation")):  # ours computes the same, and needs no other package
+        options["attn_implementation"] = NAME
+    token = _is_awaited.set(str(options.get("device_map")) != "meta")
+    try:
+        return stock(kind, *args, **options)
+    finally:
+        _is_awaited.reset(token)
 
-    def __init__(self, cutter: Cutter) -> None:
-        self._cutter = cutter
-        self._in_turns = False
 
-    def install(self) -> None:
-        stock = vars(PreTrainedModel)["from_pretrained"].__func__
+def load_weights(
+    stock: Callable[..., Any],
+    model: PreTrainedModel,
+    state_dict: Any,
+    checkpoint_files: list[str] | None,
+    load_config: Any,
+    **options: Any,
+) -> Any:
+    """transformers loads adapters with this step too, which are small and get real values."""
+    quantizer = load_config.hf_quantizer
+    is_supported = quantizer is None or getattr(quantizer.quantization_config, "load_in_4bit", False)
+    if not (_is_awaited.get() and checkpoint_files and state_dict is None and is_supported) or has_handles(model):
+        return stock(model, state_dict, checkpoint_files, load_config, **options)
+    intercept_calls(model)
+    device = torch.device((load_config.device_map or {}).get("", "cpu"))
+    return load_lazily(stock, model, checkpoint_files, load_config, device)
 
-        @functools.wraps(stock)
-        def from_pretrained(kind: Any, *args: Any, **options: Any) -> Any:
-            has_trained = any(pipeline.tokens_trained for pipeline in Pipeline.by_name.values())
-            if has_trained or not issubclass(kind, GenerationMixin):
-                return stock(kind, *args, **options)
-            return self._load(functools.partial(stock, kind), kind, *args, **options)
 
-        PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[method-assign, assignment]
-        for owner, name in ((PartialState, "_goes_first"), (TrainingArguments, "main_process_first")):
-            setattr(owner, name, self._noting_turns(getattr(owner, name), is_generator=owner is PartialState))
-
-    def _load(
-        self, stock: Callable[..., Any], kind: type[PreTrainedModel], pretrained_model_name_or_path: Any, **options: Any
-    ) -> Any:
-        name = pretrained_model_name_or_path
-        try:
-            if (options.get("adapter_kwargs") or {}).get("_adapter_model_path") or name is None:
-                raise FlashPipeError("It comes with an adapter, or from a state dict.")
-            own = {key: value for key, value in options.items() if key not in _OF_NO_USE}
-            dtype = own.pop("dtype", None) or own.pop("torch_dtype", None) or "auto"
-            pretrained = Pretrained(name, dtype=dtype, kind=kind, is_placed=True, **own)
-            pretrained.require_loadable()
-        except FlashPipeError as error:
-            warnings.warn(f"Every process loads {name} whole, into host memory. {error}", stacklevel=3)
-            return stock(name, **{key: value for key, value in options.items() if key not in PLACEMENT_OPTIONS})
-        if self._in_turns:
-            raise FlashPipeError(
-                f"{os.fspath(name)} is loaded inside main_process_first, but the stages are planned together. Move "
-                "from_pretrained out of that block: each process reads only its own part."
-            )
-        model = self._cutter.load_pretrained(pretrained, None).model
-        if own_rank() == 0:
-            report(
-                "That plan is for training all weights. Memory is planned anew for the script's batches and adapters."
-            )
-        return model
-
-    def _noting_turns(self, method: Callable[..., Any], is_generator: bool) -> Callable[..., Any]:
-        manager = contextlib.contextmanager(method) if is_generator else method
-
-        def noting(*args: Any, **kwargs: Any) -> Iterator[None]:
-            with manager(*args, **kwargs):
-                before = self._in_turns
-                self._in_turns = True
-                try:
-                    yield
-                finally:
-                    self._in_turns = before
-
-        return noting if is_generator else contextlib.contextmanager(noting)
+def _is_a_decoder(kind: type[PreTrainedModel]) -> bool:
+    """A model that generates, or another head on the layers of one, as a reward model has."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(getattr(kind.config_class, "model_type", ""), "")
+    is_an_encoder = getattr(kind.config_class, "model_type", "") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return issubclass(kind, GenerationMixin) or (bool(causal) and not is_an_encoder)

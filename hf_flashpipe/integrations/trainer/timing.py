@@ -5,41 +5,44 @@ import statistics
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import ProgressCallback, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
 from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
-from hf_flashpipe.integrations.accelerate.accelerator import FlashPipeAccelerator
-from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.integrations.accelerate.core import PipelineAccelerator
 from hf_flashpipe.pipeline.profiling.chunk import side_of
 from hf_flashpipe.pipeline.profiling.survey import forget_survey
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.reports.plan_table import format_outcome
 
+if TYPE_CHECKING:
+    from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
+
 
 class _StepTimer(TrainerCallback):
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, trainer: "FlashPipeTrainer") -> None:
+        self._trainer = trainer
         self.seconds: list[float] = []
         self.tokens: list[int] = []
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._start = time.perf_counter()
-        self._tokens_before = self._pipeline.tokens_trained
+        self._tokens_before = self._trainer.pipeline.tokens_trained
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds.append(time.perf_counter() - self._start)
-        self.tokens.append(self._pipeline.tokens_trained - self._tokens_before)
+        self.tokens.append(self._trainer.pipeline.tokens_trained - self._tokens_before)
 
 
 @contextlib.contextmanager
-def comparing_with_plan(trainer: Trainer, pipeline: Pipeline) -> Iterator[None]:
+def comparing_with_plan(trainer: "FlashPipeTrainer") -> Iterator[None]:
     """Collective. On leaving, the first rank reports the median step, without the first, which warms up."""
-    timer, on_gpu = _StepTimer(pipeline), pipeline.device.type == "cuda"
+    pipeline = trainer.pipeline
+    timer, on_gpu = _StepTimer(trainer), pipeline.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(pipeline.device)
     trainer.add_callback(timer)
@@ -92,7 +95,7 @@ class PauseProgressBar(TrainerCallback):
 class TraceSteps(TrainerCallback):
     """Writes `trace-N.json` to the output folder for each of `steps`, which count from 1. N is the first of a run."""
 
-    def __init__(self, steps: Iterable[int], accelerator: FlashPipeAccelerator) -> None:
+    def __init__(self, steps: Iterable[int], accelerator: PipelineAccelerator) -> None:
         self._steps = set(steps)
         self._accelerator = accelerator
         self._open: contextlib.ExitStack | None = None

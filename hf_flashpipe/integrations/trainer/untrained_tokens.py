@@ -67,11 +67,19 @@ class UntrainedTokens:
             hasattr(config, "trainable_token_indices") and not (is_tied and len(frozen) < len(tables)),
         )
 
-    def were_trained_in(self, checkpoint: Path, model: Any) -> bool:
+    def train_or_warn(self, model: Any, checkpoint: Path | None, *, may_add: bool) -> bool:
+        """Add their rows to the adapters and return True, unless the run that is resumed began without them."""
+        if may_add and self.can_be_added and (checkpoint is None or self._were_trained_in(checkpoint, model)):
+            self._train_in(model)
+            return True
+        self._warn()
+        return False
+
+    def _were_trained_in(self, checkpoint: Path, model: Any) -> bool:
         path = adapter_folder(checkpoint, model.active_adapter) / ADAPTER_CONFIG_NAME
         return path.exists() and json.loads(path.read_bytes()).get("trainable_token_indices") == self.indices
 
-    def train_in(self, model: Any) -> None:
+    def _train_in(self, model: Any) -> None:
         """Another adapter with no rows, such as TRL's reference, gets them frozen, or PEFT 0.21 can't save it."""
         active, base = model.active_adapter, without_adapters(model)
         bare = [name for name, config in model.peft_config.items() if not config.trainable_token_indices]
@@ -82,7 +90,7 @@ class UntrainedTokens:
         if own_rank() == 0:
             report(f"{self._finding}, so they train too, as trainable_token_indices={self.indices}.")
 
-    def warn(self) -> None:
+    def _warn(self) -> None:
         if own_rank() == 0:
             warnings.warn(
                 f"{self._finding}, and the adapters leave them frozen. So the model can't learn these, and "

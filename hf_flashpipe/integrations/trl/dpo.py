@@ -4,21 +4,19 @@ import inspect
 import os
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 from trl import DPOConfig, DPOTrainer
 
-from hf_flashpipe.integrations.preference.trainer import PreferenceTrainer
-from hf_flashpipe.integrations.trl.base import UnderTRL, short_name
+from hf_flashpipe.integrations.setup import launch_cutter
+from hf_flashpipe.integrations.trainer.preference import Preference
+from hf_flashpipe.integrations.trl.base import UnderTRL, building, refuse, short_name
 from hf_flashpipe.models.objectives.preferences import DPO
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.validation import checked
 
 
-class _UnderDPOTrainer(UnderTRL, PreferenceTrainer):
-    pass
-
-
-class FlashPipeDPOTrainer(DPOTrainer, _UnderDPOTrainer):
+class FlashPipeDPOTrainer(DPOTrainer, UnderTRL):
     """TRL prepares the data, and the pipeline computes the loss. An option that it can't honour is refused by name.
 
     Args:
@@ -41,24 +39,37 @@ class FlashPipeDPOTrainer(DPOTrainer, _UnderDPOTrainer):
     ) -> None:
         args = args or DPOConfig(f"{short_name(model)}-DPO")
         given = inspect.signature(DPOTrainer).bind(model, ref_model, args, *positional, **keywords).arguments
-        self._refuse(
+        unsupported = [
             ("sync_ref_model", args.sync_ref_model, "the reference stays as it starts"),
             ("f_divergence_type", args.f_divergence_type != "reverse_kl", "only reverse_kl is built"),
             ("ld_alpha", args.ld_alpha is not None, "a pipeline weighs an answer's tokens alike"),
             ("use_weighting", args.use_weighting, "a pipeline weighs all pairs alike"),
-        )
+        ]
+        is_overridden = type(self)._compute_loss is not FlashPipeDPOTrainer._compute_loss
+        # A script's model can run TRL's own loss, if slowly, and an override may rely on any part of that.
+        self._uses_trl_s_loss = bool(launch_cutter()) and (is_overridden or any(in_use for _, in_use, _ in unsupported))
+        if self._uses_trl_s_loss:
+            with building(self, given, flashpipe, rows_per_item=2):
+                super().__init__(**given)
+            return
+        refuse(self, *unsupported)
         names = ("beta", "loss_type", "loss_weights", "label_smoothing", "discopop_tau")
-        self.preference = checked(DPO, {name: getattr(args, name) for name in names}, "")
-        self.precomputes_reference = args.precompute_ref_log_probs
-        self.reference_batch_size = args.precompute_ref_batch_size
-        has_adapters = given.get("peft_config") is not None or hasattr(model, "peft_config")
-        # TRL would otherwise load a second copy.
-        precomputes = args.precompute_ref_log_probs or not (has_adapters or ref_model is not None)
-        self._build(super().__init__, given, flashpipe, rows_per_item=2, precompute_ref_log_probs=precomputes)
+        loss = checked(DPO, {name: getattr(args, name) for name in names}, "")
+        preference = Preference(loss, args.precompute_ref_log_probs, args.precompute_ref_batch_size)
+        has_a_reference = given.get("peft_config") is not None or hasattr(model, "peft_config") or ref_model is not None
+        for_trl = {"precompute_ref_log_probs": args.precompute_ref_log_probs or not has_a_reference}  # or it loads one
+        with building(self, given, flashpipe, rows_per_item=2, for_trl=for_trl, preference=preference):
+            super().__init__(**given)
 
-    def _precompute_ref_logps(self, dataset: Any, *_: Any, **__: Any) -> Any:
+    def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's cache goes by the first rank's weights alone. Ours are computed in `train`, and kept in checkpoints."""
-        return dataset
+        return super()._precompute_ref_logps(dataset, *args, **kwargs) if self._uses_trl_s_loss else dataset
 
-    compute_loss = PreferenceTrainer.compute_loss
-    prediction_step = PreferenceTrainer.prediction_step
+    def _compute_loss(self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool) -> Any:
+        if self._uses_trl_s_loss:
+            return super()._compute_loss(model, inputs, return_outputs)
+        loss, outputs = self.losses.compute(model, inputs, None)
+        return (loss, outputs) if return_outputs else loss
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        return (DPOTrainer if self._uses_trl_s_loss else UnderTRL).prediction_step(self, *args, **kwargs)

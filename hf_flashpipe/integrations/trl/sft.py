@@ -9,11 +9,13 @@ from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
+from hf_flashpipe.integrations.trainer.losses import without_objective
 from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
-from hf_flashpipe.integrations.trl.base import UnderTRL, short_name
+from hf_flashpipe.integrations.trl.base import UnderTRL, building, refuse, short_name
 from hf_flashpipe.models.objectives.token_losses import dynamic_fine_tuning
 from hf_flashpipe.pipeline.pipeline import PipelineOutput
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
+from hf_flashpipe.pipeline.whole.calls import NoStep
 
 
 class FlashPipeSFTTrainer(SFTTrainer, UnderTRL):
@@ -27,8 +29,6 @@ class FlashPipeSFTTrainer(SFTTrainer, UnderTRL):
         **keywords: `SFTTrainer`'s keywords, such as `peft_config`, and `FlashPipeTrainer`'s `token_loss`.
     """
 
-    _measures = True
-
     def __init__(
         self,
         model: str | os.PathLike[str] | PreTrainedModel,
@@ -41,20 +41,25 @@ class FlashPipeSFTTrainer(SFTTrainer, UnderTRL):
         token_loss = keywords.pop("token_loss", None)
         given = inspect.signature(SFTTrainer).bind(model, args, *positional, **keywords).arguments
         is_dynamic = getattr(args, "loss_type", None) == "dft"
-        self._refuse(("token_loss", token_loss and is_dynamic, 'loss_type is "dft"'))
-        self._build(super().__init__, given, flashpipe, loads_whole=_may_add_tokens(args))
+        refuse(self, ("token_loss", token_loss and is_dynamic, 'loss_type is "dft"'))
+        with building(self, given, flashpipe, loads_whole=_may_add_tokens(args)):
+            super().__init__(**given)
         if is_dynamic:
-            self._choose_token_loss(dynamic_fine_tuning, 'loss_type="dft"')
+            self.losses.choose_token_loss(dynamic_fine_tuning, 'loss_type="dft"')
         elif token_loss:
-            self._choose_token_loss(token_loss)
+            self.losses.choose_token_loss(token_loss)
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """TRL's own reads per-token results, which only the last stage has."""
-        inputs = {name: value for name, value in inputs.items() if name != "seq_idx"}  # it repeats cu_seq_lens_q
-        count = num_items_in_batch if model.training else None
-        loss, outputs = FlashPipeTrainer.compute_loss(self, model, inputs, True, count)
+        batch = {name: value for name, value in inputs.items() if name != "seq_idx"}  # it repeats cu_seq_lens_q
+        try:
+            loss, outputs = self.losses.compute(
+                model, batch, num_items_in_batch if model.training else None, measures=True
+            )
+        except NoStep:  # a script's model can run TRL's loss, if slowly
+            return super().compute_loss(model, without_objective(inputs), return_outputs, num_items_in_batch)
         self._note_metrics("train" if model.training else "eval", inputs, outputs)
         return (loss, outputs) if return_outputs else loss
 

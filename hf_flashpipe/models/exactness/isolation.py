@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import patch_environment
 
 from hf_flashpipe.kernels.precision import exact_float32
-from hf_flashpipe.models.layer_kernels.liger import without_liger
+from hf_flashpipe.patches.liger import without_liger
 
 
 @contextlib.contextmanager

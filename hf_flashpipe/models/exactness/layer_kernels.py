@@ -17,7 +17,7 @@ from hf_flashpipe.models.exactness.trial import Result, Trial, describe
 from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
-from hf_flashpipe.models.layer_kernels.liger import without_liger
+from hf_flashpipe.patches.liger import without_liger
 from hf_flashpipe.runtime.layers.products import WeightCasts
 
 # What a gradient may err by. In bfloat16 that is beyond a multiple of the stock model's own error in it.

@@ -1,10 +1,7 @@
 """Liger's layer kernels, for the layers that this rank holds."""
 
-import contextlib
 import inspect
-import sys
-from collections.abc import Collection, Iterator, Mapping
-from types import ModuleType
+from collections.abc import Collection, Mapping
 
 import torch
 from transformers import PreTrainedModel
@@ -16,14 +13,12 @@ from hf_flashpipe.kernels.backends.choice import choose_backend, triton_is_inter
 from hf_flashpipe.models.families import decoder_of
 from hf_flashpipe.models.placeholders import whole_again
 from hf_flashpipe.models.shape import fused_experts
+from hf_flashpipe.patches.liger import recording_patches, undo_patches
 
 # Recipes take Liger unasked for these, which the tests run it on.
 TESTED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3")
 _LOSSES = ("cross_entropy", "fused_linear_cross_entropy")
 _ACTIVATIONS = {"swiglu": ("silu", "swish"), "geglu": ("gelu_pytorch_tanh",)}  # that Liger's two MLPs compute
-
-# Liger's rotation replaces a function of the family's module, for every model in the process.
-_stock_functions: dict[tuple[ModuleType, str], object] = {}
 
 
 def liger_can_run(device: torch.device) -> bool:
@@ -53,39 +48,10 @@ def liger_parts(model: PreTrainedModel, options: Mapping[str, bool]) -> list[str
 
 def use_liger(model: PreTrainedModel, parts: Collection[str]) -> None:
     """With no parts, it only takes back the rotation that an earlier model of this family left behind."""
-    for (module, name), stock in _stock_functions.items():
-        if module.__name__ == type(decoder_of(model)).__module__:
-            setattr(module, name, stock)
-    if not parts:
-        return
-    modeling = [module for name, module in list(sys.modules.items()) if name.startswith("transformers.models.")]
-    before = {module: dict(vars(module)) for module in modeling if ".modeling_" in module.__name__}
-    try:
-        with whole_again(model):
+    undo_patches(type(decoder_of(model)).__module__)
+    if parts:
+        with recording_patches(), whole_again(model):
             apply_liger_kernel(model, {name: name in parts for name in _switches(model)})
-    finally:
-        for module, names in before.items():
-            for name, stock in names.items():
-                if isinstance(stock, type):  # this model's modules are patched one by one, and others are to stay stock
-                    setattr(module, name, stock)
-                elif vars(module)[name] is not stock:
-                    _stock_functions.setdefault((module, name), stock)
-
-
-@contextlib.contextmanager
-def without_liger() -> Iterator[None]:
-    """Inside, each family has its own functions back. What `use_liger` does to them there is undone too."""
-    present = {(module, name): getattr(module, name) for module, name in _stock_functions}
-    _install(_stock_functions)
-    try:
-        yield
-    finally:
-        _install(_stock_functions | present)
-
-
-def _install(functions: Mapping[tuple[ModuleType, str], object]) -> None:
-    for (module, name), function in functions.items():
-        setattr(module, name, function)
 
 
 def _switches(model: PreTrainedModel) -> dict[str, bool]:

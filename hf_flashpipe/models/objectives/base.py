@@ -34,6 +34,11 @@ class RowObjective(abc.ABC):
     reports = False  # whether the caller wants `RowScores`, for which the ranks must meet once more
     given: Any = None  # what the last stage must know of this rank's rows
 
+    @property
+    def is_required(self) -> bool:
+        """Whether a call would mean something else without it."""
+        return self.measures
+
     def start(self, model: PreTrainedModel, documents: Documents, given: Sequence[Any], device: torch.device) -> None:
         """`given` is by batch."""
         self._model, self._documents = model, documents

@@ -18,6 +18,10 @@ class TokenObjective(RowObjective):
     def __init__(self, token_loss: TokenLoss | None = None) -> None:
         self.token_loss = token_loss
 
+    @property
+    def is_required(self) -> bool:
+        return self.measures or self.token_loss is not None
+
     def score(self, head: nn.Module, output: Tensor, microbatch: Microbatch, autocast: torch.autocast) -> Score:
         pieces = self._labels_by_batch(microbatch) if self.token_loss and self.reports else None
         scores = self._score_tokens(

@@ -44,8 +44,8 @@ class CutSequential:
         """Each pipeline keeps its own rows, as they may be too large to pass around."""
         rows, targets = _rows_and_targets(inputs)
         checksum = zlib.crc32(targets.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-        shares = splitter.gather((len(rows), checksum))
-        lanes, sizes = splitter.pipelines, [size for size, _ in shares]
+        shares = splitter.sharing.gather((len(rows), checksum))
+        lanes, sizes = len(shares), [size for size, _ in shares]
         turns = splitter.count(min(sizes) * lanes, None) // lanes
 
         microbatches: list[Rows | None] = [None] * (turns * lanes)
@@ -64,7 +64,7 @@ class CutSequential:
             return RowMean(self._loss_fn)
         like = self._shapes(rows.shape, rows.dtype)[""]
         stand_in = torch.tensor(0.5, dtype=like.dtype, device=self._device).expand(like.shape)  # a valid probability
-        by_pipeline = splitter.gather(find_denominators(self._loss_fn, stand_in, targets.to(self._device)))
+        by_pipeline = splitter.sharing.gather(find_denominators(self._loss_fn, stand_in, targets.to(self._device)))
         return RowMean(self._loss_fn, list(map(sum, zip(*by_pipeline, strict=True))))
 
     def _update_running_statistics(self, statistics: BatchStatistics, splitter: BatchSplitter) -> None:
@@ -103,11 +103,12 @@ def shapes_between_children(skeleton: nn.Sequential, shape: torch.Size, dtype: t
     entering = {}
     for name in child_names(skeleton):
         entering[name] = hidden
+        given = tuple(tensors_of(hidden)[0].shape)
         try:
             hidden = skeleton.get_submodule(name)(hidden)
         except (RuntimeError, NotImplementedError) as error:
             raise FlashPipeError(
-                f"Can't find the output shape of the child {name} for an input of {tuple(tensors_of(hidden)[0].shape)}: {error}. "
+                f"Can't find the output shape of the child {name} for an input of {given}: {error}. "
                 "Check the input's shape. A child must also run on the meta device, so it can't branch on values."
             ) from error
         parts = hidden if type(hidden) is tuple else (hidden,)

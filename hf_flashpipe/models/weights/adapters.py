@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,8 +15,9 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.placeholders import Skipped, whole_again
 from hf_flashpipe.models.weights.loading import Pretrained
-from hf_flashpipe.models.weights.peft_private import around_injection
 from hf_flashpipe.models.weights.quantization import dequantize_to_host, stored_settings
+from hf_flashpipe.patches.peft import around_injection
+from hf_flashpipe.runtime.cut_model import count_change, own_part_only
 from hf_flashpipe.runtime.layers.quantized import is_4bit_linear
 
 if TYPE_CHECKING:  # importing PEFT takes seconds
@@ -38,7 +40,14 @@ def show_peft_whole_models() -> None:
     """On a stage alone, PEFT would expand "all-linear" to that stage's layers, fail where it finds no target, and give
     every stage's first layer the same values. So the other stages' modules come back for a moment, without weights.
     """
-    around_injection(whole_again)
+    around_injection(_injecting)
+
+
+@contextlib.contextmanager
+def _injecting(model: nn.Module) -> Iterator[None]:
+    with own_part_only(), whole_again(model):
+        yield
+    count_change(model)
 
 
 def adapted_for_planning(pretrained: Pretrained, config: "PeftConfig") -> PreTrainedModel:
@@ -53,6 +62,7 @@ def adapted_for_planning(pretrained: Pretrained, config: "PeftConfig") -> PreTra
     return adapted
 
 
+@own_part_only()
 def merge_adapters(model: "PeftModel") -> PreTrainedModel:
     """Collective. A tied head stays tied if it ends up equal to the embedding."""
     from peft.utils import ModulesToSaveWrapper
@@ -72,7 +82,7 @@ def merge_adapters(model: "PeftModel") -> PreTrainedModel:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*(tie_word_embeddings|tied)")
-            merged = model.merge_and_unload()
+            merged = model.base_model.merge_and_unload()
     except (ValueError, TypeError, NotImplementedError, AttributeError) as error:
         raise FlashPipeError(f"PEFT can't merge this adapter: {error}. Load it beside its base model.") from error
     if was_tied:
@@ -81,6 +91,7 @@ def merge_adapters(model: "PeftModel") -> PreTrainedModel:
         merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
         if is_tied and holds_head:
             head.weight = embedding.weight
+    count_change(merged)
     return merged
 
 
@@ -92,7 +103,7 @@ def _on_dequantized_weights(model: "PeftModel") -> "PeftModel":
     tensors, config = {name: tensor.cpu() for name, tensor in state.items()}, copy.copy(model.active_peft_config)
     if hasattr(config, "init_lora_weights"):
         config.init_lora_weights = True  # others would change the base again
-    dequantize_to_host(base := model.unload())
+    dequantize_to_host(base := model.base_model.unload())
     model = add_adapters(base, config, seed=0)
     set_peft_model_state_dict(model, tensors)
     return model

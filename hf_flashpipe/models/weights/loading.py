@@ -34,8 +34,6 @@ from hf_flashpipe.models.weights.quantization import settings_to_load_with, stor
 from hf_flashpipe.models.weights.resizing import with_rows
 from hf_flashpipe.paths import with_home
 
-PLACEMENT_OPTIONS = ("device_map", "max_memory", "offload_folder", "offload_state_dict")
-
 _VALUES_PER_READ = 2**24
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # What these ask for is what happens anyway.
@@ -61,12 +59,8 @@ class Pretrained:
     def __init__(
         self,
         name: str | os.PathLike[str],
-        *,
-        kind: type[PreTrainedModel] | None = None,
-        is_placed: bool = False,
         **options: Any,
     ) -> None:
-        """`kind` is its class, if that is known. With `is_placed`, keywords that would place it are dropped."""
         self.name = with_home(name)
         self._paths: dict[str, str | None] = {}
         self._stored_config: dict[str, Any] = {}
@@ -74,9 +68,7 @@ class Pretrained:
         options = {
             key: value
             for key, value in options.items()
-            if value is not None
-            and value not in _ALWAYS_SATISFIED.get(key, ())
-            and not (is_placed and key in PLACEMENT_OPTIONS)
+            if value is not None and value not in _ALWAYS_SATISFIED.get(key, ())
         }
         self._hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
         self._is_trusted = options.pop("trust_remote_code", False)
@@ -87,8 +79,8 @@ class Pretrained:
         if (attention := options.pop("attn_implementation", NAME)) != NAME:
             warnings.warn(f"A pipeline packs documents, so it uses {NAME} attention, not {attention}.", stacklevel=3)
 
-        # A script saves what it would under DDP, and layers that were left out on purpose stay out.
-        self._keeps_unread = not (is_placed or "config" in options or "num_hidden_layers" in options)
+        # Layers that were left out on purpose stay out.
+        self._keeps_unread = not ("config" in options or "num_hidden_layers" in options)
         self.config = options.pop("config", None)
         if self.config is None:
             self.config, options = self._read_config(options)
@@ -100,7 +92,7 @@ class Pretrained:
                 f"load_model can't honour {', '.join(options)}. Leave that out, or load the whole model with "
                 "from_pretrained and pass it to prepare."
             )
-        self.kind = kind or model_class(self.name, self.config, self._is_trusted, **self._hub_options)
+        self.kind = model_class(self.name, self.config, self._is_trusted, **self._hub_options)
         self.dtype = _resolve_dtype((self.config.dtype or self._dtype_of_the_weights()) if dtype == "auto" else dtype)
         self.quantization = settings_to_load_with(self.config, quantization)
         if self.kind.config_class is type(text := self.config.get_text_config()) and text is not self.config:

@@ -19,6 +19,7 @@ from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.models.weights.quantization import BASE_QUANTIZATION
 from hf_flashpipe.paths import with_home
+from hf_flashpipe.runtime.cut_model import own_part_only
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -121,6 +122,7 @@ class StoredAdapter:
                     f"{wanted.get(name, 'absent')} in the model. Give the model that it was trained on."
                 )
 
+    @own_part_only()
     def load_into(self, model: "PeftModel") -> None:
         from peft import set_peft_model_state_dict
 

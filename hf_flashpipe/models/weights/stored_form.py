@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_flashpipe.checkpoints.pieces import Entry
-from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.families import layer_name
 from hf_flashpipe.models.transformers_private import as_stored
 
 
@@ -14,12 +14,9 @@ class StoredForm(Mapping[str, Tensor]):
     """Converting may copy, so it is done for one layer at a time, as that is asked for."""
 
     def __init__(self, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
-        layers = set(Family.of(model).layers)
-        depth = min(layers).count(".") + 1
         groups: dict[str, dict[str, Tensor]] = {}
         for name, tensor in tensors.items():
-            owner = ".".join(name.split(".")[:depth])
-            groups.setdefault(owner if owner in layers else "", {})[name] = tensor
+            groups.setdefault(layer_name(name), {})[name] = tensor
 
         self._model = model
         self._latest = dict[str, Tensor]()

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -27,12 +27,15 @@ from hf_flashpipe.checkpoints.pieces import Entry, in_file_order, on_host, piece
 from hf_flashpipe.checkpoints.result_folder import saving_to
 from hf_flashpipe.distributed.groups import host_group
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.transformers_private import has_own_adapters
 from hf_flashpipe.models.weights.inheritance import Inheritance
 from hf_flashpipe.models.weights.older_readers import widen_config
 from hf_flashpipe.models.weights.peft_private import auto_mapping
 from hf_flashpipe.models.weights.quantization import write_base_quantization
 from hf_flashpipe.models.weights.stored_form import StoredForm
+from hf_flashpipe.runtime.cut_model import own_part_only
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -40,28 +43,46 @@ if TYPE_CHECKING:
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
-def write_weights(model: nn.Module, folder: Path, max_shard_size: int | str) -> None:
-    """Collective. With adapters, those alone."""
-    if without_adapters(model) is model:
-        _write_shards(model, folder, max_shard_size)
+def saves_adapters(model: nn.Module) -> bool:
+    """Whether its saves hold adapters, and not all the weights."""
+    return without_adapters(model) is not model or has_own_adapters(model)
+
+
+def write_weights(
+    model: nn.Module, folder: Path, max_shard_size: int | str, state: Mapping[str, Tensor] | None = None
+) -> None:
+    """Collective. Write this rank's part of the model's state dict, or of `state`. With adapters, write those alone."""
+    if not saves_adapters(model):
+        _write_shards(model, folder, max_shard_size, state)
         return
-    for adapter in cast("PeftModel", model).peft_config:  # PEFT wants one file for each
-        own = adapter_tensors(model, adapter)
+    for adapter, place in _adapter_folders(model, folder).items():  # PEFT wants one file for each
+        own = adapter_tensors(model, adapter, state)
         by_rank = gather_objects(entries_of(own))
         owners = {name: rank for rank, held in reversed(list(enumerate(by_rank))) for name in held}
         entries = in_file_order({name: by_rank[rank][name] for name, rank in sorted(owners.items())})
-        _write_on_first_rank(adapter_folder(folder, adapter) / ADAPTER_SAFE_WEIGHTS_NAME, own, entries, owners)
+        _write_on_first_rank(place / ADAPTER_SAFE_WEIGHTS_NAME, own, entries, owners)
+
+
+def _adapter_folders(model: Any, folder: Path) -> dict[str, Path]:
+    """PEFT saves every adapter, and transformers the active one."""
+    if without_adapters(model) is not model:
+        return {adapter: adapter_folder(folder, adapter) for adapter in model.peft_config}
+    if len(active := model.active_adapters()) > 1:
+        raise FlashPipeError(f"The adapters {active} are all active, but one is saved. Choose it with set_adapter.")
+    return {active[0]: folder}
 
 
 def write_configs(model: nn.Module, folder: Path) -> None:
-    if (base := without_adapters(model)) is not model:
-        for adapter, config in cast("PeftModel", model).peft_config.items():
+    if saves_adapters(model):
+        base = without_adapters(model)
+        for adapter, place in _adapter_folders(model, folder).items():
+            config = cast("PeftModel", model).peft_config[adapter]
             saved = copy.copy(config)
             saved.inference_mode = True  # as PEFT saves it
             vars(saved).update({key: sorted(value) for key, value in vars(saved).items() if isinstance(value, set)})
             mapping = None if config.task_type else auto_mapping(base)
-            saved.save_pretrained(adapter_folder(folder, adapter), auto_mapping_dict=mapping)
-            write_base_quantization(base.config, adapter_folder(folder, adapter))
+            saved.save_pretrained(place, auto_mapping_dict=mapping)
+            write_base_quantization(base.config, place)
     elif isinstance(model, PreTrainedModel):
         whole = copy.deepcopy(model.config)
         whole.architectures = [type(model).__name__]
@@ -81,13 +102,21 @@ def write_generation_config(model: PreTrainedModel, folder: Path) -> None:
         model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
 
 
-def adapter_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
+def adapter_tensors(model: nn.Module, adapter: str, state: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
     """This rank's part of what PEFT saves, which includes embeddings that were resized or adapted."""
     from peft import get_peft_model_state_dict
 
     tables = Inheritance.of(without_adapters(model)).was_resized or "auto"  # PEFT misses that in a vision model
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # which say so, at every save on every rank
-        return get_peft_model_state_dict(model, adapter_name=adapter, save_embedding_layers=tables)
+        given = own_state(model) if state is None else dict(state)
+        tensors = get_peft_model_state_dict(model, given, adapter_name=adapter, save_embedding_layers=tables)
+    prefix = "base_model.model." if without_adapters(model) is model else ""
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def own_state(model: nn.Module) -> dict[str, Tensor]:
+    with own_part_only():
+        return model.state_dict()
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -95,9 +124,11 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in folder.glob("model*") if _WEIGHT_FILE.fullmatch(path.name)]
 
 
-def _write_shards(model: nn.Module, folder: Path, max_shard_size: int | str) -> None:
+def _write_shards(
+    model: nn.Module, folder: Path, max_shard_size: int | str, state: Mapping[str, Tensor] | None
+) -> None:
     """Each rank writes its own if all see the folder."""
-    trained, own = own_tensors(model)
+    trained, own = own_tensors(model, state)
     inherited = Inheritance.of(model).tensors
     tensors: Mapping[str, Tensor] = collections.ChainMap(trained, inherited)  # type: ignore[arg-type]
     by_rank = gather_objects(in_shards(entries_of(inherited) | own, max_shard_size))
@@ -171,9 +202,12 @@ def entries_of(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
     return {name: Entry(tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
-def own_tensors(model: nn.Module) -> tuple[Mapping[str, Tensor], dict[str, Entry]]:
+def own_tensors(
+    model: nn.Module, state: Mapping[str, Tensor] | None = None
+) -> tuple[Mapping[str, Tensor], dict[str, Entry]]:
     """Collective. A tied or replicated weight is written once."""
-    tensors, is_sequential = model.state_dict(), isinstance(model, nn.Sequential)
+    tensors = own_state(model) if state is None else state
+    is_sequential = isinstance(model, nn.Sequential)
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     earlier = {name for held in gather_objects(list(tensors))[: own_rank()] for name in held}
     tensors = {name: t for name, t in tensors.items() if name not in earlier and (is_sequential or name not in tied)}

@@ -94,6 +94,10 @@ class LanguageModelPlanner(BatchPlanner):
         self._cached_recomputation = functools.lru_cache(maxsize=1024)(self._recomputation)
         self._has_warned = False
 
+    def for_model(self, model: PreTrainedModel) -> "LanguageModelPlanner":
+        """The same plan, for another copy of the model."""
+        return LanguageModelPlanner(self.plan, self.settings, self.device, model, self._memory, self._measured)
+
     def count_microbatches(self, documents: int, tokens: int | None) -> int:
         """A batch within a factor of √2 of the plan's gets the plan's count. Others are planned for, once a size."""
         planned = self.plan.workload

@@ -11,12 +11,12 @@ from unittest import mock
 
 import pytest
 import torch
+from hf_flashpipe.integrations.launch.scanning import refuse_by_line
 from transformers import AutoModelForCausalLM
 
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, run
-from hf_flashpipe.distributed.errands import serve_errands
-from hf_flashpipe.integrations.launch.patches import take_over
-from hf_flashpipe.integrations.launch.scanning import refuse_by_line
+from hf_flashpipe.distributed.meetings import stand_by
+from hf_flashpipe.integrations.launch.takeover import take_over
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.hub import WRITER, Hub
 from tests.integrations.test_untrained_tokens import save_base, trained_rows
@@ -66,7 +66,7 @@ def run_script(name, arguments, is_launched):
     with mock.patch.object(sys, "argv", [name, *map(str, arguments)]):
         runpy.run_path(str(SCRIPTS / name), run_name="__main__")
     if is_launched:
-        serve_errands()
+        stand_by()
         return [len([*pipeline.model.parameters()]) for pipeline in Pipeline.by_name.values()]
     return None
 

@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer
 
 from hf_flashpipe import FlashPipeDPOTrainer, FlashPipeError, FlashPipePlugin
+from hf_flashpipe.integrations.trainer.preference import Preference
 from hf_flashpipe.kernels import loss
-from hf_flashpipe.models.objectives.preferences import DPO_LOSSES
+from hf_flashpipe.models.objectives.preferences import DPO, DPO_LOSSES
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.integrations.trl.test_sft import saved_tensors
 from tests.tiny import assert_same_gradients, relative_error, tiny_model, tiny_tokenizer
@@ -83,7 +84,7 @@ def gradients_of_each_loss(source, folder):
     for loss_types in (*([name] for name in DPO_LOSSES), ["sigmoid", "sft"]):
         weights = [0.7, 0.2][: len(loss_types)]
         stock.loss_types, stock.loss_weights, stock.args.discopop_tau = loss_types, weights, 2.0
-        ours.preference = type(ours.preference)(0.5, loss_types, weights, 0.1, 2.0)
+        ours.losses.preference = Preference(DPO(0.5, loss_types, weights, 0.1, 2.0))
         losses = []
         for trainer in (ours, stock):
             trainer.model.train().zero_grad()

@@ -132,7 +132,7 @@ def misuses():
     for model, arguments, message in [
         (nn.Sequential(shared, nn.ReLU(), shared), (), "children 0 and 2 share a weight"),
         (nn.Sequential(nn.LSTM(2, 2), shared), (torch.ones(4, 2), torch.ones(4)), "child 0 returns neither"),
-        (nn.Sequential(shared, Fork()), (torch.ones(4, 2), torch.ones(4)), "last child returns a tuple"),
+        (nn.Sequential(nn.Linear(2, 2), Fork()), (torch.ones(4, 2), torch.ones(4)), "last child returns a tuple"),
         (network(), (images(0)[0][:, :2], images(0)[1]), "output shape of the child 0"),
         (network(), images(0)[:1], r"model\(input, labels\)"),
     ]:

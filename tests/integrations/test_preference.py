@@ -4,8 +4,8 @@ from datasets import Dataset
 from transformers import TrainingArguments
 from trl import KTOConfig, KTOTrainer
 
-from hf_flashpipe import FlashPipePlugin
-from hf_flashpipe.integrations.preference.trainer import PreferenceTrainer
+from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
+from hf_flashpipe.integrations.trainer.preference import Preference
 from hf_flashpipe.models.objectives.preferences import KTO
 from hf_flashpipe.recipes.objective import WithMismatched, pad_judged
 from tests.data.marked import corpus_of, write_jsonl
@@ -20,10 +20,11 @@ def kto_step(folder):
         pad_judged(list(map(WithMismatched(tokens, 64).__getitem__, range(8)))),
         {"beta": 0.3, "undesirable_weight": 2.0},
     )
-    ours = PreferenceTrainer(
-        tiny_model(), TrainingArguments(folder), flashpipe=FlashPipePlugin(num_microbatches=3, partition="even")
+    plugin = FlashPipePlugin(num_microbatches=3, partition="even")
+    ours = FlashPipeTrainer(
+        tiny_model(), TrainingArguments(folder), flashpipe=plugin, preference=Preference(KTO(**settings))
     )
-    ours.preference, ours.ref_model = KTO(**settings), ours.accelerator.prepare_model(tiny_model(initializer_range=0.5))
+    ours.ref_model = ours.accelerator.prepare_model(tiny_model(initializer_range=0.5))
     args = KTOConfig(folder, bf16=False, use_cpu=True, gradient_checkpointing=False, **settings)
     rows = Dataset.from_list(JUDGED)
     stock = KTOTrainer(
@@ -46,11 +47,11 @@ def kto_step(folder):
     torch.autograd.backward(losses)
     torch.testing.assert_close(*losses)
     assert_same_gradients(ours.model, stock.model)
-    assert ours._metrics["train"]["kl"][0] > 0
-    assert ours._metrics["train"] == {
+    assert ours.losses.metrics["train"]["kl"][0] > 0
+    assert ours.losses.metrics["train"] == {
         name: pytest.approx(values, rel=1e-4) for name, values in stock._metrics["train"].items()
     }
 
 
 def test_kto_has_trl_s_loss_gradients_and_metrics(ranks, tmp_path):
-    ranks(1).run(kto_step, tmp_path)
+    ranks(2).run(kto_step, tmp_path)

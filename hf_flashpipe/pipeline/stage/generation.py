@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers import Cache, DynamicCache, GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from hf_flashpipe.distributed import errands
 from hf_flashpipe.distributed.groups import host_group
+from hf_flashpipe.distributed.meetings import ask_for_errand
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
@@ -29,21 +29,18 @@ from hf_flashpipe.pipeline.pipeline import Pipeline, evaluating
 from hf_flashpipe.runtime.batch import StepOptions
 
 _FOR_THE_DECODER = ("attention_mask", "position_ids", "cache_position")
+_MISTAKES = (ValueError, TypeError, FlashPipeError)  # in a call, which the caller may catch
 _IMPLIED = ("use_cache", "return_dict", "logits_to_keep")
 
 
 def generate(pipeline: Pipeline, *args: Any, **kwargs: Any) -> Any:
     """All ranks may call it, with the same prompts or each with its own, or the first alone."""
-    if count_ranks() > 1:
-        errands.errands().agree({"kind": "generate", "method": "generate", "pipeline": pipeline.name})
+    ask_for_errand("generate", functools.partial(_follow, pipeline.name), pipeline.settings.timeout_seconds)
     return _take_turns(pipeline, (args, kwargs))
 
 
-def _serve(errand: errands.Errand) -> None:
-    _take_turns(Pipeline.by_name[errand["pipeline"]], None)
-
-
-errands.HANDLERS["generate"] = _serve
+def _follow(pipeline: str) -> None:
+    _take_turns(Pipeline.by_name[pipeline], None)
 
 
 def _take_turns(pipeline: Pipeline, request: tuple[tuple[Any, ...], dict[str, Any]] | None) -> Any:
@@ -100,7 +97,7 @@ class _Stages:
                 result = type(model).generate(
                     model, *args, **kwargs | ({} if self._family.packs else {"use_cache": False})
                 )
-        except (ValueError, TypeError, FlashPipeError) as error:
+        except _MISTAKES as error:
             result = error
         _broadcast(None, self.leader)
         if isinstance(result, Mapping):  # its cache holds no keys
@@ -111,7 +108,7 @@ class _Stages:
 
     def follow(self) -> Any:
         while (step := _broadcast(None, self.leader)) is not None:
-            self._run(step)
+            self._run_or_end(step)
 
     def _forward(self, input_ids: Tensor | None = None, **inputs: Any) -> CausalLMOutputWithPast:
         given: Any = {name: value for name, value in inputs.items() if isinstance(value, Tensor | Cache) or value}
@@ -124,7 +121,7 @@ class _Stages:
         options = {name: given[name].cpu() for name in _FOR_THE_DECODER if name in given}
         step = _Pass(input_ids.cpu(), options, cache_name, self._reordered)
         self._reordered = []
-        logits: Any = self._run(_broadcast(step, self.leader))
+        logits: Any = self._run_or_end(_broadcast(step, self.leader))
         return CausalLMOutputWithPast(
             logits=logits.to(input_ids.device), **{cache_name: given[cache_name]} if cache_name else {}
         )
@@ -141,6 +138,14 @@ class _Stages:
             vars(cache)["reorder_cache"] = lambda beams: self._reordered.append(beams.cpu()) or reorder(beams)  # type: ignore[func-returns-value]
         self._cached_tokens += input_ids.shape[1]
         self._count_tokens(cache, input_ids, ())
+
+    def _run_or_end(self, step: _Pass) -> Tensor | None:
+        """An error inside a pass leaves the next stage waiting, so it ends the run on every rank."""
+        with watched(self._pipeline.settings.timeout_seconds, fatal=True):
+            try:
+                return self._run(step)
+            except _MISTAKES as error:
+                raise RuntimeError(f"A stage failed in generate: {type(error).__name__}: {error}") from error
 
     def _run(self, step: _Pass) -> Tensor | None:
         """On the leader, returns the last position's logits."""

@@ -12,7 +12,8 @@ from transformers.utils.hub import create_and_tag_model_card
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.weights.uploading import Repository, files_in
-from hf_flashpipe.pipeline.saving import SHARD_SIZE, Extras, save_model
+from hf_flashpipe.pipeline.saving import SHARD_SIZE, Extras
+from hf_flashpipe.pipeline.stage.saving import save_model
 from hf_flashpipe.reports.model_card import CARD
 
 _OF_THE_COMMIT = ("commit_description", "create_pr")
@@ -30,10 +31,12 @@ def push_model(model: nn.Module, repo_id: str, *, max_shard_size: int | str | No
     return commit
 
 
-def save_and_push(model: nn.Module, folder: Path, max_shard_size: int | str, options: Mapping[str, Any]) -> Any:
+def save_and_push(
+    model: nn.Module, folder: Path, max_shard_size: int | str, options: Mapping[str, Any], state: Any = None
+) -> Any:
     """Whatever else lies in the folder stays here."""
     files: list[str] = []
-    save_model(model, folder, Extras(lambda new: files.extend(files_in(new))), max_shard_size, "push_to_hub")
+    save_model(model, folder, Extras(lambda new: files.extend(files_in(new))), max_shard_size, "push_to_hub", state)
     if own_rank() > 0:
         return None
     name, token, tags = options.get("repo_id", folder.absolute().name), options.get("token"), options.get("tags") or []

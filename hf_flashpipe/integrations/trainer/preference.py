@@ -6,8 +6,9 @@ import functools
 import itertools
 import statistics
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,56 +16,65 @@ from transformers.trainer_utils import has_length
 
 from hf_flashpipe.checkpoints.atomic_folder import verified
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.integrations.preference.reference import Reference, Rows, log_probs_of
-from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
+from hf_flashpipe.integrations.trainer.losses import Count, Losses
+from hf_flashpipe.integrations.trainer.reference import Reference, Rows, log_probs_of
 from hf_flashpipe.models.batches import NO_LABEL
+from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.objectives.base import RowScores
 from hf_flashpipe.models.objectives.preferences import DPO, KTO
 from hf_flashpipe.models.objectives.sequences import SequenceObjective
 from hf_flashpipe.pipeline.pipeline import evaluating
 
+if TYPE_CHECKING:
+    from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
 
-class PreferenceTrainer(FlashPipeTrainer):
+
+@dataclass(frozen=True)
+class Preference:
+    loss: DPO | KTO
+    precomputes_reference: bool = False  # even with adapters
+    reference_batch_size: int | None = None
+    disables_dropout: bool = False  # TRL's trainer does that itself
+
+
+class PreferenceLosses(Losses):
     """A batch has two halves. For DPO they are the chosen and the rejected answers.
 
     For KTO they are the rows, which `desirable` judges, and their prompts with other rows' answers.
     """
 
-    preference: DPO | KTO
-    ref_model: nn.Module | None = None
-    precomputes_reference = False  # even with adapters
-    reference_batch_size: int | None = None
-    disables_dropout = False  # TRL's trainer does that itself
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not (schedule := self.pipeline.settings.schedule).flushes:
+    def __init__(self, trainer: "FlashPipeTrainer", preference: Preference) -> None:
+        super().__init__(trainer)
+        if not (schedule := trainer.cutter.settings.schedule).flushes:
             raise FlashPipeError(
                 f"Preference tuning needs a flush, which the {schedule.name} schedule lacks. Use 1f1b."
             )
-        if self.token_loss or self.compute_metrics:
-            name = "label_smoothing_factor" if self.token_loss else "compute_metrics"
+        if trainer.args.label_smoothing_factor or trainer.compute_metrics:
+            name = "compute_metrics" if trainer.compute_metrics else "label_smoothing_factor"
             raise FlashPipeError(f"{name} is set, but preference tuning can't honour it. Leave it out.")
-        self._metrics: dict[str, dict[str, list[float]]] = {m: collections.defaultdict(list) for m in ("train", "eval")}
-        self._total_train_tokens = 0
+        self.preference = preference
+        self.metrics: dict[str, dict[str, list[float]]] = {m: collections.defaultdict(list) for m in ("train", "eval")}
+        self._tokens_trained = 0
 
     @functools.cached_property
     def reference(self) -> Reference:
-        return Reference(self.model, self.pipeline, self.ref_model, self.precomputes_reference)
+        trainer = self._trainer
+        other = getattr(trainer, "ref_model", None)
+        return Reference(
+            trainer.model, lambda: trainer.pipeline.splitter.sharing, other, self.preference.precomputes_reference
+        )
 
-    def get_batch_samples(
-        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
-    ) -> tuple[list[Any], None]:
+    def take_batches(self, batches: Iterator[Any], count: int, device: torch.device) -> tuple[list[Any], None]:
         """With no count of tokens, the Trainer takes the mean of an update's batches."""
-        return list(itertools.islice(self._from_its_place(epoch_iterator), num_batches)), None
+        return list(itertools.islice(batches, count)), None
 
-    def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        rows, mode = _rows_of(inputs), "train" if model.training else "eval"
-        reference = self.reference.log_probs(rows, is_untrained=not self.state.global_step)
+    def compute(
+        self, model: nn.Module, inputs: dict[str, Any], count: Count, *, measures: bool = False
+    ) -> tuple[Tensor, Any]:
+        rows, mode, loss = _rows_of(inputs), "train" if model.training else "eval", self.preference.loss
+        reference = self.reference.log_probs(rows, is_untrained=not self._trainer.state.global_step)
         half, metrics = len(reference) // 2, {}
-        if isinstance(self.preference, DPO):
+        if isinstance(loss, DPO):
             is_good = torch.arange(2 * half) < half
             data = DPO.data(reference, (rows["labels"][:, 1:] != NO_LABEL).sum(1).cpu())
         else:
@@ -74,36 +84,33 @@ class PreferenceTrainer(FlashPipeTrainer):
             is_good, metrics = inputs["desirable"].cpu(), {"kl": divergence}
             data = KTO.data(reference, is_good, divergence)
         with self._without_dropout():
-            outputs = model(**rows, objective=SequenceObjective(self.preference, data), **self._balancing_arguments(1))
+            outputs = model(**rows, objective=SequenceObjective(loss, data), **self._balancing_arguments(1))
 
-        metrics |= self._describe(outputs.rows, self.preference.beta * (outputs.rows.log_prob - reference), is_good)
+        metrics |= self._describe(outputs.rows, loss.beta * (outputs.rows.log_prob - reference), is_good)
         metrics |= {} if outputs.aux_loss is None else {"aux_loss": outputs.aux_loss}
         for name, value in metrics.items():
-            self._metrics[mode][name].append(float(value))
+            self.metrics[mode][name].append(float(value))
         if model.training:
-            self._total_train_tokens += int(self._gathered(rows["attention_mask"].sum()).sum())
-        self._metrics[mode]["num_tokens"] = [self._total_train_tokens]
-        return (outputs.loss, outputs) if return_outputs else outputs.loss
+            self._tokens_trained += int(self._gathered(rows["attention_mask"].sum()).sum())
+        self.metrics[mode]["num_tokens"] = [self._tokens_trained]
+        return outputs.loss, outputs
 
-    def prediction_step(
-        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> Any:
-        self._leave_on_a_signal()
-        with torch.no_grad(), self.compute_loss_context_manager():
-            return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
+    def predict(self, model: nn.Module, inputs: dict[str, Any], loss_only: bool, ignore_keys: list[str] | None) -> Any:
+        trainer = self._trainer
+        with torch.no_grad(), trainer.compute_loss_context_manager():
+            return trainer.compute_loss(model, trainer._prepare_inputs(inputs)), None, None
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        mode, prefix = ("train", "") if self.model.training else ("eval", "eval_")
-        logs.update({prefix + name: statistics.fmean(values) for name, values in self._metrics[mode].items()})
-        self._metrics[mode].clear()
-        super().log(logs, start_time)
+    def add_metrics(self, logs: dict[str, float]) -> None:
+        mode, prefix = ("train", "") if self._trainer.model.training else ("eval", "eval_")
+        logs.update({prefix + name: statistics.fmean(values) for name, values in self.metrics[mode].items()})
+        self.metrics[mode].clear()
 
     @contextlib.contextmanager
     def _without_dropout(self) -> Iterator[None]:
         """The reference has none. Evaluation mode also reaches the families that drop out by a function."""
         with contextlib.ExitStack() as stack:
-            if self.disables_dropout:
-                for part in self.pipeline.model.children():  # the model's own mode is for NEFTune
+            if self.preference.disables_dropout:
+                for part in without_adapters(self._trainer.model).children():  # the model's own mode is for NEFTune
                     stack.enter_context(evaluating(part))
             yield
 
@@ -124,7 +131,7 @@ class PreferenceTrainer(FlashPipeTrainer):
                 )
         if good["rows"] and bad["rows"]:
             metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
-        if isinstance(self.preference, DPO):
+        if isinstance(self.preference.loss, DPO):
             metrics["mean_token_accuracy"] = good["correct"] / good["tokens"].clamp(min=1)
             metrics["rewards/accuracies"] = (
                 self._gathered((rewards[is_good] > rewards[~is_good]).sum()).sum() / good["rows"]
@@ -132,27 +139,28 @@ class PreferenceTrainer(FlashPipeTrainer):
         return metrics
 
     def _gathered(self, value: Tensor) -> Tensor:
-        return self.accelerator.gather(value[None].to(self.args.device)).cpu()
+        return self._trainer.accelerator.gather(value[None].to(self._trainer.args.device)).cpu()
 
-    def _before_training(self, checkpoint: Path | None) -> None:
+    def start(self, checkpoint: Path | None) -> None:
+        trainer = self._trainer
         if not self.reference.stores:
             return
         if checkpoint is not None:
             self.reference.load(verified(checkpoint))
-        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        size = self.reference_batch_size or self.args.per_device_train_batch_size
-        for dataset in (dataset for dataset in (self.train_dataset, *held_out) if dataset is not None):
+        held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
+        size = self.preference.reference_batch_size or trainer.args.per_device_train_batch_size
+        for dataset in (dataset for dataset in (trainer.train_dataset, *held_out) if dataset is not None):
             if not has_length(dataset):
                 raise FlashPipeError(
                     "The reference model's log-probabilities are computed before training, which a stream doesn't "
                     "allow. Load the data whole, or train new LoRA adapters."
                 )
-            self.reference.precompute(dataset, lambda items: _rows_of(self.data_collator(items)), size)
+            self.reference.precompute(dataset, lambda items: _rows_of(trainer.data_collator(items)), size)
 
-    def _objective_settings(self) -> dict[str, Any]:
-        return {f"objective.{name}": value for name, value in vars(self.preference).items()}
+    def settings(self) -> dict[str, Any]:
+        return {f"objective.{name}": value for name, value in vars(self.preference.loss).items()}
 
-    def _save_beside_state(self, folder: Path) -> None:
+    def save(self, folder: Path) -> None:
         self.reference.save(folder)
 
 

@@ -15,7 +15,8 @@ from hf_flashpipe.distributed import signals
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.objectives.tokens import TokenObjective
-from hf_flashpipe.pipeline.pipeline import Pipeline, evaluating
+from hf_flashpipe.pipeline.pipeline import evaluating
+from hf_flashpipe.runtime.sharing import Sharing
 
 Rows = dict[str, Tensor]  # padded input_ids, attention_mask and labels
 
@@ -36,8 +37,8 @@ class Reference:
     Its methods are collective, but for `save` and `load`.
     """
 
-    def __init__(self, model: nn.Module, pipeline: Pipeline, other: nn.Module | None, stores: bool) -> None:
-        self._model, self._pipeline, self._other = model, pipeline, other
+    def __init__(self, model: nn.Module, sharing: Callable[[], Sharing], other: nn.Module | None, stores: bool) -> None:
+        self._model, self._sharing, self._other = model, sharing, other
         self._switches = other is None and hasattr(model, "peft_config") and not stores
         self.stores = stores or not (self._switches or other is not None)
         self._stored: dict[int, float] = {}  # by the row's tokens, so that no order or split of the data matters
@@ -45,7 +46,7 @@ class Reference:
     def log_probs(self, rows: Rows, *, is_untrained: bool) -> Tensor:
         if not self.stores:
             return self._compute(rows)
-        if any(self._pipeline.splitter.gather(not self._stored.keys() >= set(keys := _keys(rows)))):
+        if any(self._sharing().gather(not self._stored.keys() >= set(keys := _keys(rows)))):
             if not (is_untrained or self._other is not None):
                 raise FlashPipeError(
                     "These rows have no reference log-probabilities, and the reference model is gone once training "
@@ -56,14 +57,14 @@ class Reference:
 
     def precompute(self, dataset: Any, collate: Callable[[list[Any]], Rows], batch_size: int) -> None:
         """Each item is scored once, though every rank may have it."""
-        splitter, lacking = self._pipeline.splitter, {}
+        sharing, lacking = self._sharing(), {}
         for index in range(len(dataset)):
             if not self._stored.keys() >= set(keys := _keys(collate([dataset[index]]))):
                 lacking[tuple(keys)] = index
-        held = splitter.gather(set(lacking))
+        held = sharing.gather(set(lacking))
         holders = {keys: [batch for batch, own in enumerate(held) if keys in own] for keys in lacking}
-        own = [lacking[keys] for keys, among in holders.items() if among[sum(keys) % len(among)] == splitter.index]
-        starts = range(0, max(splitter.gather(len(own))), batch_size)
+        own = [lacking[keys] for keys, among in holders.items() if among[sum(keys) % len(among)] == sharing.index]
+        starts = range(0, max(sharing.gather(len(own))), batch_size)
         for start in tqdm(starts, "Reference log-probabilities", delay=1, disable=own_rank() > 0):
             if signals.is_deferring() and (number := signals.agreed()):
                 raise signals.exit_for(number)
@@ -80,7 +81,7 @@ class Reference:
             self._stored |= zip(tensors["keys"].tolist(), tensors["log_probs"].tolist(), strict=True)
 
     def _store(self, rows: Rows) -> None:
-        for found in self._pipeline.splitter.gather(list(zip(_keys(rows), self._compute(rows).tolist(), strict=True))):
+        for found in self._sharing().gather(list(zip(_keys(rows), self._compute(rows).tolist(), strict=True))):
             for key, value in found:
                 self._stored.setdefault(key, value)
 

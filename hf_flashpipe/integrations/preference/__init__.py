@@ -1,1 +1,0 @@
-"""Preference tuning: DPO and KTO against a reference model that takes no second copy."""

@@ -1,0 +1,40 @@
+"""What we change in PEFT, which is imported only when one of these is called, as that takes seconds."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from hf_flashpipe.patches.wrapping import wrap
+
+# They read the values of the base layer's weight.
+_INITIALISERS = ("pissa", "olora", "mica", "corda", "astra", "loftq", "lora_ga")
+
+
+@functools.cache
+def around_injection(context: Callable[[nn.Module], contextlib.AbstractContextManager[None]]) -> None:
+    """From now on, PEFT adds adapters to a model inside `context` of it, and to layers that have no weights too."""
+    from peft.tuners.lora.layer import LoraLayer
+    from peft.tuners.tuners_utils import BaseTuner
+
+    def inject(stock: Callable[..., None], tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        with context(model):
+            stock(tuner, model, *args, **kwargs)
+
+    def initialise(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) -> None:
+        if not layer.get_base_layer().weight.is_meta:
+            stock(layer, *args, **kwargs)
+
+    wrap(BaseTuner, "inject_adapter", inject)
+    for name in (f"{kind}_init" for kind in _INITIALISERS):
+        if hasattr(LoraLayer, name):
+            wrap(LoraLayer, name, initialise)
+
+
+@functools.cache
+def around_saving(save_pretrained: Callable[..., Any]) -> None:
+    from peft import PeftModel
+
+    wrap(PeftModel, "save_pretrained", save_pretrained)

@@ -1,0 +1,273 @@
+"""What stands behind a script's model: who holds which weight, and the pipeline, which is cut when first needed."""
+
+import contextlib
+import gc
+import uuid
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from hf_flashpipe.distributed.handles.commit import Changes, commit, compare, copy_from_first_rank
+from hf_flashpipe.distributed.handles.handle import ordinary, slot_of, view_of
+from hf_flashpipe.distributed.handles.shared import Shared, wait_for_releases
+from hf_flashpipe.distributed.handles.slot import Slot
+from hf_flashpipe.distributed.meetings import Priority, Topic, attend
+from hf_flashpipe.distributed.ranks import announce, count_ranks, gather_objects
+from hf_flashpipe.distributed.watchdog import watched
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.families import Family, without_adapters
+from hf_flashpipe.models.weights.four_bit_handles import scales_of
+from hf_flashpipe.models.weights.handles import use_handles
+from hf_flashpipe.models.weights.lazy import forget_what_was_read
+from hf_flashpipe.pipeline.cutter import Cutter, accept
+from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explaining_out_of_memory
+from hf_flashpipe.pipeline.whole.gradients import Gradients
+from hf_flashpipe.pipeline.whole.mirror import Mirror
+from hf_flashpipe.planner.profile import Workload
+
+_PATIENCE_SECONDS = 5  # for a call that gives the same result if this process makes it alone
+
+
+class WholeModel:
+    """It is an attribute of the transformers model, and so is freed with that."""
+
+    launch_cutter: ClassVar[Cutter]  # for a model that no accelerator has prepared
+    alive: ClassVar["weakref.WeakKeyDictionary[WholeModel, None]"] = weakref.WeakKeyDictionary()
+
+    def __init__(self, base: nn.Module) -> None:
+        self.base = base
+        self.root = base  # with its PeftModel around it, once that is prepared
+        self.cutter = self.launch_cutter
+        self.name = ""  # the same on all ranks, once they have met for it
+        self.parameters: dict[str, Any] = {}  # the handles, as of the last meeting
+        self.gradients = Gradients(self)
+        self.pipeline: Pipeline | None = None
+        self.why_uncut: str | None = None  # its weights are then spread evenly, and every call runs alone
+        self.is_prepared = False  # for training
+        self.updates = 0
+        self.version = 0  # of the weights that the holders have
+        self.is_called_through_wrapper = False
+        self.is_running_alone = False
+        self.has_asked_for_a_cut = False
+        self._mirror: Mirror | None = None
+        self._homes: list[Shared] = []
+        self._holders: dict[str, tuple[int, ...]] = {}
+        self._planned_layers: int | None = None
+        self._is_planned_for_training = False
+        self.alive[self] = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model is another model, which gets one of these when it is called."""
+        return type(None), ()
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "WholeModel":
+        base = without_adapters(model)
+        if vars(base).get("flashpipe_whole") is None:
+            vars(base)["flashpipe_whole"] = cls(base)
+        return vars(base)["flashpipe_whole"]
+
+    @staticmethod
+    def owning(parameter: Tensor) -> "WholeModel | None":
+        """The prepared model that the parameter is a part of."""
+        whole = vars(parameter).get("_whole", lambda: None)()
+        return whole if whole and whole.is_prepared else None
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self._holders)
+
+    @property
+    def stage(self) -> nn.Module:
+        """This rank's part of the mirror."""
+        if self._mirror is None:
+            raise FlashPipeError(f"This needs a model that runs as a pipeline. {self.why_uncut}")
+        return self._mirror.model
+
+    def may_plan(self, *, trains: bool) -> bool:
+        """Whether `settle` will make a plan, and so has use for a batch."""
+        return not self.is_placed or (trains and not self._is_planned_for_training)
+
+    @contextlib.contextmanager
+    def meeting(self, purpose: str, priority: Priority, *, is_patient: bool = False) -> Iterator[bool]:
+        """Yield whether all ranks have come to this model for the same purpose."""
+        with watched(self.cutter.settings.timeout_seconds):
+            patience = _PATIENCE_SECONDS if priority is Priority.OPTIONAL and not is_patient else float("inf")
+            yield attend(Topic(f"{purpose} {self.name}", priority), patience)
+
+    @contextlib.contextmanager
+    def required_meeting(self, call: str) -> Iterator[None]:
+        with self.meeting(call, Priority.STEP) as all_came:
+            if not all_came:
+                raise FlashPipeError(
+                    f"{call} needs every stage, but was reached by only some processes, and the others have gone on. "
+                    "Make that call on every process, equally often."
+                )
+            yield
+
+    def prepare(self, root: nn.Module, cutter: Cutter, *, trains: bool) -> None:
+        """With `trains` it is collective, and every rank takes the first one's weights, as DDP has it."""
+        self.root = root
+        self.cutter = cutter
+        self._find_parameters()
+        cutter.cast_weights(root)
+        if not trains:
+            return
+        self.is_prepared = True
+        with self.required_meeting("Preparing a model"):
+            slots = self._slots()
+            if (changes := compare(slots)) is None:
+                raise FlashPipeError("The processes' models have different parameters. Build the same one on each.")
+            copy_from_first_rank([slots[name] for name in changes.differing])
+            buffers = dict(root.named_buffers())
+            for name, values in gather_objects({name: buffer.cpu() for name, buffer in buffers.items()})[0].items():
+                buffers[name].data.copy_(values)
+
+    @torch.inference_mode(False)
+    def settle(self, batch: Workload | None = None, *, trains: bool = False) -> str | None:
+        """Collective. Bring the holders and the pipeline up to date with the script's model, cutting it if need be.
+
+        Returns what stands in the way, if the processes no longer have one and the same model.
+        """
+        self._find_parameters()
+        slots = self._slots()
+        if (changes := compare(slots)) is None:
+            return "the processes' models have different parameters"
+        if changes.differing:
+            return f"the processes have written different values to {changes.differing[0]}"
+        if len(set(slots.values())) < len(slots):
+            return "two parameters share their .data, where a tie would share the parameter itself"
+
+        is_stale = self._homes != [slot.home for slot in slots.values()] or self.may_plan(trains=trains)
+        is_stale = is_stale or (self._mirror is not None and not self._mirror.has_the_same_structure(self.root))
+        has_changed = not is_stale and self._mirror is not None and self._mirror.follow(self.cutter.device)
+        any_stale, any_changed = map(any, zip(*gather_objects((is_stale, has_changed)), strict=True))
+        if any_stale:
+            self._cut(slots, changes, self.cutter.workload or batch, trains=trains)
+        else:
+            commit(slots, changes, self._holders, self._place)
+            if any_changed and self.pipeline is not None:
+                self.pipeline.cut.sync_model_changes()
+        self.version += bool(changes.written)
+        for name, held in self.held_parameters().items():
+            held.requires_grad_(self.parameters[name].requires_grad)
+        return None
+
+    def require_settled(self, call: str, *, trains: bool = False) -> None:
+        if obstacle := self.settle(trains=trains):
+            raise FlashPipeError(
+                f"{call} needs one model, but {obstacle}. Make the same change on every process, or make it before "
+                "the model is prepared, which copies the first process's weights."
+            )
+
+    def held_parameters(self) -> dict[str, Tensor]:
+        """The real parameters on this rank, by the names of their handles."""
+        homes: dict[str, Any] = {name: slot_of(handle).home for name, handle in self.parameters.items()}
+        return {name: home.tensor for name, home in homes.items() if home is not None and home.is_here}
+
+    def _find_parameters(self) -> None:
+        self.parameters = use_handles(self.root)
+        reference = weakref.ref(self)
+        for handle in self.parameters.values():
+            vars(handle)["_whole"] = reference
+            if view_of(handle) is not None:
+                handle.data = ordinary(handle)
+
+    def _slots(self) -> dict[str, Slot]:
+        """Of the parameters, and of the scales of 4-bit ones."""
+        slots = {}
+        for name, handle in self.parameters.items():
+            slots[name] = slot_of(handle)
+            slots |= {f"{name}/{path}": slot_of(scale) for path, scale in scales_of(handle).items()}
+        return slots
+
+    def _cut(self, slots: Mapping[str, Slot], changes: Changes, batch: Workload | None, *, trains: bool) -> None:
+        is_first = not self.is_placed
+        if is_first:
+            gc.collect()  # a model that the script has dropped makes room
+            wait_for_releases()
+            self.name = gather_objects(uuid.uuid4().hex)[0]
+        earlier = self.pipeline
+        self._mirror = self._accepted_mirror()
+        if self._mirror is None:
+            self.pipeline = None
+            holders = _spread_evenly(self.parameters)
+            self._is_planned_for_training = True
+        else:
+            self.pipeline = self._cut_mirror(self._mirror, batch, trains=trains)
+            by_rank = gather_objects(set(self._mirror.own_names))
+            holders = {name: tuple(r for r, own in enumerate(by_rank) if name in own) for name in self.parameters}
+        self._holders = {name: holders[name.partition("/")[0]] for name in slots}
+
+        if is_first:
+            announce("loading each stage's weights")
+        expectation = self.pipeline.expectation if self.pipeline else Expectation(None, None, "none")
+        with explaining_out_of_memory("loading its weights", expectation):
+            commit(slots, changes, self._holders, self._place)
+            self._homes = [slot.home for slot in slots.values() if isinstance(slot.home, Shared)]
+            self._move_held(self.cutter.device)
+        forget_what_was_read()
+        if self._mirror is not None and self.pipeline is not None:
+            self._mirror.fill(self.parameters)
+            self.pipeline.wrapped = self._mirror.model
+            self.pipeline.sync_model_changes(self.cutter.autocast_dtype(), master_weights=False)
+            if self.cutter.compiling is not None:
+                self.pipeline.compile_layers(**self.cutter.compiling)
+            vars(self.pipeline.cut)["neftune_noise_alpha"] = neftune_alpha(earlier) if earlier else 0.0
+
+    def _accepted_mirror(self) -> Mirror | None:
+        if not (isinstance(self.base, PreTrainedModel) and isinstance(self.base, GenerationMixin)):
+            self.why_uncut = f"A {type(self.base).__name__} is no causal language model of transformers'."
+            return None
+        mirror = Mirror(self.root)
+        try:
+            accept(base := without_adapters(mirror.model))
+        except FlashPipeError as error:
+            self.why_uncut = str(error)
+            return None
+        layers = Family.of(base).layers
+        if len(list(base.get_submodule(layers[0].rpartition(".")[0]).children())) != len(layers):
+            self.why_uncut = "The model's layers are not as many as its config's num_hidden_layers. Set that too."
+            return None
+        return mirror
+
+    def _cut_mirror(self, mirror: Mirror, batch: Workload | None, *, trains: bool) -> Pipeline:
+        """A plan that was made for training stands, as a new one would move weights and optimizer state."""
+        base = without_adapters(mirror.model)
+        layers = len(Family.of(base).layers)
+        if self.pipeline and layers == self._planned_layers and (self._is_planned_for_training or not trains):
+            return self.cutter.cut_again(base, self.pipeline)
+        self._planned_layers = layers
+        self._is_planned_for_training = trains
+        self._move_held(torch.device("cpu"))  # the profile needs the device
+        if not trains:
+            base.requires_grad_(False)
+        return self.cutter.cut(base, base, batch)
+
+    def _move_held(self, device: torch.device) -> None:
+        for home in self._homes:
+            if home.is_here:
+                home.tensor.data = home.tensor.data.to(device)
+                if home.tensor.grad is not None:
+                    home.tensor.grad.data = home.tensor.grad.data.to(device)
+
+    def _place(self, name: str, values: Tensor) -> Tensor:
+        return nn.Parameter(values.to(self.cutter.device, copy=True), requires_grad=False)
+
+
+def neftune_alpha(pipeline: Pipeline) -> float:
+    return float(getattr(pipeline.cut, "neftune_noise_alpha", 0.0))
+
+
+def _spread_evenly(parameters: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    total, before = sum(handle.nbytes for handle in parameters.values()), 0
+    holders: dict[str, tuple[int, ...]] = {}
+    for name, handle in parameters.items():
+        holders[name] = (before * count_ranks() // (total + 1),)
+        before += handle.nbytes
+    return holders
