@@ -7,7 +7,12 @@ import os
 
 MODULES = ["hf_flashpipe.recipes.finetune", "tests.pipelines", "pytest"]
 # These would start CUDA, which a fork can't inherit.
-WITHOUT_A_CARD = ["peft.tuners.lora.bnb", "transformers.integrations.bitsandbytes", "hf_flashpipe.integrations.trl.sft"]
+WITHOUT_A_CARD = [
+    "peft.tuners.lora.bnb",
+    "transformers.integrations.bitsandbytes",
+    "hf_flashpipe.integrations.trl.sft",
+    "hf_flashpipe.integrations.trl.dpo",
+]
 
 gc.disable()
 for name in MODULES + WITHOUT_A_CARD * (os.environ.get("CUDA_VISIBLE_DEVICES") == ""):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,3 +39,15 @@ def around_saving(save_pretrained: Callable[..., Any]) -> None:
     from peft import PeftModel
 
     wrap(PeftModel, "save_pretrained", save_pretrained)
+
+
+@functools.cache
+def around_adapter_state(wrapper: Callable[..., Any]) -> None:
+    """Wrap `get_peft_model_state_dict`, also in the modules that have imported it already."""
+    import peft
+
+    name = "get_peft_model_state_dict"
+    stock = getattr(peft, name)
+    for module in list(sys.modules.values()):
+        if getattr(module, "__dict__", {}).get(name) is stock:
+            wrap(module, name, wrapper)

@@ -50,6 +50,7 @@ def install():
     Tensor.cuda = lambda tensor, *_: _to(tensor, "cuda")
     Tensor.pin_memory = lambda tensor, *_: tensor
     Tensor.numpy, Tensor.tolist = _read_by(_Plain.numpy), _read_by(_Plain.tolist)
+    Tensor._make_wrapper_subclass = staticmethod(_make_wrapper_subclass)
     Tensor.__deepcopy__ = _copying_on_the_card(Tensor.__deepcopy__)
     torch.autograd._engine_run_backward = _watching_the_backward(torch.autograd._engine_run_backward)
     ops._run = _watching_our_kernels(ops._run)
@@ -113,6 +114,12 @@ def _to(tensor, *args, copy=False, **options):
     with torch._C.DisableTorchFunction():
         result = _Plain.to(tensor, "cpu" if _is_card(device) else device, dtype, copy=copy or moves, **layout)
     return _mark(result, to_card) if moves else result
+
+
+def _make_wrapper_subclass(kind, shape, *, device, **layout):
+    with unwatched():
+        wrapper = _Plain._make_wrapper_subclass(kind, shape, device="cpu", **layout)
+    return _mark(wrapper, _is_card(device))
 
 
 def _read_by(method):
@@ -206,7 +213,7 @@ def _mark(tensor, on_card=True):
 
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+        return _Plain.untyped_storage(tensor) if torch._C._has_storage(tensor) else None
 
 
 def _tensors(values):

@@ -14,10 +14,9 @@ from transformers import TrainingArguments
 from transformers.utils.import_utils import enable_tf32
 
 from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
-from hf_flashpipe.distributed.meetings import stand_by
-from hf_flashpipe.integrations.launch.takeover import take_over
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.commands.test_chat import talk
+from tests.integrations.launch.launches import launched
 from tests.integrations.launch.test_scripts import SCRIPTS
 from tests.integrations.test_untrained_tokens import save_base, trained_rows
 from tests.models.exactness.architectures import assert_same_gradients, padded_batch, tiny_whole
@@ -220,16 +219,14 @@ def test_torch_compile_runs_and_leaves_out_cuda_graphs(cards, source, tmp_path):
 
 
 def launched_script(arguments):
-    take_over(FlashPipePlugin(partition="even", num_microbatches=2))
     source = (SCRIPTS / "with_trainer.py").read_text().replace("use_cpu=True", "bf16=True")
     with mock.patch.object(sys, "argv", ["script.py", *map(str, arguments)]):
-        exec(source, {"__name__": "__main__"})
-    stand_by()
-    return [pipeline.device.type for pipeline in Pipeline.by_name.values()]
+        exec(source, script := {"__name__": "__main__"})
+    return [script["trainer"].pipeline.device.type, script["model"].device.type]
 
 
 @pytest.mark.usefixtures("cards")
 def test_an_unchanged_script_trains_and_saves(source, tmp_path):
     with Ranks(2, stand_in=True) as fresh:  # a launch changes a process for good
-        assert fresh.run(launched_script, [source, tmp_path, "subclass"]) == [["cuda"]] * 2
+        assert fresh.run(launched, launched_script, [source, tmp_path, "subclass"]) == [["cuda"] * 2] * 2
     assert json.loads((tmp_path / "log.json").read_text())[0]["loss"] > 0

@@ -65,19 +65,10 @@ class Handle(Tensor):
         if not isinstance(value, Handle) or view_of(value) is not None:
             value = Handle(Slot.holding(ordinary(value)), value.device)
         old, new = self._slot, value._slot
-        if new.origin is not None and (new.origin, new.steps, new.home) == (old.origin, old.steps, None):
-            new = old  # as `model.to(device)` assigns
-        elif new.home is None and old.home is not None and (new.shape, new.dtype) == (old.shape, old.dtype):
-            new.home = old.home
-            old.leave_home()
+        if new.home is None and old.home is not None and (new.shape, new.dtype) == (old.shape, old.dtype):
+            new.take_home_of(old)
         TensorBase.data.__set__(self, value)  # type: ignore[attr-defined]
         self._slot = new
-
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:
-        """accelerate calls the host cpu:0, to which torch would copy."""
-        if len(args) == 1 and isinstance(args[0], str | torch.device):
-            args = (_without_cpu_index(torch.device(args[0])),)
-        return Tensor.to(self, *args, **kwargs)
 
     def data_ptr(self) -> int:
         """Whoever asks may read or write through the address, so the values must stay there."""

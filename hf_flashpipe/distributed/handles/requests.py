@@ -123,8 +123,9 @@ class _Endpoint:
                 self._group.recv([_as_bytes(tensor)], rank, tag).wait()
             return tensor
 
-        pickled = receive(torch.uint8, (int(receive(torch.int64, (1,))),))
-        return _Unpickler(pickled.numpy().tobytes(), receive).load()
+        pickled = bytearray(int(receive(torch.int64, (1,))))
+        self._group.recv([torch.frombuffer(pickled, dtype=torch.uint8)], rank, tag).wait()
+        return _Unpickler(bytes(pickled), receive).load()
 
 
 _endpoint = functools.cache(_Endpoint)

@@ -127,6 +127,13 @@ class Slot:
         self.home, self.origin, self.steps, self.copy = home, home, (), None
         _borrowers.discard(self)
 
+    def take_home_of(self, other: "Slot") -> None:
+        """This slot has replaced `other` in a parameter, and will be committed to the same tensor."""
+        self.home = other.home
+        other.leave_home()
+        if self.origin is self.home:
+            _borrowers.discard(self)
+
     def leave_home(self) -> None:
         """From now on it keeps the present values, whatever becomes of their origin."""
         self.home = None

@@ -43,7 +43,7 @@ class ScriptAccelerator(PipelineAccelerator):
             trains = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
             prepare(model, self.cutter, trains=trains)
             if self.device_placement if device_placement is None else device_placement:
-                nn.Module.to(model, self.cutter.device)
+                nn.Module.to(model, self.device)
             remember(self, "models", model)
             return PipelineParallel(model) if trains and self.num_processes > 1 else model
         remember(self, "models", model.module)

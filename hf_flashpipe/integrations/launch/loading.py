@@ -9,8 +9,8 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from hf_flashpipe.models.attention import NAME
-from hf_flashpipe.models.weights.handles import has_handles
-from hf_flashpipe.models.weights.lazy import load_lazily
+from hf_flashpipe.models.handles.conversion import has_handles
+from hf_flashpipe.models.handles.lazy import load_lazily
 from hf_flashpipe.pipeline.whole.calls import intercept_calls
 from hf_flashpipe.pipeline.whole.model import WholeModel
 

@@ -260,7 +260,7 @@ class FlashPipeTrainer(Trainer):
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """A stage is there already. On a CPU, moving it again would copy every weight."""
         if self.cutter.batch_per_process:
-            super()._move_model_to_device(model, self.cutter.device)
+            super()._move_model_to_device(model, device)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         """A callback may save the model on the first rank alone, so the others stand by before each collective."""

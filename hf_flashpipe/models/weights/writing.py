@@ -1,6 +1,7 @@
 """Writes an ordinary HuggingFace folder from the stages."""
 
 import collections
+import contextlib
 import copy
 import json
 import re
@@ -39,6 +40,8 @@ from hf_flashpipe.runtime.cut_model import own_part_only
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+PEFT_PREFIX = "base_model.model."  # of the names in a PeftModel, and in an adapter's file
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -107,10 +110,14 @@ def adapter_tensors(model: nn.Module, adapter: str, state: Mapping[str, Tensor] 
     from peft import get_peft_model_state_dict
 
     tables = Inheritance.of(without_adapters(model)).was_resized or "auto"  # PEFT misses that in a vision model
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # which say so, at every save on every rank
-        given = own_state(model) if state is None else dict(state)
-        tensors = get_peft_model_state_dict(model, given, adapter_name=adapter, save_embedding_layers=tables)
-    prefix = "base_model.model." if without_adapters(model) is model else ""
+    with (
+        warnings.catch_warnings(action="ignore", category=UserWarning),  # which say so, at every save on every rank
+        own_part_only() if state is None else contextlib.nullcontext(),
+    ):
+        tensors = get_peft_model_state_dict(
+            model, None if state is None else dict(state), adapter_name=adapter, save_embedding_layers=tables
+        )
+    prefix = PEFT_PREFIX if without_adapters(model) is model else ""
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
 

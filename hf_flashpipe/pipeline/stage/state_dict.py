@@ -3,29 +3,31 @@
 import functools
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_flashpipe.distributed.handles.handle import Handle, slot_of
 from hf_flashpipe.distributed.handles.requests import ask
 from hf_flashpipe.distributed.handles.slot import Source
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.weights.writing import own_state, saves_adapters
+from hf_flashpipe.models.weights.writing import PEFT_PREFIX, own_state, saves_adapters
+from hf_flashpipe.patches.peft import around_adapter_state
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.runtime.cut_model import OnAnotherStage, changes_of, is_own_part_only
+from hf_flashpipe.runtime.cut_model import OnAnotherStage, changes_of, is_own_part_only, own_part_only
 
 _POLL_SECONDS = 0.002
 
 
 def complete_state_dict(pipeline: Pipeline) -> None:
     """Collective. Tell each placeholder which ranks hold its module."""
-    model, placement = pipeline.model, pipeline.settings.placement
+    model = pipeline.model
     names_by_rank = gather_objects(list(own_state(model)))
-    ranks = sorted({placement.ranks(chunk)[0] for chunk in range(placement.chunks)})
+    ranks = _first_replicas(pipeline)
     for name, module in model.named_modules():
         if isinstance(module, OnAnotherStage):
             holders = [rank for rank in ranks if any(key.startswith(f"{name}.") for key in names_by_rank[rank])]
@@ -33,6 +35,8 @@ def complete_state_dict(pipeline: Pipeline) -> None:
     if "flashpipe_changes" not in vars(model):
         changes_of(model)
         model.register_state_dict_post_hook(_replace_stale_copy)
+    if isinstance(model, PreTrainedModel):
+        around_adapter_state(_adapter_state)
 
 
 def state_to_save(model: Any, given: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
@@ -58,6 +62,36 @@ def state_to_save(model: Any, given: Mapping[str, Tensor]) -> Mapping[str, Tenso
         f"The state_dict lacks {min(needed - given.keys())}, so it is only a part of the model. Take it from "
         "model.state_dict(), which has every stage's weights, or leave it out to save the model as it stands."
     )
+
+
+def _first_replicas(pipeline: Pipeline) -> list[int]:
+    placement = pipeline.settings.placement
+    return sorted({placement.ranks(chunk)[0] for chunk in range(placement.chunks)})
+
+
+def _adapter_state(stock: Callable[..., Any], model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """PEFT picks an adapter's tensors by the modules that it sees, so each stage is asked for its own picks."""
+    if (pipeline := Pipeline.of(model)) is None or is_own_part_only() or pipeline.settings.placement.stages == 1:
+        return stock(model, state_dict, *args, **kwargs)
+    state = model.state_dict() if state_dict is None else state_dict
+    prefix = PEFT_PREFIX * (model is not pipeline.model)
+    picks: dict[str, str] = {}
+    for rank in _first_replicas(pipeline):
+        picks |= ask(rank, _picks, pipeline.name, changes_of(pipeline.model), args, kwargs)
+    return {prefix + saved: state[prefix + name] for saved, name in picks.items() if prefix + name in state}
+
+
+def _picks(pipeline: str, changes: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
+    """From each name that PEFT would save on this stage to that tensor's name in the state dict."""
+    from peft import get_peft_model_state_dict
+
+    state = _held_state(pipeline, changes, "")
+    with own_part_only():
+        picked = get_peft_model_state_dict(Pipeline.by_name[pipeline].model, state, *args, **kwargs)
+    names = {id(tensor): name for name, tensor in state.items()}
+    if not all(id(tensor) in names for tensor in picked.values()):
+        raise FlashPipeError("This kind of adapter has no state dict across stages. Use save_pretrained.")
+    return {saved: names[id(tensor)] for saved, tensor in picked.items()}
 
 
 def _is_untouched(tensor: Tensor) -> bool:

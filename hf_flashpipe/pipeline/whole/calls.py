@@ -19,8 +19,8 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import ARGUMENTS, COEFFICIENT
 from hf_flashpipe.models.batches import NO_LABEL, split_documents
 from hf_flashpipe.models.families import refuse_own_loss
-from hf_flashpipe.models.weights.handles import has_handles
-from hf_flashpipe.models.weights.lazy import keeping_what_is_read
+from hf_flashpipe.models.handles.conversion import has_handles
+from hf_flashpipe.models.handles.lazy import keeping_what_is_read
 from hf_flashpipe.patches.transformers import around_forward
 from hf_flashpipe.pipeline.pipeline import as_keywords
 from hf_flashpipe.pipeline.whole.mirror import describe_switches
@@ -64,7 +64,7 @@ def workload_of(inputs: Mapping[str, Any]) -> Workload | None:
 
 def _call(stock: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     is_ours = vars(model).get("flashpipe_whole") or ("flashpipe_family" not in vars(model) and has_handles(model))
-    if not is_ours or (whole := WholeModel.of(model)).is_running_alone:
+    if not is_ours or (whole := WholeModel.of(model)).is_running_alone or whole.base is not model:
         return stock(model, *args, **kwargs)
     inputs = as_keywords(list(inspect.signature(stock).parameters)[1:], args, kwargs)
     alone = functools.partial(_run_alone, whole, stock, args, kwargs, _autocast_dtype(whole))
@@ -138,7 +138,7 @@ def _run_alone(
     autocast_dtype: torch.dtype | None,
     reason: str | None,
 ) -> Any:
-    if whole.is_placed:
+    if whole.pipeline is not None:
         say_once(
             "a call of the model runs in its own process, with the other stages' weights, because "
             f"{str(reason).rstrip('.')}. That is exact, but slower than a pipeline, and keeps all layers' activations."

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from hf_flashpipe.distributed.handles.handle import slot_of
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.weights.four_bit_handles import four_bit_parameter, with_scales
+from hf_flashpipe.models.handles.four_bit import four_bit_parameter, with_scales
 from hf_flashpipe.models.weights.peft_private import adapter_switches
 from hf_flashpipe.runtime.layers.quantized import is_4bit
 from hf_flashpipe.torch_private import MODULE_TABLES, module_hooks, tree_leaves

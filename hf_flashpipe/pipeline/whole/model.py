@@ -20,14 +20,15 @@ from hf_flashpipe.distributed.ranks import announce, count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import Family, without_adapters
-from hf_flashpipe.models.weights.four_bit_handles import scales_of
-from hf_flashpipe.models.weights.handles import use_handles
-from hf_flashpipe.models.weights.lazy import forget_what_was_read
+from hf_flashpipe.models.handles.conversion import use_handles
+from hf_flashpipe.models.handles.four_bit import scales_of
+from hf_flashpipe.models.handles.lazy import forget_what_was_read
 from hf_flashpipe.pipeline.cutter import Cutter, accept
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explaining_out_of_memory
 from hf_flashpipe.pipeline.whole.gradients import Gradients
 from hf_flashpipe.pipeline.whole.mirror import Mirror
+from hf_flashpipe.pipeline.whole.notices import say_once
 from hf_flashpipe.planner.profile import Workload
 
 _PATIENCE_SECONDS = 5  # for a call that gives the same result if this process makes it alone
@@ -114,6 +115,9 @@ class WholeModel:
         """With `trains` it is collective, and every rank takes the first one's weights, as DDP has it."""
         self.root = root
         self.cutter = cutter
+        for inner in self.base.modules():  # a module of the script's own may have models inside
+            if isinstance(inner, PreTrainedModel) and not isinstance(self.base, PreTrainedModel):
+                vars(inner)["flashpipe_whole"] = self
         self._find_parameters()
         cutter.cast_weights(root)
         if not trains:
@@ -195,6 +199,7 @@ class WholeModel:
         earlier = self.pipeline
         self._mirror = self._accepted_mirror()
         if self._mirror is None:
+            say_once(f"{self.why_uncut} So the processes share out its weights, but each runs all its layers, slowly.")
             self.pipeline = None
             holders = _spread_evenly(self.parameters)
             self._is_planned_for_training = True
@@ -222,7 +227,7 @@ class WholeModel:
 
     def _accepted_mirror(self) -> Mirror | None:
         if not (isinstance(self.base, PreTrainedModel) and isinstance(self.base, GenerationMixin)):
-            self.why_uncut = f"A {type(self.base).__name__} is no causal language model of transformers'."
+            self.why_uncut = f"{type(self.base).__name__} is not one of transformers' causal language models."
             return None
         mirror = Mirror(self.root)
         try:

@@ -19,7 +19,7 @@ from hf_flashpipe.distributed.meetings import Priority
 from hf_flashpipe.distributed.ranks import acting_alone, count_ranks, failing_together, post, posted
 from hf_flashpipe.distributed.watchdog import watchdog
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.weights.handles import has_handles
+from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.models.weights.quantization import stored_settings
 from hf_flashpipe.models.weights.writing import saves_adapters
 from hf_flashpipe.pipeline.saving import NO_EXTRAS, SHARD_SIZE, Extras, replace_model, rescue

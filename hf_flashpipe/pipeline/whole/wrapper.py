@@ -10,7 +10,7 @@ from transformers import GenerationMixin
 from hf_flashpipe.distributed.meetings import Priority
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.weights.handles import has_handles
+from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.whole.calls import intercept_calls, workload_of
 from hf_flashpipe.pipeline.whole.model import WholeModel
@@ -27,6 +27,9 @@ def whole_model_of(model: nn.Module) -> WholeModel:
 
 
 def prepare(model: nn.Module, cutter: Cutter, *, trains: bool) -> None:
+    base = without_adapters(_uncompiled(model))
+    if whole_model_of(model).base is not base:  # it has been trained as a part of another module
+        del vars(base)["flashpipe_whole"]
     whole = whole_model_of(model)
     intercept_calls(whole.base)
     whole.prepare(_uncompiled(model), cutter, trains=trains)

@@ -44,7 +44,7 @@ class Script:
         return AutoModelForCausalLM.from_pretrained(self.source, **options)
 
     def with_lora(self, model=None, **fields):
-        fields = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False} | fields
+        fields = {"r": 2, "lora_alpha": 1, "target_modules": "all-linear", "init_lora_weights": False} | fields
         return peft.get_peft_model(model or self.load(), peft.LoraConfig(task_type="CAUSAL_LM", **fields))
 
     def train(self, model, optimizer=None, **options):
@@ -280,7 +280,7 @@ def add_adapters_after_generating(script):
 
 @idiom
 def keep_every_other_layer(script):
-    model = script.load()
+    model = script.load(use_cache=False)
     model.model.layers = nn.ModuleList(model.model.layers[::2])
     model.config.num_hidden_layers = 3
     return script.train(model), model.state_dict()
@@ -420,7 +420,7 @@ def resume_from_one_file(script):
 
 @idiom
 def save_and_load_accelerate_s_state(script):
-    script.train(model := script.load(), optimizer := adam(model))
+    script.train(model := script.load(), adam(model))
     script.accelerator.save_state(script.folder / "state")
     dist.barrier()
     before, later = copy.deepcopy(model.state_dict()), script.train_on()
@@ -443,7 +443,7 @@ class SharedStepSize(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": 0.3})
 
     @torch.no_grad()
-    def step(self):
+    def step(self, closure=None):
         [group] = self.param_groups
         moving = [parameter for parameter in group["params"] if parameter.grad is not None]
         group["size"] = group["lr"] / sum(parameter.grad.square().sum().item() for parameter in moving) ** 0.5
@@ -671,7 +671,8 @@ def resume_a_trainer_and_load_its_best_model(script):
 @idiom
 def change_the_model_after_the_trainer_is_built(script):
     trainer = script.trainer(model := script.load(), gradient_checkpointing=True, gradient_accumulation_steps=2)
-    before = trainer.evaluate()["eval_loss"]
+    with torch.no_grad():
+        before = model(**script.batch).loss
     model.model.layers[:3].requires_grad_(False)
     model.lm_head.weight.data *= 2
     trainer.train()
@@ -705,7 +706,7 @@ def smooth_labels_under_a_hook(script):
 @idiom
 def generate_in_a_seq2seq_trainer(script):
     trainer = script.trainer(script.load(), transformers.Seq2SeqTrainer, predict_with_generate=True)
-    trainer.model.generation_config.pad_token_id = 0
+    trainer.model.config.pad_token_id = trainer.model.generation_config.pad_token_id = 0
     trainer.train()
     trainer.save_model(script.folder / "model")
     return (

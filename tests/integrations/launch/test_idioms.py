@@ -13,8 +13,8 @@ from tests.integrations.launch.launches import launched, under_ddp
 SAMPLE = set(random.Random(0).sample(sorted(IDIOMS), 24))
 # The processes, whether the head is tied, and the plugin.
 LAYOUTS = {
-    "two stages": (2, True, {}),
-    "three stages": (3, False, {"schedule": "zero_bubble"}),
+    "stages": (2, True, {}),
+    "zero bubble": (3, False, {"schedule": "zero_bubble"}),
     "replicas": (4, True, {"num_stages": 2, "tied_weight": "last"}),
 }
 
@@ -50,7 +50,7 @@ def assert_as_under_ddp(name, layout, sources, processes, folder):
 @pytest.mark.parametrize(
     ("layout", "name"),
     [
-        pytest.param(layout, name, marks=() if layout == "two stages" and name in SAMPLE else pytest.mark.exhaustive)
+        pytest.param(layout, name, marks=() if layout == "stages" and name in SAMPLE else pytest.mark.exhaustive)
         for layout in LAYOUTS
         for name in IDIOMS
     ],

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hf_flashpipe.distributed.handles.handle import Handle, turn_into_handle
 from hf_flashpipe.distributed.handles.slot import Slot
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.weights.four_bit_handles import four_bit_handle, with_scales
+from hf_flashpipe.models.handles.four_bit import four_bit_handle, with_scales
 from hf_flashpipe.runtime.layers.quantized import is_4bit
 
 # From a parameter's name, the path of one of its scales or "", and that tensor, to its handle.

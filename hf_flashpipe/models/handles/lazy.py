@@ -24,10 +24,10 @@ from hf_flashpipe.distributed.handles.handle import Handle
 from hf_flashpipe.distributed.handles.slot import Source
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import layer_name
+from hf_flashpipe.models.handles.conversion import use_handles
+from hf_flashpipe.models.handles.four_bit import as_if_quantized, scales_of
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.transformers_private import run_loader
-from hf_flashpipe.models.weights.four_bit_handles import as_if_quantized, scales_of
-from hf_flashpipe.models.weights.handles import use_handles
 from hf_flashpipe.runtime.layers.quantized import is_4bit
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
@@ -48,14 +48,14 @@ def load_lazily(
         missing = outcome[0].missing_keys
         make = functools.partial(_mapped_handle, name, device)
     else:
-        reader = _Reader(copy.deepcopy(model), files, config, device)
+        reader = _Reader(_copy_of_empty(model), files, config, device)
         outcome = run_loader(model, reader.shapes(), config, _META)
         missing = outcome[0].missing_keys | {key for key, *_ in outcome[0].mismatched_keys}
-        for weight in filter(is_4bit, model.parameters()):
-            as_if_quantized(weight)
         for key in (dict(model.named_buffers()).keys() & model.state_dict().keys()) - missing:
             owner, _, attribute = key.rpartition(".")
             setattr(model.get_submodule(owner), attribute, reader.read(key, "").to(device, copy=True))
+        for weight in filter(is_4bit, model.parameters()):
+            as_if_quantized(weight)
         make = functools.partial(_lazy_handle, name, reader, device)
     loaded = [(key, parameter) for key, parameter in model.named_parameters() if key not in missing]
     with overriding(model, named_parameters=lambda: loaded):  # transformers goes on to initialise the others
@@ -185,6 +185,12 @@ class _Reader:
         size = sum(tensor.numel() // 2 if is_4bit(tensor) else tensor.nbytes for tensor in self._empty.values())
         fits = self._device.type == "cuda" and size < _MOST_OF_A_CARD * torch.cuda.mem_get_info(self._device)[0]
         return self._device if fits else _CPU
+
+
+def _copy_of_empty(model: PreTrainedModel) -> PreTrainedModel:
+    """bitsandbytes can't copy a weight that is on the meta device."""
+    weights: Any = filter(is_4bit, model.parameters())
+    return copy.deepcopy(model, {id(one): type(one)(one.data, **vars(one) | {"module": None}) for one in weights})
 
 
 def _contents(file: _File) -> Iterator[_Stored]:

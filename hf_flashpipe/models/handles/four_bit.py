@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from hf_flashpipe.distributed.handles.handle import Handle, ordinary, public_attributes, slot_of
 
+_SETTINGS = ("blocksize", "compress_statistics", "quant_type", "quant_storage")
 _SCALES = ("absmax", "code", "offset")
 
 
@@ -35,9 +37,19 @@ def with_scales(state: Any, replacement: Callable[[str, Tensor], Tensor], prefix
     return state
 
 
-def as_if_quantized(weight: Any) -> Any:
-    """For a weight on the meta device, which bitsandbytes leaves as it is: the same with its packed shapes."""
-    return weight if weight.quant_state is not None else weight._quantize("meta")
+def as_if_quantized(weight: Any) -> None:
+    """bitsandbytes leaves a weight on the meta device as it is. Give it the shapes that it will have in 4 bits."""
+    from bitsandbytes.functional import quantize_4bit
+
+    settings = {name: getattr(weight, name) for name in _SETTINGS}
+    packed, state = quantize_4bit(torch.ones(weight.blocksize, dtype=weight.dtype, device="cpu"), **settings)
+    state = with_scales(state, lambda _, scale: scale.to("meta"))
+    state.shape = weight.shape
+    state.absmax = state.absmax.new_empty(math.ceil(weight.numel() / state.blocksize))
+    if state.nested:
+        state.state2.absmax = state.state2.absmax.new_empty(math.ceil(len(state.absmax) / state.state2.blocksize))
+    weight.data = packed.new_empty((weight.numel() + 1) // (2 * packed.itemsize), 1, device="meta")
+    vars(weight).update(quant_state=state, bnb_quantized=True)
 
 
 def four_bit_handle(like: Any, packed: Handle, state: Any) -> Handle:
@@ -51,9 +63,7 @@ def four_bit_parameter(like: Any, packed: Tensor, state: Any) -> Any:
     """As `four_bit_handle`, for ordinary tensors."""
     from bitsandbytes.nn import Params4bit
 
-    settings = {
-        name: getattr(like, name) for name in ("blocksize", "compress_statistics", "quant_type", "quant_storage")
-    }
+    settings = {name: getattr(like, name) for name in _SETTINGS}
     return Params4bit(packed, quant_state=state, bnb_quantized=True, **settings)
 
 
@@ -65,7 +75,7 @@ def _handle_class() -> Any:
         """PEFT and transformers know a 4-bit weight by its class's name."""
 
         def to(self, *args: Any, **kwargs: Any) -> Tensor:
-            moved = Handle.to(self, *args, **kwargs)
+            moved = Tensor.to(self, *args, **kwargs)
             self.quant_state.to(moved.device)
             return moved
 

@@ -1,0 +1,1 @@
+"""A transformers model whose parameters are handles, as a launched script gets it."""
