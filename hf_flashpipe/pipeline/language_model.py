@@ -102,7 +102,8 @@ class CutLanguageModel:
         members = [[index for group in share for index in groups[group]] for share in shares]
         labels = torch.stack([count.sum() for count in objective.counts().split(documents.batch_rows)]).double()
         divisors = sharing.divisors(labels, counts)
-        weights = (1 / divisors.where(divisors > 0, 1) / len(batches))[documents.batch_of_row]
+        by_batch = 1 / divisors.where(divisors > 0, 1) / len(batches)
+        weights = by_batch[0] if len(by_batch.unique()) == 1 else by_batch[documents.batch_of_row]
         like = torch.empty(0, dtype=next(iter(self.chunks.values())).activation_dtype, device=self.device)
         tables = {
             name: RotaryTable(self.model.get_submodule(name), like, documents.positions) for name in self._rotaries

@@ -48,6 +48,7 @@ def kto_step(folder):
     torch.testing.assert_close(*losses)
     assert_same_gradients(ours.model, stock.model)
     assert ours.losses.metrics["train"]["kl"][0] > 0
+    stock._metrics["train"]["num_tokens"][0] /= ours.accelerator.num_processes  # each of which has had the same rows
     assert ours.losses.metrics["train"] == {
         name: pytest.approx(values, rel=1e-4) for name, values in stock._metrics["train"].items()
     }

@@ -92,12 +92,15 @@ def save_in_every_way(folder):
     if trainer.accelerator.is_main_process:
         with pytest.raises(FlashPipeError, match=r"save_model needs every stage.*Call it on every process"):
             trainer.save_model(folder / "never")
+    torch.distributed.barrier()  # in which the others can't take part
+    if trainer.accelerator.is_main_process:
+        trainer.save_model(folder / "before_a_step")
     return trainer.model(**ragged_batch()).loss.item()  # which the others had gone on to
 
 
 def test_a_save_on_the_first_rank_alone_works_or_fails_but_never_hangs(ranks, tmp_path):
     assert len(set(ranks(3).run(save_in_every_way, tmp_path))) == 1
-    for name in ("save_model", "save_pretrained", "alone", "callback"):
+    for name in ("save_model", "save_pretrained", "alone", "callback", "before_a_step"):
         assert weight_bytes(tmp_path / name) == weight_bytes(tmp_path / "checkpoint-2") != {}
     assert not (tmp_path / "never").exists()
 

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.pipeline.stage.freezing import is_frozen_by_position
 from tests.integrations.launch.idioms import SharedStepSize
 from tests.pipelines import accelerator_for, with_lora
 from tests.ranks import Ranks
@@ -146,3 +147,45 @@ def fail_inside_generate():
 def test_an_error_inside_a_stage_ends_generate():
     with Ranks(2, timeout=30) as fresh, pytest.raises(pytest.fail.Exception, match="A stage failed in generate"):
         fresh.run(fail_inside_generate)
+
+
+def freeze_a_slice(choose):
+    stage = accelerator_for().prepare(tiny_model())
+    for parameter in choose(list(stage.parameters())):
+        parameter.requires_grad_(False)
+    with pytest.raises(FlashPipeError, match="Freeze by name"):
+        stage(**ragged_batch())
+
+
+def first_twelve(parameters):
+    return parameters[:12]
+
+
+def all_but_the_last_five(parameters):
+    return parameters[:-5]
+
+
+def second_half(parameters):
+    return parameters[len(parameters) // 2 :]
+
+
+@pytest.mark.parametrize("choose", [first_twelve, all_but_the_last_five, second_half])
+def test_freezing_a_slice_of_a_stage_s_parameters_is_refused(choose, ranks):
+    ranks(2).run(freeze_a_slice, choose)
+
+
+@pytest.mark.parametrize(
+    ("layers", "frozen"),
+    [
+        pytest.param([[0, 1, 2, 3], [4, 5, 6, 7]], {"embed"}, id="a tied embedding"),
+        pytest.param([[0, 1, 2, 3], [4, 5, 6, 7]], {"embed", 0, 1, 2, 4, 5, 6, 7}, id="all but one layer"),
+        pytest.param([[0, 1, 2, 3], [4, 5, 6, 7]], {"embed", 0, 2, 4, 6}, id="every other layer"),
+        pytest.param([[0, 1, 6, 7], [2, 3, 4, 5]], {"embed", 0, 1, 2, 3}, id="the lower half of a V"),
+    ],
+)
+def test_freezing_by_name_is_not_taken_for_a_slice(layers, frozen):
+    stages = [
+        {"embed.weight": "embed" not in frozen} | {f"layers.{layer}.weight": layer not in frozen for layer in own}
+        for own in layers
+    ]
+    assert not is_frozen_by_position(stages)

@@ -19,6 +19,7 @@ from hf_flashpipe.models.families import decoder_of, without_adapters
 from hf_flashpipe.models.weights.resizing import resize_tables
 from hf_flashpipe.pipeline.pipeline import Pipeline, PipelineOutput, as_keywords
 from hf_flashpipe.pipeline.saving import SHARD_SIZE
+from hf_flashpipe.pipeline.stage.freezing import refuse_freezing_by_position
 from hf_flashpipe.pipeline.stage.generation import generate
 from hf_flashpipe.pipeline.stage.optimizers import support_torch_on
 from hf_flashpipe.pipeline.stage.pushing import UPLOAD_OPTIONS, push_model, save_and_push
@@ -67,6 +68,8 @@ def _forward(
         )
         with watched(pipeline.settings.timeout_seconds):
             require_all_ranks(topic, "Calling the model")
+    if trains:
+        refuse_freezing_by_position(pipeline)
     output = pipeline.run(as_keywords(pipeline.cut.arguments, args, inputs))
     if trains:
         keep_until_saved(pipeline)

@@ -15,7 +15,7 @@ from hf_flashpipe.distributed.handles.commit import Changes, commit, compare, co
 from hf_flashpipe.distributed.handles.handle import ordinary, slot_of, view_of
 from hf_flashpipe.distributed.handles.shared import Shared, wait_for_releases
 from hf_flashpipe.distributed.handles.slot import Slot
-from hf_flashpipe.distributed.meetings import Priority, Topic, attend
+from hf_flashpipe.distributed.meetings import Priority, Topic, attend, require_all_ranks
 from hf_flashpipe.distributed.ranks import announce, count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
@@ -103,12 +103,8 @@ class WholeModel:
 
     @contextlib.contextmanager
     def required_meeting(self, call: str) -> Iterator[None]:
-        with self.meeting(call, Priority.STEP) as all_came:
-            if not all_came:
-                raise FlashPipeError(
-                    f"{call} needs every stage, but was reached by only some processes, and the others have gone on. "
-                    "Make that call on every process, equally often."
-                )
+        with watched(self.cutter.settings.timeout_seconds):
+            require_all_ranks(Topic(f"{call} {self.name}", Priority.STEP), call)
             yield
 
     def prepare(self, root: nn.Module, cutter: Cutter, *, trains: bool) -> None:
