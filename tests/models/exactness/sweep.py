@@ -1,13 +1,15 @@
-"""Tries every causal architecture of transformers on two stages, and writes the table in docs/architectures.md.
+"""Tries every causal architecture of transformers on two stages, and writes the lists in docs/architectures.md.
 
 It fails if one is accepted and wrong, or crashes where it should have been refused.
 """
 
 import argparse
+import itertools
 import logging
 import re
 import sys
 import tempfile
+import textwrap
 import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -18,7 +20,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.weights.loading import Pretrained
-from hf_flashpipe.reports.tables import format_table
 from tests.models.exactness.architectures import (
     assert_attention_matches,
     assert_saved_as_it_came,
@@ -30,7 +31,31 @@ from tests.ranks import Ranks
 PAGE = Path(__file__).parents[3] / "docs/architectures.md"
 VISION = ("llava", "mistral3", "qwen2_5_vl", "qwen3_vl")  # which are no causal models to AutoModelForCausalLM
 _LEAST_ACCEPTED = 60
-_UNBUILT = "not tried: no tiny model could be built, or its loss fails even whole"
+_NAMES_IN_ONE_BULLET = 20
+_UNBUILT = "not tried: no small test model could be built, or it failed before it was cut"
+_TEMPLATE = """\
+# Architectures
+
+To see whether your model can be trained, look up the `model_type` from its `config.json` below. Or ask the planner,
+which needs no weights. It prints a plan, or says why the model is refused:
+
+```sh
+flashpipe plan HuggingFaceTB/SmolLM2-135M --workers 2 --device rtx-4090
+```
+
+`make architectures` wrote this page for transformers {version}, from small models with random weights on a CPU.
+[Models](models.md#how-a-model-is-checked) gives the method, and what each outcome means.
+
+## In a pipeline
+
+{exact} of {total} architectures train exactly on two stages.
+
+{pipeline}
+
+## Under `attn_implementation="flashpipe"`
+
+{attention}
+"""
 
 
 def be_quiet():
@@ -89,14 +114,28 @@ def attempt(trial, *arguments):
         return f"FAILED: {type(error).__name__} {' '.join(str(error).split())[-400:]}"
 
 
-def table(outcomes):
+def as_lists(outcomes):
+    """A heading for each outcome, and its model types below."""
     by_outcome = defaultdict(list)
     for model_type, outcome in sorted(outcomes.items()):
         by_outcome[outcome].append(model_type)
-    rows = sorted(by_outcome.items(), key=lambda row: (row[0].startswith(("refused", "not")), -len(row[1])))
-    return format_table(
-        ("Outcome", "Count", "`model_type`"), [(text, len(names), ", ".join(names)) for text, names in rows]
+    groups = sorted(by_outcome.items(), key=lambda group: (group[0].startswith(("refused", "not")), -len(group[1])))
+    return "\n\n".join(
+        f"### {outcome[0].upper()}{outcome[1:]} ({len(names)})\n\n" + "\n".join(map(bullet, by_initial(names)))
+        for outcome, names in groups
     )
+
+
+def by_initial(names):
+    """A short list stays whole."""
+    if len(names) <= _NAMES_IN_ONE_BULLET:
+        return [names]
+    return [list(group) for _, group in itertools.groupby(names, key=lambda name: name[0])]
+
+
+def bullet(names):
+    listed = ", ".join(f"`{name}`" for name in names)
+    return textwrap.fill(listed, 120, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False)
 
 
 def main():
@@ -116,13 +155,9 @@ def main():
     counts = Counter(re.match(r"FAILED|refused|not|", outcome)[0] for outcome in pipeline.values())
     has_failed = counts["FAILED"] or any(outcome.startswith("FAILED") for outcome in attention.values())
     if not (chosen or has_failed):
-        PAGE.write_text(
-            f"# Architectures\n\nWritten by `make architectures`, for transformers {transformers.__version__}. "
-            "[Models](models.md) gives the method, and what each outcome means.\n\n"
-            f"## In a pipeline\n\n{counts['']} of {len(pipeline)} train exactly on two stages.\n\n{table(pipeline)}\n\n"
-            f'## Under `attn_implementation="flashpipe"`\n\n{table(attention)}\n',
-            "utf-8",
-        )
+        lists = {"pipeline": as_lists(pipeline), "attention": as_lists(attention)}
+        page = _TEMPLATE.format(version=transformers.__version__, exact=counts[""], total=len(pipeline), **lists)
+        PAGE.write_text(page, "utf-8")
     return int(has_failed or (not chosen and counts[""] < _LEAST_ACCEPTED))
 
 
