@@ -1,6 +1,7 @@
 """Runs an unchanged script on this rank: `accelerate launch ... -m hf_flashpipe.run script.py ARGS`."""
 
 import argparse
+import atexit
 import runpy
 import sys
 import traceback
@@ -35,10 +36,12 @@ def checked_plugin(arguments: argparse.Namespace) -> FlashPipePlugin:
 
 def run_script(script: str) -> None:
     """A rank that has finished stays, as the others may still read its part of the model."""
+    atexit.register(stand_by)  # which runs after the script's own threads and exit handlers
     try:
         runpy.run_path(script, run_name="__main__")
     except BaseException as error:
         if not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            atexit.unregister(stand_by)
             for sentence in rescue_unsaved_models():
                 print(f"flashpipe: {sentence}", file=sys.stderr, flush=True)
                 error.add_note(sentence)

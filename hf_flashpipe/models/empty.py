@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.families import Family, decoder_of
-from hf_flashpipe.models.transformers_private import attention_of, from_config
+from hf_flashpipe.models.transformers_private import attention_of, from_config, set_attention_of_copied_layers
 
 
 def build_empty_model(
@@ -37,3 +37,4 @@ def use_attention(model: PreTrainedModel) -> None:
         assert attention_of(decoder) == NAME, "transformers only warns where it can't"
     elif attention_of(decoder) == NAME:
         decoder.set_attn_implementation("eager")
+    set_attention_of_copied_layers(decoder)

@@ -99,6 +99,16 @@ def layer_name(tensor: str) -> str:
     return found[0] if found else ""
 
 
+def find_weight_shared_by_layers(model: nn.Module) -> tuple[str, str] | None:
+    """Two names of one trained weight, of which at least one is in a layer. No stage would get its whole gradient."""
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(parameter, name)
+        if first != name and parameter.requires_grad and layer_name(first) != layer_name(name):
+            return first, name
+    return None
+
+
 def refuse_own_loss(model: PreTrainedModel) -> None:
     if model.loss_function is not ForCausalLMLoss:
         raise FlashPipeError(

@@ -1,7 +1,7 @@
 """The private parts of transformers that we use."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
 from transformers.integrations import hub_kernels
-from transformers.modeling_utils import LoadStateDictConfig, local_torch_dtype
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, LoadStateDictConfig, local_torch_dtype
 from transformers.quantizers.auto import get_hf_quantizer
 from transformers.utils import is_kernels_available
 from transformers.utils.logging import set_tqdm_hook
@@ -46,6 +46,18 @@ def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options
 
 def attention_of(model: PreTrainedModel) -> str | None:
     return model.config._attn_implementation
+
+
+def attention_function_of(model: PreTrainedModel) -> Callable[..., Any] | None:
+    """The one that is registered under the text model's setting. Eager attention has none."""
+    return ALL_ATTENTION_FUNCTIONS.get(model.config.get_text_config()._attn_implementation)
+
+
+def set_attention_of_copied_layers(decoder: PreTrainedModel) -> None:
+    """A layer that was made with `deepcopy` has a config of its own."""
+    for config in (vars(module).get("config") for module in decoder.modules()):
+        if type(config) is type(decoder.config) and config is not decoder.config:
+            config._attn_implementation = attention_of(decoder)
 
 
 def groups_its_products(module: Any) -> bool:

@@ -22,7 +22,7 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.backends.choice import choose_backend
 from hf_flashpipe.models.empty import use_attention
 from hf_flashpipe.models.exactness.check import agree_on_family
-from hf_flashpipe.models.families import Family, refuse_own_loss, without_adapters
+from hf_flashpipe.models.families import Family, find_weight_shared_by_layers, refuse_own_loss, without_adapters
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.models.sequential.chunk import LossFunction, child_names
 from hf_flashpipe.models.sequential.cutting import CutSequential, check_sequential
@@ -117,6 +117,8 @@ class Cutter:
         return pipeline
 
     def _prepare(self, model: nn.Module) -> Pipeline:
+        if not isinstance(model, nn.Sequential) and self.settings.placement.stages > 1:
+            _refuse_shared_weights(model)
         pipeline = Pipeline.of(model)
         if pipeline is None and isinstance(model, nn.Sequential):
             pipeline = self.cut_sequential(model, nn.functional.cross_entropy, None)
@@ -175,7 +177,9 @@ class Cutter:
         pipeline.runner.skipped = earlier.runner.skipped
         return pipeline
 
-    def cut(self, model: PreTrainedModel, as_trained: PreTrainedModel, known: Workload | None) -> Pipeline:
+    def cut(
+        self, model: PreTrainedModel, as_trained: PreTrainedModel, known: Workload | None, *, profiles: bool = True
+    ) -> Pipeline:
         """Plan for the `known` batch, and cut. `as_trained` is the model with the adapters that it will get."""
         forget_unsaved()  # so that a model which the user has dropped makes room
         show_peft_whole_models()
@@ -193,7 +197,7 @@ class Cutter:
         plan, cluster = fixed_plan(settings, len(family.layers), family.modules, bool(family.halves)), None
         cache = None
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
-        if settings.needs_a_profile or (known and not settings.plan_file):
+        if profiles and (settings.needs_a_profile or (known and not settings.plan_file)):
             workload = known or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
             if self.batch_per_process and known:  # which is one process's batch
                 workload = replace(workload, documents=workload.documents * ranks.count_ranks() // settings.pipelines)
@@ -275,6 +279,14 @@ def accept(model: PreTrainedModel) -> None:
     require_trainable(model)
     agree_on_family(type(model), model.config).attach_to(model)
     use_attention(model)
+
+
+def _refuse_shared_weights(model: nn.Module) -> None:
+    if shared := find_weight_shared_by_layers(model):
+        raise FlashPipeError(
+            f"{' and '.join(shared)} are one trained weight, which a cut would divide between stages. Give each layer "
+            "its own, or use accelerate's own Accelerator under flashpipe launch."
+        )
 
 
 def _own_chunks(plan: Plan, settings: Settings) -> dict[int, tuple[str, ...]]:

@@ -45,16 +45,24 @@ def find_coupling(optimizer: Optimizer, device: torch.device) -> Coupling:
     if any(isinstance(leaf, Optimizer | nn.Module | Tensor) for leaf in tree_leaves(plain_attributes(optimizer))):
         return Coupling.UNKNOWN  # a trial would change what it refers to
     try:
-        calm, noisy, alone = (_trial(optimizer, device, noise) for noise in (0.0, 100.0, None))
+        (calm, attributes), (noisy, _), (alone, attributes_alone) = (
+            _trial(optimizer, device, noise) for noise in (0.0, 100.0, None)
+        )
     except Exception:  # it may need a closure, or a model's own shapes
         return Coupling.UNKNOWN
     if not torch.equal(calm, noisy):
         return Coupling.BY_GRADIENT
-    return Coupling.NONE if torch.equal(calm, alone) else Coupling.BY_POSITION
+    if not torch.equal(calm, alone):
+        return Coupling.BY_POSITION
+    # It may keep something for each weight outside its `state`, where no stage could share it with the others.
+    return Coupling.NONE if attributes == attributes_alone else Coupling.UNKNOWN
 
 
-def _trial(optimizer: Optimizer, device: torch.device, noise: float | None) -> Tensor:
-    """Return a weight after some steps beside another, whose gradient has this much noise, or is absent."""
+def _trial(optimizer: Optimizer, device: torch.device, noise: float | None) -> tuple[Tensor, str]:
+    """Step a weight beside another, whose gradient has this much noise, or is absent.
+
+    Returns the weight, and the optimizer's attributes as text.
+    """
     other, weight = (nn.Parameter(torch.zeros(_SHAPE, device=device)) for _ in range(2))
     settings: dict[str, Any] = {
         key: {} if key == "state" else value for key, value in optimizer.param_groups[0].items()
@@ -68,4 +76,4 @@ def _trial(optimizer: Optimizer, device: torch.device, noise: float | None) -> T
             weight.grad = torch.linspace(-1, 2 + step % 3, weight.numel(), device=device).view(_SHAPE)
             other.grad = None if noise is None else torch.full_like(other, 1 + noise * (-1) ** step)
             trial.step()
-    return weight.detach()
+    return weight.detach(), repr(plain_attributes(trial))

@@ -189,3 +189,14 @@ def test_freezing_by_name_is_not_taken_for_a_slice(layers, frozen):
         for own in layers
     ]
     assert not is_frozen_by_position(stages)
+
+
+def share_a_weight():
+    model = tiny_model()
+    model.model.layers[-1].mlp.up_proj.weight = model.model.layers[0].mlp.up_proj.weight
+    with pytest.raises(FlashPipeError, match=r"layers.0.mlp.up_proj.weight and .* are one trained weight"):
+        accelerator_for().prepare(model)
+
+
+def test_a_trained_weight_that_layers_share_is_refused(ranks):
+    ranks(2).run(share_a_weight)

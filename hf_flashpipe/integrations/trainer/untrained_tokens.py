@@ -49,7 +49,7 @@ class UntrainedTokens:
             table = base.get_submodule(name)
             if isinstance(table, Skipped):
                 continue
-            weight: Any = table.weight
+            weight: Any = next(part.weight for part in table.modules() if hasattr(part, "weight"))  # it may be wrapped
             trained = [own for own, parameter in table.named_parameters() if parameter.requires_grad]
             if is_4bit(weight) or any("trainable_tokens" not in own for own in trained):
                 adapted.append(name)

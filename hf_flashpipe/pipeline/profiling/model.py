@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import private_randomness
@@ -168,13 +168,18 @@ class ModelProfiler:
             substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)
         for buffer in filter(lambda buffer: buffer.is_meta, module.buffers()):
             substitutes[id(buffer)] = torch.zeros_like(buffer, device=self.device)
+        attributes = (value for part in module.modules() for value in vars(part).values())
+        # Pruning leaves a computed weight on its module, and only leaves can be copied.
+        substitutes |= {
+            id(value): value.detach() for value in attributes if isinstance(value, Tensor) and value.grad_fn
+        }
         stand_in = copy.deepcopy(module, substitutes)
         vars(stand_in)["gradient_checkpointing"] = False  # what to recompute is the planner's to say
         return stand_in
 
     def _random_microbatch(self, documents: int, length: int) -> Microbatch:
         vocabulary = self._config.vocab_size
-        input_ids = torch.randint(vocabulary, (documents, length))
+        input_ids = torch.randint(min(vocabulary, len(embedding_weight(self.model))), (documents, length))
         labels = input_ids.clone()
         labels[:, : round(length * (1 - self._labelled_share))] = NO_LABEL
         batch = split_documents({"input_ids": input_ids, "labels": labels}, vocabulary)

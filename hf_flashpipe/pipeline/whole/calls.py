@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,15 +26,11 @@ from hf_flashpipe.pipeline.whole.mirror import describe_switches
 from hf_flashpipe.pipeline.whole.model import WholeModel, neftune_alpha
 from hf_flashpipe.pipeline.whole.notices import say_once
 from hf_flashpipe.pipeline.whole.outputs import Outputs
+from hf_flashpipe.pipeline.whole.script_code import find_hook
 from hf_flashpipe.planner.profile import Workload
-from hf_flashpipe.torch_private import has_global_module_hooks, has_gradient_hooks, module_hooks
 
 _OF_THE_PIPELINE = ("objective", "token_loss", COEFFICIENT)  # which our trainers add to a call
 _NO_PART_OF_THE_BATCH = (*_OF_THE_PIPELINE, *ARGUMENTS, "num_items_in_batch", "return_dict")
-_HARMLESS_HOOKS = (
-    "make_inputs_require_grad",
-    "output_capturing_hook",
-)  # transformers' own, by the start of their names
 
 
 class NoStep(FlashPipeError):
@@ -68,6 +63,8 @@ def _call(stock: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwarg
         return stock(model, *args, **kwargs)
     inputs = as_keywords(list(inspect.signature(stock).parameters)[1:], args, kwargs)
     alone = functools.partial(_run_alone, whole, stock, args, kwargs, _autocast_dtype(whole))
+    if not all(isinstance(parameter, nn.Parameter) for parameter in model.parameters()):
+        return alone("other tensors stand in for its parameters, as under functional_call")
     trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in whole.root.parameters())
     is_synced = whole.is_called_through_wrapper or (whole.is_prepared and count_ranks() == 1)
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:
@@ -99,7 +96,7 @@ def _settle_for_a_step(
     batch = workload_of(inputs) if whole.may_plan(trains=trains) else None
     if differs := whole.settle(batch, trains=trains):
         return differs
-    obstacle = obstacle or (whole.why_uncut if whole.pipeline is None else _script_code_inside(whole))
+    obstacle = obstacle or whole.why_uncut or whole.rebuilt_part or find_hook(whole.base, whole.parameters)
     obstacles, switches = zip(*gather_objects((obstacle, describe_switches(whole.root))), strict=True)
     if len(set(switches)) > 1:
         return "the processes differ in training mode, in their active adapters or in what they freeze"
@@ -186,22 +183,3 @@ def _unfit_input(whole: WholeModel, inputs: Mapping[str, Any]) -> str | None:
     except FlashPipeError as error:
         return f"a pipeline can't take it. {error}"
     return None
-
-
-def _script_code_inside(whole: WholeModel) -> str | None:
-    """In a pipeline it would run on one process only, and see micro-batches of all the processes' rows."""
-    if has_global_module_hooks():
-        return "a hook is registered on all modules"
-    for name, module in whole.base.named_modules():
-        hooks = [getattr(hook, "__name__", "") for hook in module_hooks(module)]
-        if name and not all(hook.startswith(_HARMLESS_HOOKS) for hook in hooks):
-            return f"{name} has a hook"
-        if name and not _is_bound_to(module, vars(module).get("forward")):
-            return f"the forward of {name} is replaced"
-    hooked = (name for name, handle in whole.parameters.items() if has_gradient_hooks(handle))
-    return next((f"the gradient of {name} has a hook" for name in hooked), None)
-
-
-def _is_bound_to(module: nn.Module, forward: object) -> bool:
-    """A mirror can take a method along, as kernel libraries install them, but not a closure over the module."""
-    return forward is None or (isinstance(forward, types.MethodType) and forward.__self__ is module)

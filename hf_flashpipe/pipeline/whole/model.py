@@ -5,6 +5,7 @@ import gc
 import uuid
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -19,7 +20,7 @@ from hf_flashpipe.distributed.meetings import Priority, Topic, attend, require_a
 from hf_flashpipe.distributed.ranks import announce, count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.families import Family, without_adapters
+from hf_flashpipe.models.families import Family, find_weight_shared_by_layers, without_adapters
 from hf_flashpipe.models.handles.conversion import use_handles
 from hf_flashpipe.models.handles.four_bit import scales_of
 from hf_flashpipe.models.handles.lazy import forget_what_was_read
@@ -29,6 +30,7 @@ from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explaining
 from hf_flashpipe.pipeline.whole.gradients import Gradients
 from hf_flashpipe.pipeline.whole.mirror import Mirror
 from hf_flashpipe.pipeline.whole.notices import say_once
+from hf_flashpipe.pipeline.whole.script_code import find_rebuilt_part
 from hf_flashpipe.planner.profile import Workload
 
 _PATIENCE_SECONDS = 5  # for a call that gives the same result if this process makes it alone
@@ -49,6 +51,7 @@ class WholeModel:
         self.gradients = Gradients(self)
         self.pipeline: Pipeline | None = None
         self.why_uncut: str | None = None  # its weights are then spread evenly, and every call runs alone
+        self.rebuilt_part: str | None = None  # with one, the cut only shares out the weights, and every call runs alone
         self.is_prepared = False  # for training
         self.updates = 0
         self.version = 0  # of the weights that the holders have
@@ -58,7 +61,7 @@ class WholeModel:
         self._mirror: Mirror | None = None
         self._homes: list[Shared] = []
         self._holders: dict[str, tuple[int, ...]] = {}
-        self._planned_layers: int | None = None
+        self._planned_for: tuple[int, bool] | None = None  # the number of layers, and whether a part was rebuilt
         self._is_planned_for_training = False
         self.alive[self] = None
 
@@ -145,6 +148,8 @@ class WholeModel:
 
         is_stale = self._homes != [slot.home for slot in slots.values()] or self.may_plan(trains=trains)
         is_stale = is_stale or (self._mirror is not None and not self._mirror.has_the_same_structure(self.root))
+        if self.pipeline and not self.rebuilt_part and find_weight_shared_by_layers(self.base):
+            is_stale = True  # the script has unfrozen that weight
         has_changed = not is_stale and self._mirror is not None and self._mirror.follow(self.cutter.device)
         any_stale, any_changed = map(any, zip(*gather_objects((is_stale, has_changed)), strict=True))
         if any_stale:
@@ -222,6 +227,7 @@ class WholeModel:
             vars(self.pipeline.cut)["neftune_noise_alpha"] = neftune_alpha(earlier) if earlier else 0.0
 
     def _accepted_mirror(self) -> Mirror | None:
+        self.why_uncut = None
         if not (isinstance(self.base, PreTrainedModel) and isinstance(self.base, GenerationMixin)):
             self.why_uncut = f"{type(self.base).__name__} is not one of transformers' causal language models."
             return None
@@ -235,20 +241,23 @@ class WholeModel:
         if len(list(base.get_submodule(layers[0].rpartition(".")[0]).children())) != len(layers):
             self.why_uncut = "The model's layers are not as many as its config's num_hidden_layers. Set that too."
             return None
+        self.rebuilt_part = find_rebuilt_part(self.base)
+        if self.rebuilt_part:  # its layers may lack the modules that make a half
+            replace(Family.of(base), halves=()).attach_to(base)
         return mirror
 
     def _cut_mirror(self, mirror: Mirror, batch: Workload | None, *, trains: bool) -> Pipeline:
         """A plan that was made for training stands, as a new one would move weights and optimizer state."""
         base = without_adapters(mirror.model)
-        layers = len(Family.of(base).layers)
-        if self.pipeline and layers == self._planned_layers and (self._is_planned_for_training or not trains):
+        parts = len(Family.of(base).layers), bool(self.rebuilt_part)
+        if self.pipeline and parts == self._planned_for and (self._is_planned_for_training or not trains):
             return self.cutter.cut_again(base, self.pipeline)
-        self._planned_layers = layers
+        self._planned_for = parts
         self._is_planned_for_training = trains
         self._move_held(torch.device("cpu"))  # the profile needs the device
         if not trains:
             base.requires_grad_(False)
-        return self.cutter.cut(base, base, batch)
+        return self.cutter.cut(base, base, batch, profiles=not self.rebuilt_part)
 
     def _move_held(self, device: torch.device) -> None:
         for home in self._homes:

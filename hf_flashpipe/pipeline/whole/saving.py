@@ -105,6 +105,8 @@ def _write(
     lock = FileLock(Path(tempfile.gettempdir(), f"flashpipe-{digest((os.getuid(), str(folder.resolve())))}.lock"))
     with lock, acting_alone():
         replace_model(model, folder, Extras(write_beside_weights, extras.stale), max_shard_size, state)
+        if hasattr(type(model), "create_or_update_model_card"):  # as PEFT's own method does
+            model.create_or_update_model_card(folder)  # type: ignore[operator]
     note_saved(whole, folder)
 
 

@@ -458,6 +458,25 @@ def share_one_step_size(script):
     return script.train(model, SharedStepSize(model.parameters())), model.state_dict()
 
 
+class KeepsItsOwnTable(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.sums = {}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        [group] = self.param_groups
+        for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            self.sums[parameter] = self.sums.get(parameter, 0) + parameter.grad
+            parameter.sub_(self.sums[parameter], alpha=group["lr"])
+
+
+@idiom
+def keep_state_outside_the_optimizer_s_state(script):
+    optimizer = KeepsItsOwnTable((model := script.load()).parameters())
+    return script.train(model, optimizer), list(optimizer.sums.values())
+
+
 @idiom
 def switch_a_schedule_free_optimizer(script):
     import schedulefree
@@ -585,7 +604,8 @@ def save_adapters_in_every_way(script):
             script.folder / "copies", state_dict={n: p.detach() * 2 for n, p in trained(model).items()}
         )
     model.save_pretrained(script.folder / "usual")
-    return [script.saved(name) for name in (".", "selected", "copies", "usual")]
+    saved = [script.saved(name) for name in (".", "selected", "copies", "usual")]
+    return saved, (script.folder / "usual/README.md").exists()
 
 
 @idiom

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.integrations.launch import rebuilt_models  # noqa: F401
 from tests.integrations.launch.idioms import IDIOMS, Script
 from tests.integrations.launch.launches import launched, under_ddp
 

@@ -1,5 +1,7 @@
 """What can't give DDP's result raises at its line, and a script that fails after an update leaves its weights."""
 
+import atexit
+import contextlib
 import os
 import re
 import runpy
@@ -142,26 +144,45 @@ def launch_rank(rank, port, folder, *arguments):
     runpy.run_module("hf_flashpipe.run", run_name="__main__")
 
 
-@pytest.mark.parametrize("failure", FAILURES)
-@pytest.mark.sample(2)
-def test_a_script_that_fails_after_an_update_leaves_its_weights(failure, sources, tmp_path):
-    kind, code = FAILURES[failure]
-    (tmp_path / "script.py").write_text(FAILS % code)
-    (tmp_path / "plugin.yaml").write_text("flashpipe: {partition: even}")
+def run_to_the_end(script, folder, *arguments, launch=launch_rank):
+    """Return the exit codes."""
+    (folder / "script.py").write_text(script)
+    (folder / "plugin.yaml").write_text("flashpipe: {partition: even}")
     port = free_port()
-    ranks = [forking().Process(target=launch_rank, args=(rank, port, tmp_path, sources[True], kind)) for rank in (0, 1)]
+    ranks = [forking().Process(target=launch, args=(rank, port, folder, *arguments)) for rank in (0, 1)]
     try:
         for process in ranks:
             process.start()
         for process in ranks:
             process.join(60)
-        assert all(process.exitcode not in (None, 0) for process in ranks)
+        return [process.exitcode for process in ranks]
     finally:
         for process in ranks:
             process.kill()
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.sample(2)
+def test_a_script_that_fails_after_an_update_leaves_its_weights(failure, sources, tmp_path):
+    kind, code = FAILURES[failure]
+    assert all(run_to_the_end(FAILS % code, tmp_path, sources[True], kind))
     places = set(re.findall(r"are kept in (\S+),", "".join(log.read_text() for log in tmp_path.glob("*.log"))))
     assert set(map(Path, places)) == set(tmp_path.glob("*rescued*")) and len(places) == (kind is not None)
     for place in places:
         base = AutoModelForCausalLM.from_pretrained(sources[True] if kind == "adapter" else place)
         rescued = PeftModel.from_pretrained(base, place) if kind == "adapter" else base
         torch.testing.assert_close(rescued.state_dict(), torch.load(tmp_path / "0.pt"), rtol=0, atol=0)
+
+
+def launch_rank_and_exit(*arguments):
+    with contextlib.suppress(SystemExit):
+        launch_rank(*arguments)
+    atexit._run_exitfuncs()  # multiprocessing's children don't
+
+
+def test_an_exit_handler_on_the_first_process_can_still_save(sources, tmp_path):
+    save_late = "lambda: (time.sleep(1), model.save_pretrained('out'))"
+    code = f"import atexit, time\nif script.is_first: atexit.register({save_late})"
+    assert run_to_the_end(FAILS % code, tmp_path, sources[True], "model", launch=launch_rank_and_exit) == [0, 0]
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(saved.state_dict(), torch.load(tmp_path / "0.pt"), rtol=0, atol=0)
