@@ -106,7 +106,8 @@ class Runner:
         if self._is_stale:
             for parameter in self._trainable_tied():
                 dist.broadcast(parameter.data, src=self.placement.ranks(self.placement.chunks - 1)[0], group=self._ends)
-        self._is_stale = False
+        # A schedule-free optimizer also moves the weights outside its steps, in `train` and `eval`.
+        self._is_stale = self._is_lent and any(hasattr(type(optimizer), "eval") for optimizer in self._optimizers)
 
     def clip(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by the norm over all stages, and return that."""

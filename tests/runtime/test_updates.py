@@ -186,3 +186,27 @@ def refusals(folder, checkpoint):
 
 def test_lbfgs_and_another_optimizer_s_state_are_refused(lean_run, ranks, tmp_path):
     ranks(2).run(refusals, tmp_path, str(lean_run[0] / "checkpoint-4"))
+
+
+def evaluate_between_schedule_free_steps():
+    from schedulefree import SGDScheduleFree
+
+    accelerator = accelerator_for(tied_weight="last")
+    models = accelerator.prepare(tiny_model(tie_word_embeddings=True)), tiny_model(tie_word_embeddings=True)
+    optimizers = [SGDScheduleFree(model.parameters(), lr=0.1) for model in models]
+    accelerator.prepare(optimizers[0])
+    losses = [], []
+    for model, optimizer, seen in zip(models, optimizers, losses, strict=True):
+        for _ in range(3):
+            optimizer.train()
+            model(**ragged_batch()).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.eval()
+            with torch.no_grad():
+                seen.append(model(**ragged_batch()).loss)
+    torch.testing.assert_close(*losses)
+
+
+def test_the_first_stage_follows_a_tied_weight_that_a_schedule_free_optimizer_moves(ranks):
+    ranks(2).run(evaluate_between_schedule_free_steps)

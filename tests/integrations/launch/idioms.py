@@ -659,7 +659,7 @@ def train_and_merge_4_bit_weights(script):
     seen = script.train(model := script.with_lora(model))
     logits, state = model(PROMPT).logits, copy.deepcopy(model.state_dict())
     model.merge_and_unload().save_pretrained(script.folder / "merged")
-    scales = {name: values.shape for name, values in script.saved("merged").items()}
+    scales = {name: values.shape for name, values in script.saved("merged").items() if "quant_state" not in name}
     again = script.with_lora(AutoModelForCausalLM.from_pretrained(script.folder / "merged", device_map="cpu"))
     return seen, logits, state, scales, len(script.train(again))
 

@@ -68,7 +68,7 @@ def replace_a_module_s_forward(script):
 @idiom
 def register_an_attention_function(script):
     def sharper(module, query, *args, **kwargs):
-        return sdpa_attention_forward(module, 30 * query, *args, **kwargs)
+        return sdpa_attention_forward(module, 2 * query, *args, **kwargs)
 
     transformers.AttentionInterface.register("sharper", sharper)
     model = script.load(attn_implementation="sharper")
