@@ -49,8 +49,9 @@ def around_clipping(wrapper: Callable[..., Tensor]) -> None:
 
 @functools.cache
 def around_clipping_norm(wrapper: Callable[..., Tensor]) -> None:
-    """Wrap the norm inside `clip_grad_norm_`. That also reaches code which has imported the function already."""
+    """Wrap `get_total_norm`. Inside `clip_grad_norm_`, that also reaches code which has imported it already."""
     wrap(nn.utils.clip_grad, "_get_total_norm", wrapper)
+    wrap(nn.utils, "get_total_norm", wrapper)
 
 
 @functools.cache

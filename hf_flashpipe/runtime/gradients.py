@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm  # now, before a cut makes it collective
 
 from hf_flashpipe.distributed.ranks import gather_scalars
 from hf_flashpipe.errors import FlashPipeError
@@ -93,4 +94,4 @@ def global_norm(parameters: Sequence[Tensor], norm_type: float, device: torch.de
 
 def _own_norm(parameters: Iterable[Tensor], norm_type: float, device: torch.device) -> Tensor:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return torch.nn.utils.get_total_norm(gradients, norm_type).to(device, torch.float32)
+    return get_total_norm(gradients, norm_type).to(device, torch.float32)

@@ -20,7 +20,17 @@ from tests.ranks import Ranks
 from tests.tiny import assert_same_weights, ragged_batch, tiny_model
 
 
-def trained_beside_the_whole(build, **plugin):
+def clip_at_once(parameters):
+    return clip_grad_norm_(parameters, 1.0)  # imported before any model was cut
+
+
+def clip_in_two_calls(parameters):
+    norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
+    torch.nn.utils.clip_grads_with_norm_(parameters, 1.0, norm)
+    return norm
+
+
+def trained_beside_the_whole(build, clip=clip_at_once, **plugin):
     accelerator = accelerator_for(**plugin)
     models = accelerator.prepare(build()), build()
     optimizers = [torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.01) for model in models]
@@ -30,7 +40,7 @@ def trained_beside_the_whole(build, **plugin):
         norms = []
         for model, optimizer in zip(models, optimizers, strict=True):
             model(**ragged_batch()).loss.backward()
-            norms.append(clip_grad_norm_(model.parameters(), 1.0))  # imported before any model was cut
+            norms.append(clip(list(model.parameters())))
             optimizer.step()
             optimizer.zero_grad()
         torch.testing.assert_close(*norms)
@@ -49,14 +59,15 @@ def last_layer_alone():
     return model
 
 
-def clip_with_torch(build):
-    _, stage, whole, _ = trained_beside_the_whole(build)
+def clip_with_torch(build, clip):
+    _, stage, whole, _ = trained_beside_the_whole(build, clip)
     assert_same_weights(stage, whole)
 
 
+@pytest.mark.parametrize("clip", [clip_at_once, clip_in_two_calls])
 @pytest.mark.parametrize("build", [tied, last_layer_alone])
-def test_torch_s_clipping_goes_by_the_norm_over_all_stages(build, ranks):
-    ranks(3).run(clip_with_torch, build)
+def test_torch_s_clipping_goes_by_the_norm_over_all_stages(build, clip, ranks):
+    ranks(3).run(clip_with_torch, build, clip)
 
 
 def keep_the_best(folder, **plugin):

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hf_flashpipe.distributed.handles.handle import slot_of
@@ -48,6 +48,11 @@ class ScriptAccelerator(PipelineAccelerator):
             return PipelineParallel(model) if trains and self.num_processes > 1 else model
         remember(self, "models", model.module)
         return model
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        """torch's function clips on the stages. accelerate's own would ask them for one gradient's norm at a time."""
+        self.unscale_gradients()
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
 
     def pipeline_of(self, model: nn.Module) -> Pipeline:
         whole = whole_model_of(model)

@@ -46,7 +46,7 @@ def find_family(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family
 
 def agree_on_family(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
     """Collective. Rounding differs between devices, so a verdict may. The most cautious one then holds for all."""
-    if _key(kind, config) not in _found:
+    if not any(checked is kind for checked, _ in _found):
         announce(f"checking that {kind.__name__} can be cut exactly")
     with failing_together():
         own = find_family(kind, config)

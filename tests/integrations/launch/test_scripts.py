@@ -20,7 +20,7 @@ from hf_flashpipe.distributed.handles import shared
 from hf_flashpipe.distributed.handles.shared import wait_for_releases
 from hf_flashpipe.models.handles import lazy
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.pipeline.whole import calls
+from hf_flashpipe.pipeline.whole import calls, notices
 from hf_flashpipe.pipeline.whole.model import WholeModel
 from tests.hub import WRITER, Hub
 from tests.integrations.launch.idioms import Script, adam
@@ -41,10 +41,11 @@ def run_script(name, arguments):
 
 
 def count_steps_of(name, arguments):
-    """So that a script which gives the right result on handles alone doesn't pass for a pipeline."""
+    """So that a script which gives the right result through handles, slowly, doesn't pass for a pipeline."""
     with (
         mock.patch.object(Pipeline, "run", autospec=True, side_effect=Pipeline.run) as run,
         mock.patch.object(calls, "say_once") as said,
+        mock.patch.object(notices, "say_once", said),
     ):
         run_script(name, arguments)
     return run.call_count, [call.args[0] for call in said.call_args_list if "generate" not in call.args[0]]
@@ -71,10 +72,10 @@ def log_of(folder):
 @pytest.mark.sample(3)
 def test_a_script_means_what_it_does_under_ddp(name, variant, sources, processes, tmp_path):
     processes("ddp", 2).run(under_ddp, run_script, name, [sources[True], tmp_path / "ddp", variant])
-    for steps, notices in processes("ours", 2).run(
+    for steps, said in processes("ours", 2).run(
         launched, count_steps_of, name, [sources[True], tmp_path / "ours", variant]
     ):
-        assert steps >= 6 and not notices
+        assert steps >= 6 and not said
     log, expected = log_of(tmp_path / "ours"), log_of(tmp_path / "ddp")
     if variant == "dpo":
         assert_same_log(log, expected)
