@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from hf_flashpipe.patches.wrapping import wrap
 
@@ -29,6 +29,11 @@ def around_loading(from_pretrained: Wrapper, load_weights: Wrapper) -> None:
 @functools.cache
 def around_saving(save_pretrained: Wrapper) -> None:
     wrap(PreTrainedModel, "save_pretrained", save_pretrained)
+
+
+@functools.cache
+def around_generation(generate: Wrapper) -> None:
+    wrap(GenerationMixin, "generate", generate)
 
 
 @functools.cache

@@ -48,13 +48,14 @@ def test_it_works_with_learned_positions_recurrent_layers_and_a_vision_tower(ran
     ranks(2).run(other_families)
 
 
-def own_prompts_and_mistakes():
-    accelerator = accelerator_for()
+def own_prompts_and_mistakes(**plugin):
+    accelerator = accelerator_for(**plugin)
     stage, whole = accelerator.prepare(with_lora()), with_lora()
     own = {"input_ids": IDS[1:, accelerator.process_index :], "max_new_tokens": 3 + accelerator.process_index}
     assert torch.equal(stage.generate(**own), whole.generate(**own))
     for options, kind, message in [
         ({"cache_implementation": "static"}, FlashPipeError, "dynamic cache"),
+        ({"guidance_scale": 2.0}, FlashPipeError, "guidance_scale"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, FlashPipeError, "output_hidden_states"),
         ({"temperatur": 1}, ValueError, "temperatur"),
     ]:
@@ -62,8 +63,9 @@ def own_prompts_and_mistakes():
             stage.generate(**PROMPTS, **options)
 
 
-def test_each_rank_may_ask_for_its_own_and_an_error_reaches_all(ranks):
-    ranks(2).run(own_prompts_and_mistakes)
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+def test_each_rank_may_ask_for_its_own_and_an_error_reaches_all(schedule, ranks):
+    ranks(2).run(own_prompts_and_mistakes, schedule=schedule)
 
 
 def generating_in_a_callback(folder, alone):

@@ -21,6 +21,7 @@ from hf_flashpipe.patches import accelerate, peft, transformers, trl
 from hf_flashpipe.patches.torch import around_clipping, around_ddp, keep_process_group, on_each_new_optimizer
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
+from hf_flashpipe.pipeline.whole.generation import generate
 from hf_flashpipe.pipeline.whole.model import WholeModel
 from hf_flashpipe.pipeline.whole.saving import save_pretrained
 from hf_flashpipe.pipeline.whole.updates import clip_grad_norm_, take_over_optimizer
@@ -59,6 +60,7 @@ def take_over(plugin: FlashPipePlugin) -> None:
 
     transformers.around_loading(from_pretrained, load_weights)
     transformers.around_saving(save_pretrained)
+    transformers.around_generation(generate)
     peft.around_saving(save_pretrained)
     on_each_new_optimizer(take_over_optimizer)
     around_clipping(clip_grad_norm_)

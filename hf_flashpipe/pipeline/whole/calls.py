@@ -57,18 +57,28 @@ def workload_of(inputs: Mapping[str, Any]) -> Workload | None:
     return Workload(max(1, len(lengths) // len(batches)), sum(lengths) // len(lengths), labelled, max(lengths))
 
 
-def _call(stock: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+def whole_behind(model: nn.Module) -> WholeModel | None:
+    """None for a model that is no script's, and for a call inside another, which are both left as they are."""
     is_ours = vars(model).get("flashpipe_whole") or ("flashpipe_family" not in vars(model) and has_handles(model))
-    if not is_ours or (whole := WholeModel.of(model)).is_running_alone or whole.base is not model:
+    whole = WholeModel.of(model) if is_ours else None
+    return whole if whole and whole.base is model and not whole.is_running_alone else None
+
+
+def _call(stock: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    if (whole := whole_behind(model)) is None:
         return stock(model, *args, **kwargs)
     inputs = as_keywords(list(inspect.signature(stock).parameters)[1:], args, kwargs)
-    alone = functools.partial(_run_alone, whole, stock, args, kwargs, _autocast_dtype(whole))
+    if whole.decoding is not None and whole.decoding.is_next_pass(inputs):
+        return whole.decoding.forward(**inputs)
+    alone = functools.partial(_run_alone, whole, stock, args, kwargs, autocast_dtype_of(whole))
+    if whole.decoding is not None:
+        return alone("it is no plain pass of generate")
     if not all(isinstance(parameter, nn.Parameter) for parameter in model.parameters()):
         return alone("other tensors stand in for its parameters, as under functional_call")
     trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in whole.root.parameters())
     is_synced = whole.is_called_through_wrapper or (whole.is_prepared and count_ranks() == 1)
     if inputs.get("labels") is None and inputs.get("shift_labels") is None:
-        obstacle: str | None = "it has no labels, as in generate"
+        obstacle: str | None = "it has no labels"
     elif trains and not is_synced:
         obstacle = "it has gradients, but bypasses the model that `prepare` returned. To evaluate, use torch.no_grad()"
     else:
@@ -80,7 +90,7 @@ def _call(stock: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwarg
         priority = Priority.STEP if trains or "objective" in inputs else Priority.OPTIONAL
         with whole.meeting("train" if trains else "call", priority) as all_came:
             if all_came:
-                obstacle = _settle_for_a_step(whole, inputs, obstacle or _unfit_input(whole, inputs), trains=trains)
+                obstacle = settle_for_a_call(whole, inputs, obstacle or _unfit_input(whole, inputs), trains=trains)
                 if obstacle is None:
                     return _run_step(whole, inputs, alone, trains=trains)
         obstacle = obstacle or "only some processes make it"
@@ -89,10 +99,10 @@ def _call(stock: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwarg
     return alone(obstacle)
 
 
-def _settle_for_a_step(
+def settle_for_a_call(
     whole: WholeModel, inputs: Mapping[str, Any], obstacle: str | None, *, trains: bool
 ) -> str | None:
-    """Collective. Returns what keeps any rank from the step."""
+    """Collective. Returns what keeps any rank from using the pipeline."""
     batch = workload_of(inputs) if whole.may_plan(trains=trains) else None
     if differs := whole.settle(batch, trains=trains):
         return differs
@@ -151,7 +161,7 @@ def _run_alone(
     return output if whole.cutter.mixed_precision == "no" else convert_to_fp32(output)
 
 
-def _autocast_dtype(whole: WholeModel) -> torch.dtype | None:
+def autocast_dtype_of(whole: WholeModel) -> torch.dtype | None:
     kind = whole.cutter.device.type
     return whole.cutter.autocast_dtype() or (
         torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None

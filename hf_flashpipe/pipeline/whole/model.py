@@ -25,6 +25,7 @@ from hf_flashpipe.models.handles.conversion import use_handles
 from hf_flashpipe.models.handles.four_bit import scales_of
 from hf_flashpipe.models.handles.lazy import forget_what_was_read
 from hf_flashpipe.pipeline.cutter import Cutter, accept
+from hf_flashpipe.pipeline.decoding import Decoding
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explaining_out_of_memory
 from hf_flashpipe.pipeline.whole.gradients import Gradients
@@ -50,6 +51,7 @@ class WholeModel:
         self.parameters: dict[str, Any] = {}  # the handles, as of the last meeting
         self.gradients = Gradients(self)
         self.pipeline: Pipeline | None = None
+        self.decoding: Decoding | None = None  # while all ranks are in generate
         self.why_uncut: str | None = None  # its weights are then spread evenly, and every call runs alone
         self.rebuilt_part: str | None = None  # with one, the cut only shares out the weights, and every call runs alone
         self.is_prepared = False  # for training

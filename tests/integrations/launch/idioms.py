@@ -3,6 +3,7 @@
 Each idiom is a script. It takes a `Script`, and returns what a process has seen, to be compared with DDP's.
 """
 
+import contextlib
 import copy
 import gc
 import shutil
@@ -550,6 +551,38 @@ def sample_with_a_seed_for_each_process(script):
     samples = model.eval().generate(input_ids=PROMPT, max_new_tokens=4 + script.rank, do_sample=True)
     with model.disable_adapter():
         return samples, script.is_first and model.generate(input_ids=PROMPT, max_new_tokens=3, num_beams=2)
+
+
+@idiom
+def generate_in_many_ways(script):
+    script.train(model := script.with_lora())
+    torch.manual_seed(script.rank)
+    ids = torch.tensor([[0, 0, 5, 9, 14], [7, 30, 8, 21, 11]])[script.rank % 2 :]
+    prompts = {"input_ids": ids, "attention_mask": (ids > 0).long(), "pad_token_id": 0, "max_new_tokens": 3}
+    scores = []
+
+    def without_adapters(tokens, logits):
+        with model.disable_adapter():
+            scores.append(logits - model(tokens).logits[:, -1])
+        return scores[-1]
+
+    ways = [
+        {"max_new_tokens": 2 + script.rank, "do_sample": True, "num_return_sequences": 2},
+        {"num_beams": 1 + script.rank % 2},
+        {"logits_processor": [without_adapters]},
+        {"guidance_scale": 2.0},
+        {"use_cache": script.is_first},
+        {"cache_implementation": "static"},
+    ]
+    found = [model.eval().generate(**prompts | way) for way in ways]
+    whole = model.generate(**prompts, return_dict_in_generate=True)
+    model.generate(**prompts, past_key_values=(cache := transformers.DynamicCache()))
+    with contextlib.suppress(ValueError):
+        model.generate(**prompts, **{"temperatur": 1} if script.is_first else {})
+    with model.disable_adapter():
+        found.append(model.generate(**prompts))
+    found.append(model.generate(input_ids=PROMPT, max_new_tokens=4, prompt_lookup_num_tokens=2))
+    return found, scores, whole.past_key_values.layers[-1].keys, cache.layers[-1].keys
 
 
 @idiom

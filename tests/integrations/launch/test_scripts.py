@@ -18,12 +18,13 @@ from transformers import AutoModelForCausalLM
 from hf_flashpipe import run
 from hf_flashpipe.distributed.handles import shared
 from hf_flashpipe.distributed.handles.shared import wait_for_releases
+from hf_flashpipe.distributed.handles.slot import Slot
 from hf_flashpipe.models.handles import lazy
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.whole import calls, notices
 from hf_flashpipe.pipeline.whole.model import WholeModel
 from tests.hub import WRITER, Hub
-from tests.integrations.launch.idioms import Script, adam
+from tests.integrations.launch.idioms import PROMPT, Script, adam
 from tests.integrations.launch.launches import launched, under_ddp
 from tests.integrations.test_untrained_tokens import save_base, trained_rows
 from tests.integrations.test_uploads import on_hub
@@ -48,7 +49,7 @@ def count_steps_of(name, arguments):
         mock.patch.object(notices, "say_once", said),
     ):
         run_script(name, arguments)
-    return run.call_count, [call.args[0] for call in said.call_args_list if "generate" not in call.args[0]]
+    return run.call_count, [call.args[0] for call in said.call_args_list if "no labels" not in call.args[0]]
 
 
 def log_of(folder):
@@ -173,6 +174,18 @@ def test_a_model_is_cut_for_its_batch_holds_a_stage_s_memory_and_is_freed(source
     reads, shares, left, workloads, reports = zip(*results, strict=True)
     assert reads == (0, 0) and sum(shares) == pytest.approx(1) and max(shares) < 0.8 and left == (0, 0)
     assert (workloads[0].documents, workloads[0].document_length, reports) == (4, 9, (1, 0))
+
+
+def count_reads_in_generate(source, folder):
+    model = Script(source, folder).load()
+    tokens = model.generate(PROMPT + torch.distributed.get_rank(), min_new_tokens=4, max_new_tokens=4)
+    before = Slot.reads_from_other_ranks
+    assert torch.equal(model.generate(tokens[:, :-2], min_new_tokens=2, max_new_tokens=2), tokens)
+    return Slot.reads_from_other_ranks - before
+
+
+def test_generate_on_all_processes_runs_on_the_pipeline(sources, processes, tmp_path):
+    assert processes("ours", 2).run(launched, count_reads_in_generate, sources[True], tmp_path) == [0, 0]
 
 
 def with_one_process(source, folder):
