@@ -132,7 +132,9 @@ def assert_saved_as_it_came(folder):
         json.loads(AutoConfig.from_pretrained(folder / part).to_json_string(), object_hook=_without_dtype)
         for part in ("model", "saved")
     )
-    assert saved == given, {name: (value, saved.get(name)) for name, value in given.items() if saved.get(name) != value}
+    for_transformers_4 = {"rope_theta", "rope_local_base_freq", "partial_rotary_factor"} - given.keys()
+    saved = {name: value for name, value in saved.items() if name not in for_transformers_4}
+    assert saved == given, [name for name in given | saved if saved.get(name) != given.get(name)]
 
 
 def _without_dtype(fields):
