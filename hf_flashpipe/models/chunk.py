@@ -57,10 +57,6 @@ class ModelChunk:
         for index, layer in enumerate(self._layers):
             wrap_forward(layer, functools.partial(self._run_layer, index))
 
-    @property
-    def attending_layers(self) -> list[int]:
-        return [index for index, half in self._pieces if not half]
-
     def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
         """Layers of one kind share their graphs, for every length."""
         for layer in self._layers:

@@ -23,7 +23,7 @@ from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.loss import capped
 from hf_flashpipe.models.chunk import ModelChunk
-from hf_flashpipe.models.families import Family, without_adapters
+from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.head import logit_cap
 from hf_flashpipe.pipeline.pipeline import Pipeline, evaluating
 from hf_flashpipe.runtime.batch import StepOptions
@@ -76,7 +76,6 @@ class Decoding:
         self._pipeline = pipeline
         self._model = without_adapters(pipeline.model)
         self._config = self._model.config.get_text_config()
-        self._family = Family.of(self._model)
         placement = pipeline.settings.placement
         self._ranks = [placement.ranks(chunk)[0] for chunk in range(placement.chunks)]
         self._caches = defaultdict[int, dict[int, DynamicCache]](dict)  # by the rank that asks, and then by chunk
@@ -122,7 +121,7 @@ class Decoding:
             self._loop_cache, reorder = cache, cache.reorder_cache
             vars(cache)["reorder_cache"] = lambda beams: self._reordered.append(beams.cpu()) or reorder(beams)  # type: ignore[func-returns-value]
         self._cached_tokens += input_ids.shape[1]
-        self._count_tokens(cache, input_ids, ())
+        _fill_up(cache, input_ids, self._cached_tokens)
 
     def _gather(self, own: _Pass | None) -> dict[int, _Pass]:
         with watched(self._pipeline.settings.timeout_seconds):
@@ -185,13 +184,15 @@ class Decoding:
         cache = self._caches[asker][number]
         for beams in step.reordered:
             cache.reorder_cache(cast(torch.LongTensor, beams))
+        length = cache.get_seq_length() + input_ids.shape[1]
         output = chunk.infer(input_ids, activation, use_cache=True, **options, **{step.cache_name: cache})
-        self._count_tokens(cache, input_ids, chunk.attending_layers)
+        _fill_up(cache, input_ids, length)
         return output
 
-    def _count_tokens(self, cache: Cache, input_ids: Tensor, own_layers: Collection[int]) -> None:
-        """Masks and positions are sized by the first layer's cache, so other stages' layers get one value a token."""
-        stand_in = torch.zeros(len(input_ids), 1, input_ids.shape[1], 1, device=input_ids.device)
-        for index in range(len(self._family.layers)):
-            if index not in own_layers:
-                cache.update(stand_in, stand_in, index)
+
+def _fill_up(cache: Cache, input_ids: Tensor, length: int) -> None:
+    """Masks and positions are sized by the first layer's cache, so other stages' layers get one value a token."""
+    stand_in = torch.zeros(len(input_ids), 1, input_ids.shape[1], 1, device=input_ids.device)
+    for index in range(max(1, len(cache.layers))):
+        if cache.get_seq_length(index) < length:
+            cache.update(stand_in, stand_in, index)

@@ -39,12 +39,12 @@ def test_it_gives_the_unsplit_model_s_tokens_with_a_cache_on_each_stage(processe
 
 
 def other_families():
-    for model_type in ("gpt2", "lfm2", "gemma3", "bloom"):
+    for model_type in ("gpt2", "lfm2", "gemma3", "bloom", "longcat_flash"):
         stage, whole = accelerator_for().prepare(tiny_whole(model_type)), tiny_whole(model_type)
         assert torch.equal(stage.generate(**PROMPTS), whole.generate(**PROMPTS)), model_type
 
 
-def test_it_works_with_learned_positions_recurrent_layers_and_a_vision_tower(ranks):
+def test_it_works_with_learned_positions_recurrent_layers_a_tower_and_two_attentions_a_layer(ranks):
     ranks(2).run(other_families)
 
 
