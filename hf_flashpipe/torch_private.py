@@ -139,7 +139,17 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [hook for kind in _HOOKS for hook in getattr(module, f"_{kind}").values()]
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def own_parts(module: nn.Module) -> list[object]:
+    """Its children and its parameters, with their names. torch's iterators take many times as long."""
+    return [*module._modules, *module._modules.values(), *module._parameters, *module._parameters.values()]
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: buffer for name, buffer in module._buffers.items() if buffer is not None}
 
 
 def has_global_module_hooks() -> bool:

@@ -22,7 +22,6 @@ from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.models.handles.lazy import keeping_what_is_read
 from hf_flashpipe.patches.transformers import around_forward
 from hf_flashpipe.pipeline.pipeline import as_keywords
-from hf_flashpipe.pipeline.whole.mirror import describe_switches
 from hf_flashpipe.pipeline.whole.model import WholeModel, neftune_alpha
 from hf_flashpipe.pipeline.whole.notices import say_once
 from hf_flashpipe.pipeline.whole.outputs import Outputs
@@ -107,7 +106,7 @@ def settle_for_a_call(
     if differs := whole.settle(batch, trains=trains):
         return differs
     obstacle = obstacle or whole.why_uncut or whole.rebuilt_part or find_hook(whole.base, whole.parameters)
-    obstacles, switches = zip(*gather_objects((obstacle, describe_switches(whole.root))), strict=True)
+    obstacles, switches = zip(*gather_objects((obstacle, whole.describe_switches())), strict=True)
     if len(set(switches)) > 1:
         return "the processes differ in training mode, in their active adapters or in what they freeze"
     return next(filter(None, obstacles), None)
@@ -121,11 +120,11 @@ def _run_step(whole: WholeModel, inputs: dict[str, Any], alone: Callable[..., An
     with torch.set_grad_enabled(trains):
         output = whole.pipeline.run({name: value for name, value in inputs.items() if name != "return_dict"})
     assert output.loss is not None
-    state, grad_enabled = (whole.version, describe_switches(whole.root)), torch.is_grad_enabled()
+    state, grad_enabled = (whole.version, whole.describe_switches()), torch.is_grad_enabled()
 
     def the_rest(name: str) -> Any:
         is_written = not all(slot_of(handle).is_settled for handle in whole.parameters.values())
-        if is_written or state != (whole.version, describe_switches(whole.root)):
+        if is_written or not whole.current_mirror() or state != (whole.version, whole.describe_switches()):
             raise FlashPipeError(
                 f"A pipeline computes the loss alone, and {name} only when it is read. But the model's weights, mode "
                 "or adapters have changed since this call. Read it right after the call."

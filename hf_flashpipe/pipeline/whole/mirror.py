@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import operator
 import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,7 @@ from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.handles.four_bit import four_bit_parameter, with_scales
 from hf_flashpipe.models.weights.peft_private import adapter_switches
 from hf_flashpipe.runtime.layers.quantized import is_4bit
-from hf_flashpipe.torch_private import MODULE_TABLES, module_hooks, tree_leaves
+from hf_flashpipe.torch_private import MODULE_TABLES, module_hooks, own_buffers, own_parts, tree_leaves
 
 _OF_THE_STRUCTURE = (nn.Module, PreTrainedConfig, types.MethodType)
 
@@ -26,7 +27,9 @@ class Mirror:
 
     def __init__(self, original: nn.Module) -> None:
         self._original = original
-        self._structure = _structure(original)
+        self._modules = list(original.modules())  # kept, as each step goes through them
+        self.handles: dict[str, Any] = dict(original.named_parameters())
+        self._structure = self._find_structure()
         base = without_adapters(original)
         memo: dict[int, Any] = {id(value): value for module in original.modules() for value in _shared_values(module)}
         memo |= {id(handle): _like(handle, lambda _, part: part.to("meta")) for handle in original.parameters()}
@@ -35,7 +38,7 @@ class Mirror:
         vars(without_adapters(self.model)).pop("forward", None)
         vars(without_adapters(self.model)).pop("flashpipe_whole", None)
 
-        self._names = {memo[id(handle)]: name for name, handle in original.named_parameters()}
+        self._names = {memo[id(handle)]: name for name, handle in self.handles.items()}
         parts: list[Any] = [*original.modules(), base.config, base.config.get_text_config()]
         self._followed = {
             memo[id(part)] if isinstance(part, nn.Module) else id(part): (part, memo[id(part)]) for part in parts
@@ -59,10 +62,8 @@ class Mirror:
         self._followed = {key: pair for key, pair in self._followed.items() if key in kept or isinstance(key, int)}
 
     def has_the_same_structure(self, original: nn.Module) -> bool:
-        now = _structure(original)
-        return len(now) == len(self._structure) and all(
-            new is old for new, old in zip(now, self._structure, strict=True)
-        )
+        now, before = self._find_structure(), self._structure
+        return original is self._original and len(now) == len(before) and all(map(operator.is_, now, before))
 
     def follow(self, device: torch.device) -> bool:
         """Copy the attributes that the script has changed, such as `training`. Return whether there were any."""
@@ -78,25 +79,23 @@ class Mirror:
             self._seen[id(part)] = now
         return has_changed
 
+    def describe_switches(self) -> int:
+        """A checksum of what a script turns on and off between calls: training mode, adapters and `requires_grad`."""
+        switches = [(module.training, *adapter_switches(module)) for module in self._modules]
+        return zlib.crc32(repr((switches, [handle.requires_grad for handle in self.handles.values()])).encode())
 
-def describe_switches(model: nn.Module) -> int:
-    """A checksum of what a script turns on and off between calls: training mode, adapters and `requires_grad`."""
-    switches = [(module.training, *adapter_switches(module)) for module in model.modules()]
-    return zlib.crc32(repr((switches, [parameter.requires_grad for parameter in model.parameters()])).encode())
-
-
-def _structure(model: nn.Module) -> list[object]:
-    """The objects that a mirror is built from. If the script replaces one, it is built again."""
-    base, found = without_adapters(model), list[object]()
-    for module in model.modules():
-        found += [module, vars(module).get("config"), *module.parameters(recurse=False)]
-        if module is not base and module is not model:
-            found += [vars(module).get("forward"), *module_hooks(module)]
-    return found
+    def _find_structure(self) -> list[object]:
+        """The objects that the mirror is built from. If the script replaces one, it is built again."""
+        base, found = without_adapters(self._original), list[object]()
+        for module in self._modules:
+            found += [vars(module).get("config"), *own_parts(module)]
+            if module is not base and module is not self._original:
+                found += [vars(module).get("forward"), *module_hooks(module)]
+        return found
 
 
 def _attributes(part: nn.Module | PreTrainedConfig) -> dict[str, Any]:
-    return vars(part) | (dict(part.named_buffers(recurse=False)) if isinstance(part, nn.Module) else {})
+    return vars(part) | (own_buffers(part) if isinstance(part, nn.Module) else {})
 
 
 def _shared_values(module: nn.Module) -> Iterator[object]:

@@ -14,6 +14,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from hf_flashpipe.distributed.handles.commit import Changes, commit, compare, copy_from_first_rank
 from hf_flashpipe.distributed.handles.handle import ordinary, slot_of, view_of
+from hf_flashpipe.distributed.handles.requests import this_rank
 from hf_flashpipe.distributed.handles.shared import Shared, wait_for_releases
 from hf_flashpipe.distributed.handles.slot import Slot
 from hf_flashpipe.distributed.meetings import Priority, Topic, attend, require_all_ranks
@@ -62,6 +63,7 @@ class WholeModel:
         self.has_asked_for_a_cut = False
         self._mirror: Mirror | None = None
         self._homes: list[Shared] = []
+        self._trained: list[bool] = []
         self._holders: dict[str, tuple[int, ...]] = {}
         self._planned_for: tuple[int, bool] | None = None  # the number of layers, and whether a part was rebuilt
         self._is_planned_for_training = False
@@ -119,7 +121,7 @@ class WholeModel:
         for inner in self.base.modules():  # a module of the script's own may have models inside
             if isinstance(inner, PreTrainedModel) and not isinstance(self.base, PreTrainedModel):
                 vars(inner)["flashpipe_whole"] = self
-        self._find_parameters()
+        self._own(use_handles(root))
         cutter.cast_weights(root)
         if not trains:
             return
@@ -139,7 +141,8 @@ class WholeModel:
 
         Returns what stands in the way, if the processes no longer have one and the same model.
         """
-        self._find_parameters()
+        current = self.current_mirror()
+        self._own(current.handles if current else use_handles(self.root))
         slots = self._slots()
         if (changes := compare(slots)) is None:
             return "the processes' models have different parameters"
@@ -149,10 +152,11 @@ class WholeModel:
             return "two parameters share their .data, where a tie would share the parameter itself"
 
         is_stale = self._homes != [slot.home for slot in slots.values()] or self.may_plan(trains=trains)
-        is_stale = is_stale or (self._mirror is not None and not self._mirror.has_the_same_structure(self.root))
-        if self.pipeline and not self.rebuilt_part and find_weight_shared_by_layers(self.base):
-            is_stale = True  # the script has unfrozen that weight
-        has_changed = not is_stale and self._mirror is not None and self._mirror.follow(self.cutter.device)
+        is_stale = is_stale or current is not self._mirror
+        trained, self._trained = self._trained, [handle.requires_grad for handle in self.parameters.values()]
+        if trained != self._trained and self.pipeline and not self.rebuilt_part:
+            is_stale = is_stale or bool(find_weight_shared_by_layers(self.base))  # which is fine while it is frozen
+        has_changed = not is_stale and current is not None and current.follow(self.cutter.device)
         any_stale, any_changed = map(any, zip(*gather_objects((is_stale, has_changed)), strict=True))
         if any_stale:
             self._cut(slots, changes, self.cutter.workload or batch, trains=trains)
@@ -175,10 +179,18 @@ class WholeModel:
     def held_parameters(self) -> dict[str, Tensor]:
         """The real parameters on this rank, by the names of their handles."""
         homes: dict[str, Any] = {name: slot_of(handle).home for name, handle in self.parameters.items()}
-        return {name: home.tensor for name, home in homes.items() if home is not None and home.is_here}
+        rank = this_rank()
+        return {name: home.tensor for name, home in homes.items() if home is not None and rank in home.holders}
 
-    def _find_parameters(self) -> None:
-        self.parameters = use_handles(self.root)
+    def describe_switches(self) -> int | None:
+        return None if self._mirror is None else self._mirror.describe_switches()
+
+    def current_mirror(self) -> Mirror | None:
+        """None if the script has replaced a part of the model since the mirror was built."""
+        return self._mirror if self._mirror and self._mirror.has_the_same_structure(self.root) else None
+
+    def _own(self, handles: dict[str, Any]) -> None:
+        self.parameters = handles
         reference = weakref.ref(self)
         for handle in self.parameters.values():
             vars(handle)["_whole"] = reference
