@@ -17,7 +17,7 @@ from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.commands.test_chat import talk
 from tests.integrations.launch.launches import launched
-from tests.integrations.launch.test_scripts import SCRIPTS
+from tests.integrations.launch.test_scripts import SCRIPTS, count_reads_in_generate
 from tests.integrations.test_untrained_tokens import save_base, trained_rows
 from tests.models.exactness.architectures import assert_same_gradients, padded_batch, tiny_whole
 from tests.models.sequential.test_sequential import images, network
@@ -226,7 +226,8 @@ def launched_script(arguments):
 
 
 @pytest.mark.usefixtures("cards")
-def test_an_unchanged_script_trains_and_saves(source, tmp_path):
+def test_an_unchanged_script_trains_saves_and_generates(source, tmp_path):
     with Ranks(2, stand_in=True) as fresh:  # a launch changes a process for good
         assert fresh.run(launched, launched_script, [source, tmp_path, "subclass"]) == [["cuda"] * 2] * 2
+        assert fresh.run(launched, count_reads_in_generate, source, "cuda") == [0, 0]
     assert json.loads((tmp_path / "log.json").read_text())[0]["loss"] > 0

@@ -176,16 +176,17 @@ def test_a_model_is_cut_for_its_batch_holds_a_stage_s_memory_and_is_freed(source
     assert (workloads[0].documents, workloads[0].document_length, reports) == (4, 9, (1, 0))
 
 
-def count_reads_in_generate(source, folder):
-    model = Script(source, folder).load()
-    tokens = model.generate(PROMPT + torch.distributed.get_rank(), min_new_tokens=4, max_new_tokens=4)
+def count_reads_in_generate(source, device):
+    model = AutoModelForCausalLM.from_pretrained(source).to(device)
+    prompt = (PROMPT + torch.distributed.get_rank()).to(model.device)
+    tokens = model.generate(prompt, min_new_tokens=4, max_new_tokens=4)
     before = Slot.reads_from_other_ranks
     assert torch.equal(model.generate(tokens[:, :-2], min_new_tokens=2, max_new_tokens=2), tokens)
     return Slot.reads_from_other_ranks - before
 
 
-def test_generate_on_all_processes_runs_on_the_pipeline(sources, processes, tmp_path):
-    assert processes("ours", 2).run(launched, count_reads_in_generate, sources[True], tmp_path) == [0, 0]
+def test_generate_on_all_processes_runs_on_the_pipeline(sources, processes):
+    assert processes("ours", 2).run(launched, count_reads_in_generate, sources[True], "cpu") == [0, 0]
 
 
 def with_one_process(source, folder):
