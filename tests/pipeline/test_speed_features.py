@@ -20,7 +20,7 @@ def largest_message():
     with recording_calls() as calls:
         assert_same_step(stage, whole, ragged_batch((9, 5), unlabelled=()))
     sent = [call[4] for call in calls if call[0] == "post" and call[4][:2] != ("to", torch.distributed.get_rank())]
-    return max(description[-2] for description in sent)
+    return max(description[-2] for description in sent if description != ("all_gather_object",))
 
 
 def test_the_first_stage_sends_only_the_rows_of_a_tied_embedding_that_it_used(ranks):
