@@ -109,11 +109,12 @@ def profiles_with_and_without(source):
     def measure(profiler):
         calls.clear()
         profile = stock(profiler)
-        found.append(set(calls))
+        found[-1].update(calls)  # a noisy profile is measured twice
         return profile
 
     with hub_with() as calls, mock.patch.object(ModelProfiler, "measure", measure):
         for options in ({}, {"use_kernels": False}):
+            found.append(set())
             accelerator = accelerator_for()
             accelerator.cutter.workload = Workload(2, 8)
             accelerator.load_model(source, **options)
