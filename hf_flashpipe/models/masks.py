@@ -43,7 +43,7 @@ class MaskSpec:
 
     def mask(self, causal: bool, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Mask:
         # transformers counts a query's own key in a causal window, but not in one that looks both ways.
-        window = None if self.window is None else self.window + (not causal)
+        window = self.window if causal or self.window is None else self.window + 1
         if (causal, window) not in self._masks:
             documents = self.documents
             if documents is None and (causal or self.query_positions.shape[1] == self.keys):
