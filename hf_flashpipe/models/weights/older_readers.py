@@ -3,7 +3,6 @@
 Given `rope_parameters` alone, it rotates by its default of 10,000, and says nothing.
 """
 
-import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,11 +17,15 @@ _NOT_CARRIED = ("quantization_config", "torch_dtype", "rope_scaling", *_ROPE_KEY
 def widen_config(path: Path, config: PreTrainedConfig, base: Mapping[str, Any]) -> None:
     """`base` is the base model's file. Nothing is added if this transformers would then read another model."""
     saved, kind = path.read_bytes(), type(config)
-    with contextlib.suppress(Exception):  # a config's checks raise whatever they like
+    try:
         before = kind.from_json_file(path).to_dict()
         _write(path, _with_older_keys(json.loads(saved), config, base))
         if _agrees(before, kind.from_json_file(path).to_dict()):
             return
+    except OSError:
+        raise
+    except Exception:  # a config's checks raise whatever they like
+        pass
     path.write_bytes(saved)
 
 

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 from transformers import AutoConfig, AutoTokenizer
@@ -58,3 +59,9 @@ def test_a_tokenizer_is_saved_in_a_form_that_both_versions_read(tmp_path):
     saved = json.loads((tmp_path / "tokenizer_config.json").read_text())
     assert saved["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in saved
     assert AutoTokenizer.from_pretrained(tmp_path).all_special_tokens == tokenizer.all_special_tokens
+
+
+def test_a_config_that_can_t_be_written_fails_the_save(tmp_path):
+    with mock.patch("pathlib.Path.write_text", side_effect=OSError("disk full")), pytest.raises(OSError, match="full"):
+        (config := AutoConfig.for_model("llama")).save_pretrained(tmp_path)
+        widen_config(tmp_path / "config.json", config, {})
