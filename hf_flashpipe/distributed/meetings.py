@@ -85,15 +85,22 @@ class _Meetings:
     def __init__(self, watching: Watchdog) -> None:
         self._watchdog = watching
         self._store = watching.own_store()
+        self._has_store = True
         self._store.compare_set(_KEY, "", json.dumps({"held": 0, "topic": None, "waiting": {}}))
 
     def attend(self, topic: Topic, patience: float) -> Topic | None:
-        while True:
-            agreed = self._wait(topic, time.monotonic() + patience)
+        """If the store has gone with a killed launcher, all are taken to come, so that they can save a checkpoint."""
+        while self._has_store:
+            try:
+                agreed = self._wait(topic, time.monotonic() + patience)
+            except dist.DistError:
+                self._has_store = False
+                break
             if agreed is None or agreed.name == topic.name:
                 return agreed
             errand: Any = gather_objects(None)[0]
             errand()
+        return topic
 
     def _wait(self, topic: Topic, deadline: float) -> Topic | None:
         held = self._update(functools.partial(_arrive, topic))["held"]

@@ -75,15 +75,18 @@ def post(topic: str, value: str) -> None:
     _posted[topic] = value
     if dist.is_initialized():
         world: Any = dist.group.WORLD
-        world.get_group_store().set(f"flashpipe {topic}", value)
+        with contextlib.suppress(dist.DistError):
+            world.get_group_store().set(f"flashpipe {topic}", value)
 
 
 def posted(topic: str) -> str | None:
-    if not dist.is_initialized():
-        return _posted.get(topic)
-    world: Any = dist.group.WORLD
-    store, key = world.get_group_store(), f"flashpipe {topic}"
-    return store.get(key).decode() if store.check([key]) else None
+    """Without a store to ask, it is what this rank posted."""
+    if dist.is_initialized():
+        world: Any = dist.group.WORLD
+        store, key = world.get_group_store(), f"flashpipe {topic}"
+        with contextlib.suppress(dist.DistError):
+            return store.get(key).decode() if store.check([key]) else None
+    return _posted.get(topic)
 
 
 def gather_scalars(value: Tensor) -> Tensor:

@@ -86,12 +86,15 @@ class Watchdog:
     @contextlib.contextmanager
     def rescuing(self) -> Iterator[bool]:
         """Yield whether this rank is the first to come. The others stay alive until it leaves, to serve its reads."""
-        is_first = self._store.compare_set(_RESCUE, "", str(self._rank)).decode() == str(self._rank)
+        is_first = True
+        with contextlib.suppress(dist.DistError):
+            is_first = self._store.compare_set(_RESCUE, "", str(self._rank)).decode() == str(self._rank)
         try:
             yield is_first
         finally:
             if is_first:
-                self._store.set(_RESCUE, _DONE.decode())
+                with contextlib.suppress(dist.DistError):
+                    self._store.set(_RESCUE, _DONE.decode())
             self.wait_for_rescue()
 
     def wait_for_rescue(self) -> None:

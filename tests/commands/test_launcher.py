@@ -1,4 +1,4 @@
-"""Signals to a real `flashpipe train` and to its ranks."""
+"""Signals to a real `flashpipe train` or `flashpipe launch`, and to its ranks."""
 
 import contextlib
 import os
@@ -16,6 +16,20 @@ from tests.ranks import LOOPBACK
 from tests.recipes.runs import recipe_in
 from tests.sweeps import sampled
 
+SCRIPT = """
+import sys
+from pathlib import Path
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+class Progress(TrainerCallback):
+    def on_step_end(self, *_, **__):
+        Path("out/metrics.jsonl").write_text("{}")
+
+rows = [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}] * 8
+args = TrainingArguments("out", max_steps=100_000, save_strategy="no", use_cpu=True)
+Trainer(AutoModelForCausalLM.from_pretrained(sys.argv[1]), args, train_dataset=rows, callbacks=[Progress]).train()
+"""
+
 
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
@@ -31,12 +45,14 @@ def has_ended(process):
 
 
 @contextlib.contextmanager
-def launched(folder, model, phase, *overrides):
+def launched(folder, model, phase, *overrides, subcommand="train"):
     """Yields the launcher and its ranks, while they import or once they train."""
     recipe = recipe_in(folder, model, "training.max_steps=100000", *overrides)
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe.content))
+    (folder / "script.py").write_text(SCRIPT)
     environment, metrics = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}, folder / "out/metrics.jsonl"
-    command, ranks = [BIN / "flashpipe", "train", "recipe.yaml", "--num_processes", "2"], []
+    job = ["recipe.yaml"] if subcommand == "train" else ["script.py", model]
+    command, ranks = [BIN / "flashpipe", subcommand, "--num_processes", "2", *job], []
     with (folder / "log").open("w") as log:
         launcher = psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=subprocess.STDOUT)
     try:
@@ -68,12 +84,13 @@ def test_the_command_exits_with_the_signal_s_status(phase, name, hearer, checkpo
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("phase", ["imports", "steps"])
-def test_the_ranks_end_when_their_launcher_is_killed(phase, checkpoints, tmp_path):
-    with launched(tmp_path, checkpoints[True], phase) as (launcher, ranks):
+@pytest.mark.parametrize(("subcommand", "phase"), [("train", "imports"), ("train", "steps"), ("launch", "steps")])
+def test_the_ranks_end_when_their_launcher_is_killed(subcommand, phase, checkpoints, tmp_path):
+    with launched(tmp_path, checkpoints[True], phase, subcommand=subcommand) as (launcher, ranks):
         launcher.kill()
         wait_for(lambda: all(map(has_ended, ranks)), 60)
-    assert "its launcher has gone" in (tmp_path / "log").read_text()
+    said = (tmp_path / "log").read_text()
+    assert "its launcher has gone" in said and "Traceback" not in said and "could not be rescued" not in said, said
     assert len(Series(tmp_path / "out").sequences()) == (phase == "steps")
 
 
