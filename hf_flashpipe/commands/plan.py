@@ -117,6 +117,8 @@ def _job(arguments: Namespace, settings: Settings, shape: Shape | None) -> Job:
     length, share = arguments.max_length or ASSUMED_LENGTH, arguments.labelled_share or 1.0
     accumulates = bool(arguments.gradient_accumulation)
     workload = Workload(rows, length, share, arguments.longest_row or 0).with_optimizer(arguments.optim, accumulates)
+    if arguments.reads:  # as under `flashpipe launch`, where each process has its share of the rows
+        workload = replace(workload, reads=arguments.reads, rows_read=-(-rows * settings.pipelines // workers))
     if (states := arguments.optimizer_states) is not None:
         workload = replace(workload, optimizer_states=states + accumulates)
     if shape and device:

@@ -15,6 +15,7 @@ from hf_flashpipe.planner.estimate import LAYER_KERNELS
 from hf_flashpipe.planner.hardware import DEVICES, LINKS
 from hf_flashpipe.planner.optimizers import OPTIMIZERS
 from hf_flashpipe.planner.plan import RECOMPUTE_MODES
+from hf_flashpipe.planner.profile import OUTPUTS
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
 from hf_flashpipe.validation import Count, Counts, LayerCounts, Rate, checked, must_be
 
@@ -61,6 +62,7 @@ def parse_plan_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--longest_row", type=_count, help="in tokens, where --max_length is their mean; memory must suffice for it")
     add("--batch_size", type=_count, help="as per_device_train_batch_size; by default 4 rows for each worker")
     add("--labelled_share", type=_share, help="of the tokens; 1 by default")
+    add("--reads", choices=OUTPUTS, help="where each process computes a loss of its own from these, as in GRPO")
     add("--lora", type=_count, nargs="?", const=16, metavar="RANK", help="adapters on all linear layers; rank 16 alone")
     add("--quantization", choices=TYPES, help="4-bit frozen weights; with --lora")
     add("--precision", choices=("bf16", "float32"), help="of the arithmetic; bf16 by default")

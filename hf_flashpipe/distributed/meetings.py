@@ -29,8 +29,9 @@ class Priority(enum.IntEnum):
     """When two ranks wait for different topics, the one with the lower priority gives up."""
 
     OPTIONAL = 0  # the call may as well be meant for one rank
-    STEP = 1  # a part of a training step, to which the other rank will come in the end
-    STANDING_BY = 2
+    USUAL = 1  # or so, but all ranks have made it together before
+    STEP = 2  # a part of a training step, to which the other rank will come in the end
+    STANDING_BY = 3
 
 
 class Topic(NamedTuple):

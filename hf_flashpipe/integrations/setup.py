@@ -26,7 +26,7 @@ from hf_flashpipe.models.weights.adapters import add_adapters
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.settings import Settings
-from hf_flashpipe.pipeline.whole.calls import workload_of
+from hf_flashpipe.pipeline.whole.meeting import workload_of
 from hf_flashpipe.pipeline.whole.model import WholeModel
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.runtime.layers.cuda_graphs import without_cuda_graphs

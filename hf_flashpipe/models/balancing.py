@@ -27,8 +27,10 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "moe_k", "
 class BalancingLoss:
     """The routers' load-balancing loss for one batch."""
 
-    def __init__(self, coefficient: float, experts_per_token: int) -> None:
-        self.coefficient, self._experts_per_token = coefficient, experts_per_token
+    def __init__(self, coefficient: float, experts_per_token: int, scale: float = 1.0) -> None:
+        self.coefficient = coefficient
+        self._experts_per_token = experts_per_token
+        self._scale = scale  # of its gradient alone
         self.value = torch.zeros(())  # without the coefficient, once it is settled
         self._sums: list[Tensor] = []  # each (3, experts): the tokens routed, their probabilities, and all the tokens
         self._slope: Tensor | None = None  # of the loss, by an expert's probability for one token in one layer
@@ -43,6 +45,10 @@ class BalancingLoss:
         if is_on and family.balancing_fault:
             raise FlashPipeError(f"The routers' balancing loss can't be exact: {family.balancing_fault}. {TURN_IT_OFF}")
         return cls(coefficient, experts_per_token(config)) if is_on and family.routers else None
+
+    def scaled(self, scale: float) -> "BalancingLoss":
+        """For another run of the same batch."""
+        return BalancingLoss(self.coefficient, self._experts_per_token, scale)
 
     def attach(self, output: Tensor, router_logits: Sequence[Tensor], real: Tensor) -> Tensor:
         """Count these tokens. Once settled, make the backward of `output` give their share of the gradient instead."""
@@ -68,7 +74,7 @@ class BalancingLoss:
         routed, probabilities, tokens = torch.stack([*(sums or self._sums)]).sum(0).to(device)
         slope = len(routed) * routed / tokens / tokens
         self.value = (slope * probabilities).sum()
-        self._slope = self.coefficient * slope
+        self._slope = self._scale * self.coefficient * slope
         return self.coefficient * self.value
 
 

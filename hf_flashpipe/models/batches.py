@@ -44,6 +44,11 @@ class Microbatch:
     rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)  # by the module that each stands for
     balancing: BalancingLoss | None = None
     noise: Tensor | None = None  # (tokens, 1): the most that is added to each value of the embeddings
+    scales: Tensor | None = None  # by document: what the caller is expected to multiply its loss by
+
+    @property
+    def gradient_weights(self) -> Tensor:
+        return self.weights if self.scales is None else self.weights * self.scales
 
     def for_each_label(self, by_document: Tensor) -> Tensor:
         assert self.mask_spec.documents is not None
@@ -225,8 +230,7 @@ def _tensors(batch: dict[str, Any]) -> dict[str, Tensor]:
             )
     if "input_ids" not in given or not ("labels" in given or "shift_labels" in given):
         raise FlashPipeError(
-            f"The batch holds {', '.join(given) or 'nothing'}, but a pipeline needs input_ids and labels: it returns "
-            "the loss, and never whole logits. Use generate, or a trainer's predict."
+            f"The batch holds {', '.join(given) or 'nothing'}, but a pipeline needs input_ids and labels for its loss."
         )
 
     tensors = {name: torch.as_tensor(value).cpu() for name, value in given.items() if name not in _IMPLIED}
@@ -250,10 +254,13 @@ def _check_values(input_ids: Tensor, targets: Tensor, real: Tensor, vocabulary: 
             f"The batch has labels on padding, which a pipeline drops. Set labels to {NO_LABEL} where "
             "attention_mask is 0."
         )
-    for name, ids in (("input_ids", input_ids), ("labels", targets[labelled])):
-        outside = ids[(ids < 0) | (ids >= vocabulary)]
-        if len(outside):
-            raise FlashPipeError(
-                f"{name} holds {int(outside[0])}, but the model's vocabulary has {vocabulary} tokens. "
-                "Use the model's own tokenizer, or resize its embeddings before it is cut."
-            )
+    require_known_tokens("input_ids", input_ids, vocabulary)
+    require_known_tokens("labels", targets[labelled], vocabulary)
+
+
+def require_known_tokens(name: str, ids: Tensor, vocabulary: int) -> None:
+    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+        raise FlashPipeError(
+            f"{name} holds {int(outside[0])}, but the model's vocabulary has {vocabulary} tokens. "
+            "Use the model's own tokenizer, or resize its embeddings before it is cut."
+        )

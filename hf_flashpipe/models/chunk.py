@@ -15,8 +15,16 @@ from hf_flashpipe.models.batches import Microbatch
 from hf_flashpipe.models.families import Family, decoder_of, embedding_weight
 from hf_flashpipe.models.head import Head, overriding
 from hf_flashpipe.models.masks import MaskSpec
+from hf_flashpipe.models.padded_rows import (
+    HIDDEN_STATES,
+    LAST_HIDDEN_STATE,
+    ROUTER_LOGITS,
+    PaddedRows,
+    recording_inputs,
+)
 from hf_flashpipe.models.placeholders import ChunkEnded, Entrance, Exit, placeholder, placeholders_beside, substituting
 from hf_flashpipe.planner.costs import Recomputation
+from hf_flashpipe.runtime.activations import Activation, Exports
 from hf_flashpipe.runtime.layers.compiled_linear import route_when_compiled
 from hf_flashpipe.runtime.layers.embedding import AddingRowsInPlace
 from hf_flashpipe.runtime.layers.linear import WeightGradientRouter
@@ -80,7 +88,7 @@ class ModelChunk:
         own = () if self.head is None else self.model.get_submodule(self._family.head).parameters()
         return [parameter for parameter in own if parameter not in embedding]
 
-    def empty_input(self, microbatch: Microbatch) -> Tensor:
+    def empty_input(self, microbatch: Microbatch | PaddedRows) -> Tensor:
         shape = (*microbatch.input_ids.shape, self._config.hidden_size)
         return torch.empty(shape, dtype=self.activation_dtype, device=self.device)
 
@@ -94,8 +102,7 @@ class ModelChunk:
             for window in {None, vars(self._config).get("sliding_window")}:
                 replace(spec, window=window).mask(True, None, None)
         if activation is None:
-            with AddingRowsInPlace():
-                activation = self.model.get_submodule(self._family.embedding)(microbatch.input_ids)
+            activation = self._embed(microbatch.input_ids)
             if microbatch.noise is not None:
                 activation = activation + torch.empty_like(activation).uniform_(-1, 1).mul_(microbatch.noise)
         with substituting(self.model, {**self._placeholders, **microbatch.rotary_tables}):
@@ -105,12 +112,36 @@ class ModelChunk:
                 output = self._run_in_rows(microbatch, activation)
         return output.to(self.activation_dtype) if self.head is None else output
 
+    def export(
+        self, rows: PaddedRows, activation: Tensor | None, recomputation: Recomputation
+    ) -> tuple[Activation, Exports]:
+        """Padding runs too, as the caller may read its hidden states."""
+        family, self._running = self._family, recomputation
+        begun = [index for index, half in self._pieces if not half and HIDDEN_STATES in rows.extras]
+        routers = self._routers if ROUTER_LOGITS in rows.extras else []
+        hidden = self._embed(rows.input_ids) if activation is None else activation
+        with (
+            substituting(self.model, {**self._placeholders, **rows.rotary_tables}),
+            recording_inputs(self.model, [family.layers[index] for index in begun]) as inputs,
+            recording_logits(self.model, routers) as logits,
+        ):
+            output = self._call_decoder(hidden, use_cache=False, **rows.arguments)
+        exports = {(HIDDEN_STATES, index): tensor for index, tensor in zip(begun, inputs, strict=True)}
+        exports |= {(ROUTER_LOGITS, family.routers.index(one)): own for one, own in zip(routers, logits, strict=True)}
+        if self.head is None:
+            return output.to(self.activation_dtype), exports
+        return (), exports | {LAST_HIDDEN_STATE: output}
+
     def infer(self, input_ids: Tensor, activation: Tensor | None, **options: Any) -> Tensor:
         """Rows as they are, with the decoder's own keywords."""
         hidden = self.model.get_submodule(self._family.embedding)(input_ids) if activation is None else activation
         with substituting(self.model, self._placeholders):
             output = self._call_decoder(hidden, **options)
         return output.to(self.activation_dtype) if self.head is None else output
+
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        with AddingRowsInPlace():
+            return self.model.get_submodule(self._family.embedding)(input_ids)
 
     def _placeholders_for(self, held: Collection[str]) -> dict[str, nn.Module]:
         """Of the rank's other chunks. The rest of the model is gone for good."""

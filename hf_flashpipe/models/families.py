@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self, cast
 
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import ModelOutput
 
-from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.profile import Stretch
 
 RANDOMNESS = re.compile("drop|jitter")  # in the name of a config's field
+NO_HEAD = "flashpipe_no_head"  # a module without weights, which ends a model that is only a backbone
 
 
 class Half(NamedTuple):
@@ -45,6 +47,9 @@ class Family:
     keeps_attention: bool = False  # its own, where flashpipe attention would not give the same
     balancing_fault: str | None = None  # why its routers' balancing loss can't be had
     halves: tuple[tuple[Half, Half], ...] = ()  # by layer, if a cut between them is exact
+    predicts_tokens: bool = True  # or has another head, such as a classifier's
+    output_class: type[ModelOutput] = BaseModelOutputWithPast  # of the backbone
+    gives_hidden_states: bool = True  # whether `output_hidden_states` means each layer's input, and then the output
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
@@ -52,6 +57,8 @@ class Family:
 
     def attach_to(self, model: nn.Module) -> None:
         vars(model)["flashpipe_family"] = self
+        if self.head == NO_HEAD and not hasattr(model, NO_HEAD):
+            model.add_module(NO_HEAD, nn.Identity())
 
     def modules(self, span: range | Stretch | None = None) -> tuple[str, ...]:
         """Those of the chunk that holds these layers; by default, of the whole model."""
@@ -109,12 +116,9 @@ def find_weight_shared_by_layers(model: nn.Module) -> tuple[str, str] | None:
     return None
 
 
-def refuse_own_loss(model: PreTrainedModel) -> None:
-    if model.loss_function is not ForCausalLMLoss:
-        raise FlashPipeError(
-            "The model has a loss_function of its own, which needs whole logits. A pipeline never holds those, and "
-            "computes plain cross-entropy. Leave loss_function and loss_type as they were, and give a token_loss."
-        )
+def has_the_usual_loss(model: PreTrainedModel) -> bool:
+    """Whether its labels mean the next token's cross-entropy, which the single pass computes."""
+    return isinstance(model, GenerationMixin) and model.loss_function is ForCausalLMLoss
 
 
 def without_adapters(model: nn.Module) -> PreTrainedModel:

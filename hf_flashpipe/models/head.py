@@ -29,14 +29,16 @@ class Head(nn.Module):
         self._model, self._family = [model], Family.of(model)  # in a list, or it would become a child
 
     def forward(self, hidden: Tensor) -> Tensor:
-        [model], rows = self._model, hidden[None]
-        backbone, result = model.get_submodule(self._family.backbone), _OnlyHidden(last_hidden_state=rows)
-        uncapped = {CAP: None} if self._family.caps_logits else {}
-        with (
-            overriding(backbone, forward=lambda *_, **__: result),
-            overriding(model.config.get_text_config(), **uncapped),
-        ):
-            return type(model).forward(model, inputs_embeds=rows, return_dict=True).logits.squeeze(0)
+        [model], uncapped = self._model, {CAP: None} if self._family.caps_logits else {}
+        with overriding(model.config.get_text_config(), **uncapped):
+            return logits_of(model, self._family, hidden[None]).squeeze(0)
+
+
+def logits_of(model: Any, family: Family, hidden: Tensor) -> Tensor:
+    """`hidden` is (rows, tokens, width)."""
+    result = _OnlyHidden(last_hidden_state=hidden)
+    with overriding(model.get_submodule(family.backbone), forward=lambda *_, **__: result):
+        return type(model).forward(model, inputs_embeds=hidden, return_dict=True).logits
 
 
 def logit_cap(model: PreTrainedModel) -> float | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.empty import empty_like
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.runtime.cut_model import OnAnotherStage, remove_modules
@@ -42,6 +43,33 @@ class Skipped(OnAnotherStage):
 
     def _as_result(self, hidden: Tensor) -> Any:
         return (hidden, *[None] * (self._results - 1)) if self._results else hidden
+
+
+class HeadElsewhere(Skipped):
+    """The head, on a stage that is not the last. After a call of the backbone it has a copy of that."""
+
+    def use_copy(self, copy: nn.Module | None) -> None:
+        vars(self)["_copy"] = copy
+
+    @property
+    def weight(self) -> Tensor:
+        return (vars(self).get("_copy") or self.table).weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self._require_copy().bias
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._require_copy()(*args, **kwargs)
+
+    def _require_copy(self) -> Any:
+        if (copy := vars(self).get("_copy")) is None:
+            raise _NoCopy("This stage has the head only after a call of the model or of its backbone. Make that first.")
+        return copy
+
+
+class _NoCopy(FlashPipeError, AttributeError):
+    pass
 
 
 class Entrance(Skipped):
@@ -81,7 +109,7 @@ def placeholders_beside(model: nn.Module, kept: Collection[str]) -> dict[str, Sk
         if name in kept:
             continue
         if len(absent) == len(halves):
-            found[name] = placeholder(model, name)
+            found[name] = placeholder(model, name, HeadElsewhere if name == family.head else Skipped)
             continue
         for half in absent:
             for module, results in zip(half.modules, half.results, strict=True):

@@ -36,7 +36,7 @@ def shape_of(model: PreTrainedModel) -> Shape:
         before=sizes(family.before),
         after=sizes(family.after),
         idle=sizes(family.non_text_modules),
-        tied=bool(getattr(model.config, "tie_word_embeddings", False)),
+        tied=family.predicts_tokens and bool(getattr(model.config, "tie_word_embeddings", False)),
         logits_per_chunk=LOGITS_PER_CHUNK,
         caps_logits=family.caps_logits,
         halves=tuple((first.name, second.name) for first, second in family.halves),

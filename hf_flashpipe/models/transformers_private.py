@@ -44,6 +44,16 @@ def from_config(kind: type[PreTrainedModel], config: PreTrainedConfig, **options
     return kind._from_config(config, **options)
 
 
+def class_for(auto_class: Any, config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    return (getattr(auto_class, "_model_mapping", None) or {}).get(type(config), None)
+
+
+def initialize(model: PreTrainedModel, part: nn.Module) -> None:
+    """As `from_pretrained` does for a part that the checkpoint lacks."""
+    for module in part.modules():
+        model._init_weights(module)
+
+
 def attention_of(model: PreTrainedModel) -> str | None:
     return model.config._attn_implementation
 

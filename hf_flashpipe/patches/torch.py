@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from hf_flashpipe.patches.wrapping import wrap
@@ -52,6 +53,12 @@ def around_clipping_norm(wrapper: Callable[..., Tensor]) -> None:
     """Wrap `get_total_norm`. Inside `clip_grad_norm_`, that also reaches code which has imported it already."""
     wrap(nn.utils.clip_grad, "_get_total_norm", wrapper)
     wrap(nn.utils, "get_total_norm", wrapper)
+
+
+@functools.cache
+def around_unscaling(wrapper: Callable[..., Any]) -> None:
+    """Wrap the step in which `GradScaler` unscales an optimizer's gradients, and looks for an overflow."""
+    wrap(GradScaler, "_unscale_grads_", wrapper)
 
 
 @functools.cache

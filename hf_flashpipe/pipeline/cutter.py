@@ -1,9 +1,11 @@
 """Turns a pretrained model's name, or a whole model, into this rank's stage: check, plan, cut, load."""
 
+import copy
 import os
 import warnings
+import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +24,7 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.backends.choice import choose_backend
 from hf_flashpipe.models.empty import use_attention
 from hf_flashpipe.models.exactness.check import agree_on_family
-from hf_flashpipe.models.families import Family, find_weight_shared_by_layers, refuse_own_loss, without_adapters
+from hf_flashpipe.models.families import Family, find_weight_shared_by_layers, without_adapters
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.models.sequential.chunk import LossFunction, child_names
 from hf_flashpipe.models.sequential.cutting import CutSequential, check_sequential
@@ -67,11 +69,14 @@ class Cutter:
     liger: Mapping[str, bool] | None = None  # Liger's options, if it is to be used
     workload: Workload | None = None  # of the step to plan for, once the data is known
     batch_per_process: bool = False  # as for a script under `flashpipe launch`
+    _first: "weakref.ref[Pipeline] | None" = field(
+        default=None, init=False
+    )  # the model that was last prepared to train
 
     def __post_init__(self) -> None:
-        if self.mixed_precision not in ("no", "bf16"):
+        if self.mixed_precision not in ("no", "bf16", "fp16"):
             raise FlashPipeError(
-                f"Mixed precision is {self.mixed_precision}, which a pipeline doesn't support. Use bf16 or none."
+                f"Mixed precision is {self.mixed_precision}, which a pipeline doesn't support. Use bf16, fp16 or none."
                 + " For float8 products, also set flashpipe.fp8." * (self.mixed_precision == "fp8")
             )
         if self.device.type == "cpu":  # accelerate says cpu:0, and moving a tensor there copies it
@@ -95,10 +100,13 @@ class Cutter:
         with watched(self.settings.timeout_seconds):
             return self._load(pretrained, adapters)
 
-    def prepare(self, model: nn.Module) -> Pipeline:
-        """Cut the model if it is still whole, and get it ready to run."""
+    def prepare(self, model: nn.Module, *, is_second: bool = False) -> Pipeline:
+        """Cut the model if it is still whole, and get it ready to run. A second model is one that isn't trained."""
         with watched(self.settings.timeout_seconds):
-            return self._prepare(model)
+            pipeline = self._prepare(model, is_second)
+        if not is_second:
+            self._first = weakref.ref(pipeline)
+        return pipeline
 
     def _load(self, pretrained: Pretrained, adapters: "PeftConfig | None") -> Pipeline:
         pretrained.dtype = self._weight_dtype or pretrained.dtype
@@ -116,7 +124,7 @@ class Cutter:
         take_over_methods(model, pipeline)
         return pipeline
 
-    def _prepare(self, model: nn.Module) -> Pipeline:
+    def _prepare(self, model: nn.Module, is_second: bool) -> Pipeline:
         if not isinstance(model, nn.Sequential) and self.settings.placement.stages > 1:
             _refuse_shared_weights(model)
         pipeline = Pipeline.of(model)
@@ -133,7 +141,7 @@ class Cutter:
                 raise FlashPipeError("The model is spread over devices or has no weights. Load it without device_map.")
             accept(whole)
             self.cast_weights(whole)
-            pipeline = self.cut(whole, whole, self.workload)
+            pipeline = self._cut_second(whole) if is_second else self.cut(whole, whole, self.workload)
         elif isinstance(pipeline.model, PreTrainedModel):  # a script's settings come after its model
             self._settle_layer_kernels(pipeline.model)
         if model is not pipeline.model:
@@ -164,6 +172,23 @@ class Cutter:
             plan = replace(plan, recompute="layer")
         cut = CutSequential(model, self._announce(plan, settings), loss_fn, self.device)
         return Pipeline(cut, BatchPlanner(plan, settings, self.device))
+
+    def _cut_second(self, model: PreTrainedModel) -> Pipeline:
+        """A reference is cut as the model that it is a copy of, so that each stage has the same weights of both."""
+        first, family = self._first and self._first(), Family.of(model)
+        if first and isinstance(first.model, PreTrainedModel) and Family.of(first.model) == family:
+            return self.cut_again(model, first)
+        return self.for_a_second_model(len(family.layers)).cut(model, model, self.workload)
+
+    def for_a_second_model(self, layers: int) -> "Cutter":
+        """A teacher or a reward model may have other layers than the one that the user's cut is meant for."""
+        settings = self.settings
+        is_for_it = isinstance(settings.partition, tuple) and sum(settings.partition) == layers
+        if is_for_it or settings.partition in ("profile", "even"):
+            return self
+        other = copy.copy(self)
+        other.settings = replace(settings, partition="even", plan_file=None)
+        return other
 
     def cut_again(self, model: PreTrainedModel, earlier: Pipeline) -> Pipeline:
         """Cut another copy of a model where `earlier` was cut."""
@@ -199,8 +224,13 @@ class Cutter:
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.
         if profiles and (settings.needs_a_profile or (known and not settings.plan_file)):
             workload = known or _ASSUMED_WORKLOAD[self.device.type == "cpu"]
+            if not family.predicts_tokens:
+                workload = replace(workload, reads="hidden_states")
+            if workload.reads:  # the callers run the head on every token
+                workload = replace(workload, labelled_share=1.0)
             if self.batch_per_process and known:  # which is one process's batch
-                workload = replace(workload, documents=workload.documents * ranks.count_ranks() // settings.pipelines)
+                documents = workload.documents * ranks.count_ranks() // settings.pipelines
+                workload = replace(workload, documents=documents, rows_read=known.documents if workload.reads else 0)
             precision = self.autocast_dtype(), self._has_master_weights
             profiler = ModelProfiler(
                 *(as_trained, workload, self.device, *precision, self.compiling),
@@ -225,7 +255,7 @@ class Cutter:
         return pipeline
 
     def _settle_layer_kernels(self, model: PreTrainedModel) -> None:
-        mixed, compiles = self.mixed_precision == "bf16", self.compiling is not None
+        mixed, compiles = self.mixed_precision != "no", self.compiling is not None
         settle_layer_kernels(model, self.device, self.liger, mixed=mixed, compiles=compiles)
 
     def _memory(self, settings: Settings | None = None) -> tuple[int, ...]:
@@ -262,11 +292,13 @@ class Cutter:
     @property
     def _has_master_weights(self) -> bool:
         """A script's weights keep the dtype that it gave them."""
-        return self.mixed_precision == "bf16" and not (self.batch_per_process or self.settings.dtype)
+        return self.mixed_precision != "no" and not (self.batch_per_process or self.settings.dtype)
 
     def autocast_dtype(self) -> torch.dtype | None:
         if self.mixed_precision == "no":
             return None
+        if self.mixed_precision == "fp16":  # on a CPU, accelerate has no loss scaler, and computes in float32
+            return None if self.device.type == "cpu" else torch.float16
         if self.device.type == "cpu" and cpu_lacks_bfloat16():
             warnings.warn("This CPU is many times slower in bfloat16, so flashpipe computes in float32.", stacklevel=1)
             return None
@@ -275,7 +307,6 @@ class Cutter:
 
 def accept(model: PreTrainedModel) -> None:
     """Collective. Check that a loaded model can be cut exactly, and switch it to the attention that it will use."""
-    refuse_own_loss(model)
     require_trainable(model)
     agree_on_family(type(model), model.config).attach_to(model)
     use_attention(model)

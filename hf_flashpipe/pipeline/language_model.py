@@ -5,6 +5,7 @@ parameter names stay the family's.
 """
 
 import inspect
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,9 +19,10 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.batches import Documents, Microbatch, split_documents
 from hf_flashpipe.models.chunk import ModelChunk
-from hf_flashpipe.models.families import RANDOMNESS, Family, embedding_weight, refuse_own_loss
+from hf_flashpipe.models.families import RANDOMNESS, Family, embedding_weight
 from hf_flashpipe.models.objectives.base import RowObjective
 from hf_flashpipe.models.objectives.tokens import TokenObjective
+from hf_flashpipe.models.padded_rows import PaddedRows
 from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
 from hf_flashpipe.models.shape import position_limit, shape_of
@@ -60,6 +62,14 @@ class CutLanguageModel:
         embedding = self.model.get_submodule(self._embedding)
         return len(self.tied_parameters) == 1 and isinstance(embedding, nn.Embedding)
 
+    @property
+    def drops_out(self) -> bool:
+        return self._has_dropout and self.model.training
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return next(iter(self.chunks.values())).activation_dtype
+
     def sync_model_changes(self) -> None:
         rates = [rate for name, rate in vars(self._config).items() if RANDOMNESS.search(name)]
         rates += [module.p for module in self.model.modules() if isinstance(module, nn.Dropout)]
@@ -77,7 +87,6 @@ class CutLanguageModel:
 
     def split(self, inputs: dict[str, Any], splitter: BatchSplitter) -> Batch:
         """The documents of all pipelines are shared out together, so replicas get equal work whatever their rows."""
-        refuse_own_loss(self.model)
         sharing = splitter.sharing
         objective: RowObjective = inputs.pop("objective", None) or TokenObjective(inputs.pop("token_loss", None))
         count, noise_alpha = inputs.pop("num_items_in_batch", None), self.neftune_noise_alpha * self.model.training
@@ -86,14 +95,7 @@ class CutLanguageModel:
         gathered = sharing.gather((own, None if count is None else float(count), objective.given))
         batches, counts, given = zip(*gathered, strict=True)
         documents = Documents.join(batches)
-        if (
-            self._position_limit is not None
-            and (last := int(documents.tokens.position_ids.max())) >= self._position_limit
-        ):
-            raise FlashPipeError(
-                f"A row reaches position {last + 1:,}, but the model has learned {self._position_limit:,} positions. "
-                "Truncate the rows to that."
-            )
+        self._require_learned_positions(int(documents.tokens.position_ids.max()) + 1)
         objective.reports |= sharing.gives_own_loss or objective.measures
         objective.start(self.model, documents, given, self.device)
         groups, lengths = objective.groups(), documents.lengths
@@ -104,35 +106,77 @@ class CutLanguageModel:
         divisors = sharing.divisors(labels, counts)
         by_batch = 1 / divisors.where(divisors > 0, 1) / len(batches)
         weights = by_batch[0] if len(by_batch.unique()) == 1 else by_batch[documents.batch_of_row]
-        like = torch.empty(0, dtype=next(iter(self.chunks.values())).activation_dtype, device=self.device)
-        tables = {
-            name: RotaryTable(self.model.get_submodule(name), like, documents.positions) for name in self._rotaries
-        }
+        tables = self._rotary_tables(documents.positions)
         microbatches = [
             replace(one, rotary_tables=tables, balancing=balancing, noise=self._noise(noise_alpha, documents, one))
             for one in documents.pack(members, weights, self.device, in_rows=not Family.of(self.model).packs)
         ]
         first_row = sum(documents.batch_rows[: sharing.index])
 
-        def conclude(loss: Tensor) -> dict[str, Any]:
+        def conclude(loss: Tensor, auxiliary: Tensor | None) -> dict[str, Any]:
             scores = objective.collect(slice(first_row, first_row + own.row_count))
             if sharing.gives_own_loss:
                 own_loss = (scores.loss.sum() / divisors[sharing.index]).to(loss)
-                own_loss = own_loss + balancing.coefficient * balancing.value if balancing else own_loss
+                own_loss = (
+                    own_loss if balancing is None or auxiliary is None else own_loss + balancing.coefficient * auxiliary
+                )
                 loss = own_loss + (loss - loss.detach()) if loss.requires_grad else own_loss  # with the step's gradient
             return {"loss": loss, "rows": scores}
 
-        return Batch(
+        def scaled(scales: Sequence[float]) -> Batch:
+            by_row = torch.tensor(scales)[documents.batch_of_row]
+            again = balancing and balancing.scaled(sum(scales) / len(scales))
+            own = [
+                replace(one, scales=by_row[list(one.host_rows)].to(self.device), balancing=again)
+                for one in microbatches
+            ]
+            return replace(batch, microbatches=own, auxiliary_loss=again)
+
+        batch = Batch(
             microbatches,
             objective,
             documents.fingerprint(),
-            seed=draw_seed() if noise_alpha or (self._has_dropout and self.model.training) else None,
+            seed=draw_seed() if noise_alpha or self.drops_out else None,
             tokens=documents.real_tokens,
-            looked_up=self._looked_up(documents),
+            looked_up=self._looked_up(documents.tokens.input_ids),
             has_a_mean=count is not None or bool(divisors.any()),
             auxiliary_loss=balancing,
             conclude=conclude if objective.reports else None,
         )
+        return replace(batch, scaled=scaled)
+
+    def split_rows(self, rows: PaddedRows, splitter: BatchSplitter) -> tuple[Batch, list[int]]:
+        """For a call of the backbone. Also returns, by micro-batch, which of the step's batches it is from."""
+        batches: list[PaddedRows] = splitter.sharing.gather(rows)
+        self._require_learned_positions(max(one.positions for one in batches))
+        ids = torch.cat([one.input_ids.flatten() for one in batches])
+        each = -(-splitter.count(sum(len(one.input_ids) for one in batches), len(ids)) // len(batches))
+        microbatches, origins = list[PaddedRows](), list[int]()
+        for index, one in enumerate(batches):
+            parts = one.microbatches(each, Family.of(self.model), self.device)
+            tables = self._rotary_tables(one.positions)
+            microbatches += [replace(part, rotary_tables=tables) for part in parts]
+            origins += [index] * len(parts)
+        batch = Batch(
+            microbatches,
+            objective=None,
+            fingerprint=zlib.crc32(repr([one.fingerprint() for one in batches]).encode()),
+            seed=draw_seed() if self.drops_out else None,
+            tokens=sum(one.real_tokens for one in batches),
+            looked_up=self._looked_up(ids),
+        )
+        return batch, origins
+
+    def _require_learned_positions(self, positions: int) -> None:
+        if self._position_limit is not None and positions > self._position_limit:
+            raise FlashPipeError(
+                f"A row reaches position {positions:,}, but the model has learned {self._position_limit:,} positions. "
+                "Truncate the rows to that."
+            )
+
+    def _rotary_tables(self, positions: int) -> dict[str, nn.Module]:
+        like = torch.empty(0, dtype=self.activation_dtype, device=self.device)
+        return {name: RotaryTable(self.model.get_submodule(name), like, positions) for name in self._rotaries}
 
     def _noise(self, alpha: float, documents: Documents, microbatch: Microbatch) -> Tensor | None:
         """NEFTune's (Jain et al., 2023), which goes by the padded length of each token's batch."""
@@ -143,9 +187,5 @@ class CutLanguageModel:
         by_document = alpha * (widths * self._config.hidden_size).rsqrt()
         return by_document.repeat_interleave(torch.tensor(microbatch.lengths))[:, None].to(self.device)
 
-    def _looked_up(self, documents: Documents) -> dict[Tensor, Tensor]:
-        return (
-            {self.tied_parameters[0]: documents.tokens.input_ids.unique().to(self.device)}
-            if self.can_sync_rows_sparsely
-            else {}
-        )
+    def _looked_up(self, ids: Tensor) -> dict[Tensor, Tensor]:
+        return {self.tied_parameters[0]: ids.long().unique().to(self.device)} if self.can_sync_rows_sparsely else {}

@@ -5,15 +5,14 @@ import uuid
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
 
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
@@ -22,13 +21,13 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import host_waits
 from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.families import Family, decoder_of, without_adapters
-from hf_flashpipe.pipeline.planning.batch_planner import BatchPlanner
+from hf_flashpipe.pipeline.planning.batch_planner import BatchPlanner, Caller, MemoryUse
 from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
 from hf_flashpipe.runtime.batch import Batch, StepOptions
 from hf_flashpipe.runtime.copies import require_equal_copies
 from hf_flashpipe.runtime.cut_model import BatchSplitter, CutModel
 from hf_flashpipe.runtime.layers.fused_lora import fuse_lora
-from hf_flashpipe.runtime.layers.quantized import count_values
+from hf_flashpipe.runtime.layers.quantized import count_values, stored_bytes
 from hf_flashpipe.runtime.layers.trained_rows import spare_table_copies
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
@@ -42,28 +41,10 @@ class _Size(NamedTuple):
     is_embedding: bool
 
 
-class NoLogits(FlashPipeError, AttributeError):
-    """`hasattr` says no, and a script that needs them is told why."""
-
-
-@dataclass
-class PipelineOutput(ModelOutput):
-    loss: Tensor | None = None
+class StepResult(NamedTuple):
+    loss: Tensor
     aux_loss: Tensor | None = None  # the routers' balancing loss, which `loss` includes times its coefficient
     rows: Any = None  # `RowScores`, if the objective reports them
-
-    @property
-    def logits(self) -> NoReturn:
-        raise NoLogits(
-            "A pipeline never holds whole logits. Use .loss. For a loss of your own, pass token_loss to the model, or "
-            "compute_loss_func to the trainer."
-        )
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.logits if key == "logits" else super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.logits if key == "logits" else super().get(key, default)
 
 
 class Pipeline:
@@ -174,37 +155,62 @@ class Pipeline:
                 "after the model's last use, or call accelerator.end_training() in its place."
             )
 
-    def run(self, inputs: dict[str, Any]) -> PipelineOutput:
-        """Collective. Run a step on the keywords of a call of the model: with gradients if they are enabled."""
+    def split(self, inputs: dict[str, Any]) -> Batch:
+        """Collective. Begin a step, on the keywords of a call of the model."""
         count_step()
-        batch = self.cut.split(inputs, self.splitter)
+        return self.cut.split(inputs, self.splitter)
+
+    def run(self, batch: Batch, autocast_dtype: torch.dtype | None) -> StepResult:
+        """Collective. The single pass: with gradients if they are enabled."""
         if not (training := torch.is_grad_enabled()):
             self.drain()
-        batch = self._with_options(batch)
+        batch = replace(batch, options=self.choose_options(batch, autocast_dtype)[0])
+        with self.running():
+            loss = self.runner.train(batch) if training else self.runner.evaluate(batch)
+            auxiliary = batch.auxiliary_loss.value if batch.auxiliary_loss else None
+            has_flushed = self.settings.schedule.flushes or not training
+            concluded = batch.conclude(loss, auxiliary) if batch.conclude and has_flushed else {}
+        if training:
+            if not self.settings.schedule.flushes:
+                self._modes_in_flight = {module: module.training for module in self.model.modules()}
+            self.tokens_trained += batch.tokens
+        return StepResult(loss, auxiliary)._replace(**concluded)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a schedule."""
         with (
             watched(self.settings.timeout_seconds, fatal=True),
             explaining_out_of_memory("in a step", self.expectation, in_a_pass=True),
             host_waits.forbidden(),
         ):
-            loss = self.runner.train(batch) if training else self.runner.evaluate(batch)
-            has_flushed = self.settings.schedule.flushes or not training
-            concluded = batch.conclude(loss) if batch.conclude and has_flushed else {}
-        if training:
-            if not self.settings.schedule.flushes:
-                self._modes_in_flight = {module: module.training for module in self.model.modules()}
-            self.tokens_trained += batch.tokens
-        fields = {"loss": loss, "aux_loss": batch.auxiliary_loss.value if batch.auxiliary_loss else None}
-        return PipelineOutput(**fields | concluded)
+            yield
 
-    def _with_options(self, batch: Batch) -> Batch:
-        mode, kind = recompute_mode(self.settings.recompute, checkpointing_enabled(self.model)), self.device.type
-        mode = self.plan.recompute if mode == "auto" else mode
-        dtype = self.autocast_dtype or (torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
-        use = self.batch_planner.memory_use(batch, mode, dtype)
+    def arithmetic(self) -> torch.dtype | None:
+        """The dtype of the run's mixed precision, or else of the caller's autocast."""
+        return self.autocast_dtype or active_autocast(self.device)
+
+    def choose_options(
+        self, batch: Batch, dtype: torch.dtype | None, caller: Caller | None = None
+    ) -> tuple[StepOptions, MemoryUse]:
+        mode = recompute_mode(self.settings.recompute, checkpointing_enabled(self.model))
+        mode = self.plan.recompute if mode == "auto" and not caller else mode
+        self.batch_planner.taken_bytes = self._bytes_placed_since()
+        use = self.batch_planner.memory_use(batch, mode, dtype, caller)
         recomputes_all = all(use.recomputed[n].layers and not use.recomputed[n].selective for n in self.cut.chunks)
         self.expectation = Expectation(use.peak_bytes, use.device_bytes, mode, recomputes_all)
-        options = StepOptions(tuple(use.recomputed), mode == "stage", use.keeps_casts, dtype, use.most_deferred)
-        return replace(batch, options=options)
+        return StepOptions(tuple(use.recomputed), use.recomputes_stages, use.keeps_casts, dtype, use.most_deferred), use
+
+    def _bytes_placed_since(self) -> int:
+        """By other models, such as a reference, whose weights came after this one's plan had looked at the device."""
+        pipelines = list(self.by_name.values())
+        own = set(self.model.parameters())
+        later = {p for other in pipelines[pipelines.index(self) + 1 :] for p in other.model.parameters()}
+        return sum(stored_bytes(p) for p in later - own if not p.is_meta)
+
+
+def active_autocast(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 @contextlib.contextmanager

@@ -1,12 +1,15 @@
 """What a chunk costs, from the profile of its parts."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from hf_flashpipe.planner.profile import Layer, Profile, Stretch
+from hf_flashpipe.planner.profile import Layer, Profile, Stretch, Workload
+
+_COPIES_IN_A_LOSS = 4  # of its input: that itself, its log-softmax, and the gradients of both
 
 
 class Recomputation(NamedTuple):
@@ -74,6 +77,28 @@ class ChunkCost:
     @functools.cached_property
     def weights(self) -> "Weights":
         return Weights.of((self,))
+
+
+@dataclass(frozen=True)
+class CallerCost:
+    """What each process spends on the head and on a loss of its own, between a step's forwards and its backwards."""
+
+    seconds: float = 0.0
+    head_bytes: int = 0
+    gradient_bytes: int = 0
+    working_bytes: int = 0
+
+    @classmethod
+    def of(cls, profile: Profile, workload: Workload | None) -> "CallerCost":
+        if not (workload and workload.reads and profile.head):
+            return cls()
+        tokens = (workload.rows_read or workload.documents) * workload.document_length
+        sized = profile.at(tokens)
+        head, hidden = sized.head[-1], sized.layers[-1].output_bytes
+        # Our own loss holds a chunk of logits once. A caller who reads hidden states is taken to work in chunks too.
+        chunks = math.ceil(tokens / (head.chunk_tokens or tokens)) if workload.reads == "logits" else 1
+        working = _COPIES_IN_A_LOSS * (hidden + chunks * head.working_bytes)
+        return cls((head.forward_ms + head.backward_ms) / 1000, head.parameter_bytes, head.trained, working)
 
 
 class CostTable:

@@ -58,11 +58,12 @@ class Job:
 
     def options(self) -> Iterator[Option]:
         for schedule in AUTO_SCHEDULES if self.schedule == "auto" else (SCHEDULES[self.schedule],):
+            as_run = schedule.in_two_passes if self.workload and self.workload.reads else schedule
             # With all micro-batches alive, even the inputs of every layer can be too much.
-            modes = ("auto", "stage") if schedule.holds_all and self.recompute == "auto" else (self.recompute,)
+            modes = ("auto", "stage") if as_run.holds_all and self.recompute == "auto" else (self.recompute,)
             for replicas in self._replica_choices(schedule):
                 for count in self._microbatch_choices(schedule, replicas):
-                    yield from (Option(schedule, replicas, count, mode) for mode in modes)
+                    yield from (Option(as_run, replicas, count, mode) for mode in modes)
 
     @property
     def granule(self) -> int:

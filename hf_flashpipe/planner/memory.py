@@ -3,10 +3,10 @@
 import bisect
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from hf_flashpipe.planner.costs import ChunkCost, Weights
+from hf_flashpipe.planner.costs import CallerCost, ChunkCost, Weights
 from hf_flashpipe.planner.optimizers import WIDENED_WEIGHTS, OptimizerState
 from hf_flashpipe.planner.plan import Memory
 from hf_flashpipe.schedules.actions import Backward, Forward, InputBackward
@@ -62,6 +62,7 @@ class RankMemory:
     versions: int = 1
     replicated: bool = False
     most_deferred: int | None = None
+    caller: CallerCost = field(default_factory=CallerCost)
 
     def peak(self, levels: Sequence[int], whole_stages: bool = False) -> Memory:
         """`levels` of recomputation are by chunk. With `whole_stages`, only a chunk's input is kept."""
@@ -88,18 +89,25 @@ class RankMemory:
         moments = list(map(held, _moments(self.schedule, self.worker, self.most_deferred)))
         if widened := self.update.widened_bytes(costs):
             moments.append((weights.trainable_bytes, 0, widened))
+        holds_head = any(cost.is_last or (cost.is_first and cost.tied) for cost in costs)
+        if self.caller.working_bytes:
+            waiting, own = len(self.worker.microbatches) * sum(kept), self.caller.gradient_bytes
+            moments.append((own, waiting, self.caller.working_bytes + fixed))
         gradients, activations, working = max(moments, key=sum)
         states, stashed = self.update.state_bytes(weights), (self.versions - 1) * weights.trainable_bytes
-        return Memory(weights.parameter_bytes, gradients, states, stashed, activations, working)
+        copied = 0 if holds_head else self.caller.head_bytes
+        return Memory(weights.parameter_bytes + copied, gradients, states, stashed, activations, working)
 
-    def least_recomputation(self, limit: float) -> tuple[int, ...]:
+    def least_recomputation(self, limit: float, whole_stages: bool = False) -> tuple[int, ...]:
         """By chunk, the lowest levels that bring the peak within `limit`; the highest if nothing does."""
-        steps = range(sum(len(cost.levels) - 1 for cost in self.costs))
-        if self.peak(self._spread(0)).total <= limit:
+
+        def fits(steps: int) -> bool:
+            return self.peak(self._spread(steps), whole_stages).total <= limit
+
+        most = sum(len(cost.levels) - 1 for cost in self.costs)
+        if fits(0):
             return self._spread(0)
-        if self.peak(most := self._spread(len(steps))).total > limit:
-            return most
-        return self._spread(bisect.bisect_left(steps, True, key=lambda n: self.peak(self._spread(n)).total <= limit))
+        return self._spread(bisect.bisect_left(range(most), True, key=fits) if fits(most) else most)
 
     def most_deferral(self, levels: Sequence[int], whole_stages: bool, limit: float) -> "RankMemory":
         """With as many weight gradients waiting as `limit` allows, which may be all that the schedule asks for."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hf_flashpipe.planner.costs import ChunkCost, CostTable, Recomputation, Weights
+from hf_flashpipe.planner.costs import CallerCost, ChunkCost, CostTable, Recomputation, Weights
 from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.memory import RankMemory, Update
@@ -55,6 +55,7 @@ class Predictor:
         self.cluster = job.cluster
         self._by_profile = {profile: self._cost_table(profile) for profile in set(job.cluster.profiles)}
         self.tables = list(self._by_profile.values())
+        self.caller = CallerCost.of(job.cluster.profiles[0], job.workload)
         self.table = functools.cache(self._table)
         self.place = functools.cache(self._place)
         self._cached_pace = functools.cache(self._pace)
@@ -121,10 +122,11 @@ class Predictor:
 
     def _cost_table(self, profile: Profile) -> CostTable:
         if (workload := self.job.workload) is None:
-            return _costs_at(profile, None, None, self.job.units_per_layer)
+            return _costs_at(profile, None, None, self.job.units_per_layer, False)
         documents = workload.documents * self.job.batches / self.option.microbatches
         largest = max(math.ceil(documents) * workload.document_length, workload.longest_document)
-        return _costs_at(profile, documents * workload.document_length, largest, self.job.units_per_layer)
+        tokens = documents * workload.document_length
+        return _costs_at(profile, tokens, largest, self.job.units_per_layer, bool(workload.reads))
 
     def _place(self, ranks: range, placement: Placement | None) -> Place:
         """Without a placement, only the 1F1B family is asked for, whose order depends on the workers ahead alone."""
@@ -154,8 +156,12 @@ class Predictor:
     ) -> Fit:
         mode, schedule, limit = self.option.recompute, self.option.schedule, USABLE_SHARE * (device_bytes or math.inf)
         fewest = 0 if schedule.splits_backward else None
-        memory = RankMemory(schedule, worker, costs, self._update(replicas), versions, replicas > 1, fewest)
-        levels = memory.least_recomputation(limit) if mode == "auto" else tuple(cost.level_for(mode) for cost in costs)
+        memory = RankMemory(
+            schedule, worker, costs, self._update(replicas), versions, replicas > 1, fewest, self.caller
+        )
+        levels = tuple(cost.level_for(mode) for cost in costs)
+        if mode == "auto" or (mode == "stage" and self.caller.working_bytes):
+            levels = memory.least_recomputation(limit, mode == "stage")
         peak, casts = memory.peak(levels, mode == "stage"), sum(cost.cast_bytes for cost in costs)
         # Without a flush, a step's forwards and backwards use different versions of the weights.
         if mode == "auto" and schedule.flushes and peak.total <= limit < peak.total + casts:
@@ -220,6 +226,14 @@ class Prediction:
             keeps_casts = self.fits[placement.stage_of[chunk]].keeps_casts
             times.append(replace(self.predictor.times(cost, level, keeps_casts, ranks), transfer=transfer))
 
+        caller, everyone = self.predictor.caller, range(cluster.workers)
+        if caller.working_bytes:  # the head's gradient goes to its holder, and its new values come back
+            shared = (
+                cluster.link(everyone).all_reduce_seconds(caller.gradient_bytes, len(everyone)) if everyone[1:] else 0
+            )
+            for stage in range(placement.stages):
+                times[stage] = replace(times[stage], update=times[stage].update + caller.seconds + shared)
+
         first, last = placement.ranks(0), placement.ranks(placement.chunks - 1)
         if first == last:  # one copy of a tied weight
             own = tuple(self.costs[chunk] for chunk in placement.chunks_of(0))
@@ -281,7 +295,12 @@ class Prediction:
 
 
 @functools.lru_cache(maxsize=64)
-def _costs_at(profile: Profile, tokens: float | None, most_tokens: int | None, units_per_layer: int) -> CostTable:
+def _costs_at(
+    profile: Profile, tokens: float | None, most_tokens: int | None, units_per_layer: int, has_idle_head: bool
+) -> CostTable:
     if tokens is None or most_tokens is None:
         return CostTable(profile, profile, units_per_layer)
-    return CostTable(profile.at(tokens), profile.at(most_tokens), units_per_layer)
+    typical, largest = profile.at(tokens), profile.at(most_tokens)
+    if has_idle_head:
+        return CostTable(typical.with_idle_head(), largest.with_idle_head(), units_per_layer)
+    return CostTable(typical, largest, units_per_layer)

@@ -15,6 +15,8 @@ from hf_flashpipe.planner.optimizers import OPTIMIZERS, OptimizerState
 from hf_flashpipe.planner.stored import IF_USED, read_record
 from hf_flashpipe.validation import Amount, Count, Record, Size, one_of
 
+OUTPUTS = ("logits", "hidden_states")
+
 
 class Stretch(NamedTuple):
     """A run of layers. Either end may lie halfway through one, between its attention and its MLP."""
@@ -42,6 +44,8 @@ class Workload(Record):
         optimizer_states: the copies of the trainable weights that outlive a step. AdamW keeps two.
         optimizer: the Trainer's name for it, where its state is not such copies, as that of "adamw_8bit" isn't.
         accumulates: whether one of the copies is an accumulated gradient, which replicas can't share out.
+        reads: "logits" or "hidden_states", if the caller computes its loss from those. Each process then runs the head.
+        rows_read: the documents whose outputs each process gets, if not all of them.
     """
 
     documents: Size
@@ -51,6 +55,8 @@ class Workload(Record):
     optimizer_states: Size = 2
     optimizer: Annotated[str | None, one_of(*OPTIMIZERS, None)] = field(default=None, metadata=IF_USED)
     accumulates: StrictBool = field(default=False, metadata=IF_USED)
+    reads: Annotated[str | None, one_of(*OUTPUTS, None)] = field(default=None, metadata=IF_USED)
+    rows_read: Size = field(default=0, metadata=IF_USED)
 
     def __post_init__(self) -> None:
         if min(self.documents, self.document_length) <= 0:
@@ -183,6 +189,16 @@ class Profile(Record):
         span = span or range(len(self.layers))
         before, after = self.embedding * (span.start == 0), self.head * (span.stop == len(self.layers))
         return (*before, *self.layers_in(Stretch(span.start, span.stop)), *after)
+
+    def with_idle_head(self) -> "Profile":
+        """The last stage still holds and updates the head, but the callers run it."""
+        idle = {
+            **dict.fromkeys(set(_TIMES) - {"update_ms"}, 0.0),
+            "saved_bytes": 0,
+            "working_bytes": 0,
+            "cast_bytes": 0,
+        }
+        return replace(self, head=(*self.head[:-1], *(replace(head, **idle) for head in self.head[-1:])))  # type: ignore[arg-type]
 
     def at(self, tokens: float) -> "Profile":
         """On the line through the two nearest lengths, or from a lone length to zero."""

@@ -172,7 +172,7 @@ def _promise(predictor: Predictor) -> float:
 
 def _score(prediction: Prediction) -> float:
     job, unequal = prediction.predictor.job, len(set(prediction.placement.replicas)) > 1
-    is_fancy = unequal or (job.schedule == "auto" and prediction.schedule != DEFAULT_SCHEDULE)
+    is_fancy = unequal or (job.schedule == "auto" and prediction.schedule.name != DEFAULT_SCHEDULE.name)
     return prediction.step_seconds * (_MARGIN if is_fancy else 1)
 
 

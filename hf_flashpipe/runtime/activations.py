@@ -5,6 +5,8 @@ from collections.abc import Callable
 from torch import Tensor
 
 Activation = Tensor | tuple[Tensor, ...]
+Field = tuple[str, int]  # of a model's output, with the place in it if it holds a tensor for each layer
+Exports = dict[Field, Tensor]  # what a chunk gives to the model's caller
 
 
 def tensors_of(activation: Activation) -> tuple[Tensor, ...]:

@@ -55,7 +55,7 @@ class AuxiliaryLoss(Protocol):
 @dataclass(frozen=True)
 class Batch:
     microbatches: Sequence[Any]
-    objective: Objective
+    objective: Objective | None  # None if the caller gets the outputs, and computes a loss from them
     fingerprint: int = 0  # of the data, which must be the same on all ranks
     seed: int | None = None  # of its dropout
     tokens: int = 0
@@ -63,6 +63,8 @@ class Batch:
     has_a_mean: bool = True  # without a label its loss is undefined, though its gradient is 0
     auxiliary_loss: AuxiliaryLoss | None = None
     on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank
-    # Collective, after a flush. From the step's loss to the fields of the model's output.
-    conclude: Callable[[Tensor], dict[str, Any]] | None = None
+    # Collective, after a flush. From the step's loss and its auxiliary loss to the fields of the model's output.
+    conclude: Callable[[Tensor, Tensor | None], dict[str, Any]] | None = None
+    # The same batch and loss, but the gradient of each process's or pipeline's part is multiplied by its factor.
+    scaled: Callable[[Sequence[float]], "Batch"] | None = None
     options: StepOptions = field(default_factory=StepOptions)

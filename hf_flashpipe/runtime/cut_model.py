@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.planner.costs import Recomputation
-from hf_flashpipe.runtime.activations import Activation
+from hf_flashpipe.runtime.activations import Activation, Exports
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.layers.linear import WeightGradientRouter
 from hf_flashpipe.runtime.sharing import Sharing
@@ -104,6 +104,11 @@ class Chunk(Protocol):
 
     def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
         """Takes `torch.compile`'s keywords. With a `router`, weight gradients still go through that."""
+
+
+class ExportingChunk(Chunk, Protocol):
+    def export(self, microbatch: Any, activation: Any, recomputation: Recomputation) -> tuple[Activation, Exports]:
+        """As `forward`, for a batch that has no objective. The last chunk's output is one of its exports."""
 
 
 class CutModel(Protocol):

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,9 +14,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from hf_flashpipe import trace
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import private_randomness
-from hf_flashpipe.runtime.activations import Activation, differentiable, map_tensors, tensors_of
+from hf_flashpipe.runtime.activations import Activation, Exports, Field, differentiable, map_tensors, tensors_of
 from hf_flashpipe.runtime.batch import Batch
-from hf_flashpipe.runtime.cut_model import Chunk
+from hf_flashpipe.runtime.cut_model import Chunk, ExportingChunk
 from hf_flashpipe.runtime.gradient_sync import GradientSync
 from hf_flashpipe.runtime.layers.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.runtime.layers.recompute import recomputing
@@ -50,6 +50,19 @@ class MicrobatchState:
     inputs: dict[int, Activation | None] = field(default_factory=dict)
     outputs: dict[int, list[GradientEdge | None]] = field(default_factory=dict)  # their values are sent and freed
     deferred: dict[int, list[WeightGradient]] = field(default_factory=dict)
+    # For a batch with no objective. The gradients of the exports come from the caller, between the two passes.
+    exports: Exports = field(default_factory=dict)
+    export_edges: dict[int, dict[Field, GradientEdge | None]] = field(default_factory=dict)
+    export_gradients: Exports = field(default_factory=dict)
+
+    def keep_graph(self, chunk: int, output: Activation, exports: Exports) -> None:
+        self.outputs[chunk] = _edges_of(output)
+        self.export_edges[chunk] = dict(zip(exports, _edges_of(tuple(exports.values())), strict=True))
+
+    def drop_graphs(self) -> None:
+        """Each chunk's backward then runs its forward again, from its input."""
+        self.outputs.clear()
+        self.export_edges.clear()
 
     def inbox(self, action: Compute) -> dict[int, Callable[[], Activation]]:
         return self.activations if isinstance(action, Forward) else self.gradients
@@ -127,13 +140,17 @@ class Executor:
                 tensor.requires_grad_(training)
         with state.weights(), trace.span("compute", action, self._first):
             with torch.set_grad_enabled(training and not recompute):
-                output = self._run_layers(number, state, activation)
+                output, exports = self._run_layers(number, state, activation)
             if training:
                 state.inputs[number] = activation
                 if not recompute:
-                    state.outputs[number] = _edges_of(output)
+                    state.keep_graph(number, output, exports)
+            state.exports |= {name: tensor.detach() for name, tensor in exports.items()}
             if chunk.head is None:
                 state.activations[number + 1] = _at_hand(map_tensors(Tensor.detach, output))
+                return
+            if state.batch.objective is None:
+                state.gradients[number] = _at_hand(())
                 return
             assert isinstance(output, Tensor), "an objective scores one tensor"
             autocast = state.batch.options.autocast(self.device)
@@ -147,10 +164,12 @@ class Executor:
         with state.weights():
             if number not in state.outputs:  # before the wait for the gradient, whose time it may fill
                 with recomputing():
-                    state.outputs[number] = _edges_of(self._run_layers(number, state, activation))
+                    state.keep_graph(number, *self._run_layers(number, state, activation))
             output_grad = self._take_input(action, state)
             with trace.span("compute", action, self._first), self._routing_weight_gradients(action, state):
-                pairs = zip(state.outputs.pop(number), tensors_of(output_grad), strict=True)
+                pairs = list(zip(state.outputs.pop(number), tensors_of(output_grad), strict=True))
+                edges, given = state.export_edges.pop(number), state.export_gradients
+                pairs += [(edge, given.pop(name)) for name, edge in edges.items() if name in given]
                 if trained := [(edge, gradient) for edge, gradient in pairs if edge]:
                     torch.autograd.backward([edge for edge, _ in trained], [gradient for _, gradient in trained])
         if activation is not None:
@@ -166,14 +185,19 @@ class Executor:
             if sync:
                 sync.send_the_rest()
 
-    def _run_layers(self, number: int, state: MicrobatchState, activation: Activation | None) -> Activation:
+    def _run_layers(
+        self, number: int, state: MicrobatchState, activation: Activation | None
+    ) -> tuple[Activation, Exports]:
         """Dropout depends on the micro-batch and the chunk alone, not on the schedule or on recomputation."""
         options = state.batch.options
         seeded = (
             contextlib.nullcontext() if state.seed is None else private_randomness(state.seed + number, self.device)
         )
         with seeded, options.autocast(self.device):
-            return self.chunks[number].forward(state.microbatch, activation, options.recomputed[number])
+            chunk, arguments = self.chunks[number], (state.microbatch, activation, options.recomputed[number])
+            if state.batch.objective is None:
+                return cast(ExportingChunk, chunk).export(*arguments)
+            return chunk.forward(*arguments), {}
 
     def _take_input(self, action: Compute, state: MicrobatchState) -> Activation:
         with trace.span("wait", producer(action, self.network.placement.chunks, self._split) or "loss", self._first):

@@ -34,7 +34,7 @@ def holding_gradients(parameters: Iterable[Tensor], held: HeldGradients) -> Iter
             parameter.grad = gradient
 
 
-def release(held: HeldGradients, scale: Tensor) -> None:
+def release(held: HeldGradients, scale: Tensor | float) -> None:
     while held:
         parameter, gradient = held.popitem()
         gradient.mul_(scale)

@@ -82,16 +82,28 @@ class Runner:
                 auxiliary = self.evaluate(replace(batch, objective=Unscored(), has_a_mean=True, on_finish=lambda: None))
         with gradients.holding_gradients(self.parameters(), held):
             loss = self._run_whole(batch, Window.step)
-            for parameter in self._trainable_tied():
-                with trace.span("sync", "tied gradient"):
-                    if self._is_lent:
-                        return_row_gradients(parameter, batch.looked_up[parameter], self.network)
-                    else:
-                        sum_tied_gradient(parameter, batch.looked_up.get(parameter), self.network, self._ends)
-        self._is_stale = self._is_lent
+            self._sum_tied_gradients(batch.looked_up)
         return gradients.call_on_backward(
             loss if auxiliary is None else loss + auxiliary, functools.partial(gradients.release, held)
         )
+
+    def forward(self, batch: Batch) -> list[MicrobatchState]:
+        """The first of two passes, for a batch with no objective. No batch may be in flight: `drain` first."""
+        self._agree_on(batch)
+        states = self._states(batch)
+        self._run_pass(Window.evaluation, states)
+        self._microbatches_run += len(states)
+        return states
+
+    def backward(self, states: Sequence[MicrobatchState]) -> None:
+        """The second, once the states have their exports' gradients. It adds to `.grad` on this rank alone."""
+        self._run_pass(Window.backward, states)
+
+    def sum_gradients(self, looked_up: Mapping[Tensor, Tensor]) -> None:
+        """After all such passes: over the replicas, and over the two ends of a tie."""
+        self._has_new_gradients = True
+        self._run_pass(Window.step, [])
+        self._sum_tied_gradients(looked_up)
 
     def use(self, optimizer: Optimizer) -> None:
         """Register the step hooks on the optimizer. This call is not collective, but its steps are from then on."""
@@ -157,7 +169,8 @@ class Runner:
                 parameter.grad = None
         if self._has_new_gradients:  # and not again for a second optimizer
             self._has_new_gradients = False
-            self.skipped.note(faulty, speaks=self.network.transport.rank == 0 or not self.schedule.flushes)
+            if not (faulty and hasattr(optimizer, "found_inf")):  # a loss scaler finds its scale by such overflows
+                self.skipped.note(faulty, speaks=self.network.transport.rank == 0 or not self.schedule.flushes)
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._is_stale = self._is_lent
@@ -188,6 +201,21 @@ class Runner:
         self._microbatches_run += len(states)
         batch.on_finish()
         return ranks.gather_scalars(self._own_loss(states)).sum()
+
+    def _run_pass(self, window: Callable[[int, int], Window], states: Sequence[MicrobatchState]) -> None:
+        schedule, placement = self.schedule.in_two_passes, self.placement
+        program = verified_program(schedule, placement, window(placement.chunks, len(states)))
+        self.executor.run(program, dict(enumerate(states)), self._microbatches_run)
+        self.network.transport.finish()
+
+    def _sum_tied_gradients(self, looked_up: Mapping[Tensor, Tensor]) -> None:
+        for parameter in self._trainable_tied():
+            with trace.span("sync", "tied gradient"):
+                if self._is_lent:
+                    return_row_gradients(parameter, looked_up[parameter], self.network)
+                else:
+                    sum_tied_gradient(parameter, looked_up.get(parameter), self.network, self._ends)
+        self._is_stale = self._is_lent
 
     def _states(self, batch: Batch) -> list[MicrobatchState]:
         return [

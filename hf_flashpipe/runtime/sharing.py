@@ -19,6 +19,9 @@ class Sharing(Protocol):
     def index(self) -> int:
         """The place of this rank's batch among the step's."""
 
+    def index_of(self, rank: int) -> int:
+        """As `index`, for any rank."""
+
     @property
     def gives_own_loss(self) -> bool:
         """Whether a rank gets the loss of its own batch, and not the step's."""
@@ -38,6 +41,9 @@ class BatchPerProcess:
     @property
     def index(self) -> int:
         return own_rank()
+
+    def index_of(self, rank: int) -> int:
+        return rank
 
     def gather(self, value: Any) -> list[Any]:
         return gather_objects(value)
@@ -59,7 +65,10 @@ class BatchPerPipeline:
 
     @property
     def index(self) -> int:
-        return self.network.replica * (self.pipelines > 1)
+        return self.index_of(own_rank())
+
+    def index_of(self, rank: int) -> int:
+        return rank % self.pipelines
 
     def gather(self, value: Any) -> list[Any]:
         return self.network.gather_over_replicas(value) if self.pipelines > 1 else [value]

@@ -42,6 +42,11 @@ class Schedule:
         """The nearest schedule with one chunk a stage."""
         return SCHEDULES["zero_bubble"] if self.splits_backward else DEFAULT_SCHEDULE
 
+    @property
+    def in_two_passes(self) -> "Schedule":
+        """On the same placement, for a caller who needs all the forwards' results before any backward can start."""
+        return Schedule(self.name, orders.forwards_then_backwards, self.shape, holds_all=True)
+
     def least_microbatches(self, stages: int) -> int:
         return stages if self.double_buffered else 1
 

@@ -20,6 +20,13 @@ def gpipe(worker: Worker) -> list[Compute]:
     return [*_each(Forward, worker), *reversed(_each(Backward, worker))]
 
 
+def forwards_then_backwards(worker: Worker) -> list[Compute]:
+    """GPipe for any number of chunks a rank. The micro-batches move through the chunks as a wave, and then back."""
+    places = [(place, chunk) for place in range(len(worker.microbatches)) for chunk in worker.chunks]
+    wave = [(chunk, worker.microbatches[place]) for place, chunk in sorted(places, key=lambda one: (sum(one), one))]
+    return [*(Forward(*step) for step in wave), *(Backward(*step) for step in reversed(wave))]
+
+
 def one_forward_one_backward(worker: Worker) -> list[Compute]:
     """Fill the stages ahead, then alternate: at most `warmup + 1` micro-batches are ever alive."""
     return _alternate(_each(Forward, worker), _each(Backward, worker), worker.warmup)

@@ -23,6 +23,11 @@ class Window:
     def evaluation(cls, chunks: int, microbatches: int) -> "Window":
         return cls((range(microbatches),) * chunks, (range(0),) * chunks, updates=False)
 
+    @classmethod
+    def backward(cls, chunks: int, microbatches: int) -> "Window":
+        """Of a batch whose forwards have all run."""
+        return cls((range(microbatches, microbatches),) * chunks, (range(microbatches),) * chunks, updates=False)
+
     def span(self, action: Compute) -> range:
         return (self.forwards if isinstance(action, Forward) else self.backwards)[action.chunk]
 

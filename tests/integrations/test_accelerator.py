@@ -153,7 +153,7 @@ def misuses(folder):
         (lambda: stage.save_pretrained("unused", variant="fp16"), "can't honour variant"),
         (lambda: copy.deepcopy(stage), "copy.deepcopy can't work"),
         (lambda: accelerator.save_state("unused", safe_serialization=False), "safe_serialization"),
-        (lambda: stage.model(ragged_batch()["input_ids"]), "Calling LlamaModel can't work"),
+        (lambda: stage.model(ragged_batch(seed=accelerator.process_index)["input_ids"]), "different batches"),
         (lambda: accelerator.prepare(OPTForCausalLM(OPTConfig(**SKIPS_LAYERS))), "OPTForCausalLM"),
         (lambda: accelerator.prepare(tiny_model(num_hidden_layers=1)), "only 1 layers"),
         (lambda: accelerator_for(num_stages=4), "num_stages is 4, but 2 processes"),

@@ -13,7 +13,7 @@ import hf_flashpipe
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from tests.ranks import Ranks
-from tests.tiny import assert_same_weights, rows
+from tests.tiny import assert_same_weights, rows, tiny_model
 
 
 def train(source, target, *, stock=False, by_name=False, **options):
@@ -87,7 +87,7 @@ def test_cpu_processes_find_each_other_though_the_arguments_came_first(checkpoin
 @pytest.mark.parametrize(
     ("arguments", "keywords", "name"),
     [
-        ({"fp16": True}, {}, "fp16"),
+        ({"fp16_full_eval": True}, {}, "fp16_full_eval"),
         ({"optim": "lomo"}, {}, "optim"),
         ({}, {"model_init": print}, "model_init"),
     ],
@@ -95,6 +95,14 @@ def test_cpu_processes_find_each_other_though_the_arguments_came_first(checkpoin
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(arguments, keywords, name, tmp_path):
     with pytest.raises(FlashPipeError, match=f"^{name} is set"):
         FlashPipeTrainer("never read", TrainingArguments(tmp_path, use_cpu=True, **arguments), **keywords)
+
+
+def test_all_causes_of_a_refusal_come_in_one_message(tmp_path):
+    args = TrainingArguments(tmp_path, use_cpu=True, optim="lomo", auto_find_batch_size=True)
+    with pytest.raises(FlashPipeError) as refusal:
+        FlashPipeTrainer(tiny_model(is_causal=False), args, peft_config=object())
+    causes = [line.split()[0] for line in str(refusal.value).splitlines()]
+    assert causes == ["auto_find_batch_size", "optim", "peft_config", "LlamaForCausalLM"]
 
 
 def arguments_before_and_after(source, target, liger):

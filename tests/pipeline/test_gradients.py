@@ -157,8 +157,6 @@ def uses_of_the_loss():
     output.loss.backward(retain_graph=True)
     with pytest.raises(FlashPipeError, match="one backward"):
         output.loss.backward()
-    with pytest.raises(AttributeError, match="never holds whole logits"):
-        _ = output.logits
 
 
 def test_the_loss_can_be_scaled_summed_or_dropped(ranks):

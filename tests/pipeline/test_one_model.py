@@ -96,19 +96,6 @@ def test_a_stage_with_nothing_to_train_works_in_an_own_loop(ranks):
     ranks(2).run(train_the_last_layer_alone)
 
 
-def give_a_loss_function():
-    accelerator, model = accelerator_for(), tiny_model()
-    stage = accelerator.prepare(tiny_model())
-    stage.loss_function = model.loss_function = lambda logits, **_: logits.sum()
-    for misuse in (lambda: accelerator.prepare(model), lambda: stage(**ragged_batch())):
-        with pytest.raises(FlashPipeError, match="loss_function"):
-            misuse()
-
-
-def test_a_model_s_own_loss_is_refused_before_and_after_the_cut(ranks):
-    ranks(2).run(give_a_loss_function)
-
-
 def layers_that_run_twice(is_cut_first):
     accelerator, model = accelerator_for(partition=[1, 4], num_microbatches=1), tiny_model().train()
     if is_cut_first:

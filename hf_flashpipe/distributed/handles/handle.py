@@ -250,7 +250,7 @@ class _Operand:
 
 def _holders_to_run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    holders = {tensor._slot.holders for tensor in tensors if isinstance(tensor, Handle)}
+    holders = {tensor._slot.readers for tensor in tensors if isinstance(tensor, Handle)}
     fetched = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Handle))
     sent = sum(tensor.nbytes for tensor in tensors) - fetched
     return holders.pop() if len(holders) == 1 and sent <= _SMALL_SHARE * fetched else ()

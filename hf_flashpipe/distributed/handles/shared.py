@@ -17,6 +17,7 @@ from hf_flashpipe.errors import FlashPipeError
 
 _keys = itertools.count()
 _held: dict[int, Tensor] = {}
+_copies = weakref.WeakValueDictionary[int, Tensor]()
 _releases = Counter[int]()  # by key: the ranks that have no handle to it left
 _dropped: "queue.SimpleQueue[tuple[int, tuple[int, ...], int] | threading.Event]" = queue.SimpleQueue()
 _counting = threading.Lock()
@@ -28,6 +29,7 @@ class Shared:
     def __init__(self, holders: tuple[int, ...]) -> None:
         self.key = next(_keys)
         self.holders = holders
+        self._copy: Tensor | None = None
         _start_releasing()
         weakref.finalize(self, _dropped.put, (self.key, holders, count_ranks())).atexit = False
 
@@ -38,6 +40,19 @@ class Shared:
     @property
     def is_here(self) -> bool:
         return this_rank() in self.holders
+
+    @property
+    def readers(self) -> tuple[int, ...]:
+        """The ranks from which this one can get the values."""
+        return self.holders if self._copy is None else (this_rank(),)
+
+    def keep_copy(self, copy: Tensor | None) -> None:
+        """On a rank that is no holder. It must be dropped, with None, whenever the values change."""
+        self._copy = copy
+        if copy is None:
+            _copies.pop(self.key, None)
+        else:
+            _copies[self.key] = copy
 
     @property
     def tensor(self) -> Tensor:
@@ -57,6 +72,10 @@ class SharedGradient:
     refusal: str | None = None  # why it can't be read just now
 
     @property
+    def readers(self) -> tuple[int, ...]:
+        return self.holders
+
+    @property
     def address(self) -> tuple[int, bool]:
         if self.refusal:
             raise FlashPipeError(self.refusal)
@@ -65,7 +84,7 @@ class SharedGradient:
 
 def held_at(address: tuple[int, bool]) -> Tensor:
     key, is_gradient = address
-    tensor = _held[key].grad if is_gradient else _held[key]
+    tensor = _held[key].grad if is_gradient else _held[key] if key in _held else _copies[key]
     assert tensor is not None
     return tensor.detach()
 

@@ -92,13 +92,17 @@ class Slot:
     def holders(self) -> tuple[int, ...]:
         return () if self.origin is None or isinstance(self.origin, Source) else self.origin.holders
 
+    @property
+    def readers(self) -> tuple[int, ...]:
+        return () if self.origin is None or isinstance(self.origin, Source) else self.origin.readers
+
     def read(self, view: View | None = None) -> Tensor:
         """The values, on whichever device they arrive. The result must not be written to."""
         if self.copy is not None:
             return _viewed(self.copy.tensor(), view)
         if isinstance(self.origin, Source):
             return _viewed(after_steps(self.origin.read().detach(), self.steps), view)
-        return on_a_holder(self.holders, Reference.resolve, self.reference(view))
+        return on_a_holder(self.readers, Reference.resolve, self.reference(view))
 
     def reference(self, view: View | None) -> Reference:
         assert isinstance(self.origin, Shared | SharedGradient)

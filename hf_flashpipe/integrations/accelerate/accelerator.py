@@ -60,6 +60,11 @@ class FlashPipeAccelerator(PipelineAccelerator):
                 f"gradient_accumulation_steps is {self.gradient_accumulation_steps}, but the {settings.schedule.name} "
                 "schedule updates after every batch. Multiply the batch size by that number, or use the 1f1b schedule."
             )
+        if self.mixed_precision == "fp16" and not settings.schedule.flushes:
+            raise FlashPipeError(
+                f"fp16 needs one loss scale, and so a flush, which the {settings.schedule.name} schedule lacks. "
+                "Use bf16, or the 1f1b schedule."
+            )
         if self.dispatch_batches:
             self._refuse("dispatch_batches")
 
@@ -90,7 +95,8 @@ class FlashPipeAccelerator(PipelineAccelerator):
             peft_config: adapters to plan for and to add.
             workload: a typical batch, to plan for.
             **kwargs: `from_pretrained`'s keywords, such as `quantization_config`. Unlike there, `dtype` defaults to
-                float32: small updates vanish in half-precision weights.
+                float32: small updates vanish in half-precision weights. For another head than a language model's,
+                give `auto_class`, such as `AutoModelForSequenceClassification`.
         """
         self.cutter.workload = workload or self.cutter.workload
         pipeline = self.cutter.load(name, peft_config, **kwargs)
@@ -107,10 +113,10 @@ class FlashPipeAccelerator(PipelineAccelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
-        """Cut a model that is still whole, in place. A stage is the same for training and for evaluation."""
+        """Cut a model that is still whole, in place. With `evaluation_mode` it is taken for a second model."""
         if device_placement is False:
             raise FlashPipeError("device_placement is False, but a pipeline places each stage itself. Leave it out.")
-        pipeline = self.cutter.prepare(model)
+        pipeline = self.cutter.prepare(model, is_second=evaluation_mode)
         self._pipelines[pipeline] = None
         if self.cutter.compiling is not None:
             pipeline.compile_layers(**self.cutter.compiling)
@@ -190,6 +196,7 @@ class FlashPipeAccelerator(PipelineAccelerator):
         holders = self._holding(listed)
         if not holders:
             raise FlashPipeError("clip_grad_norm_ came before any model was cut. Call load_model or prepare first.")
+        self.unscale_gradients()
         with watched(self.cutter.settings.timeout_seconds), trace.span("optimizer", "clip"):
             return holders[-1].runner.clip(listed, max_norm, float(norm_type))
 

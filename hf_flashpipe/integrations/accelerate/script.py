@@ -23,7 +23,13 @@ from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.whole.optimizer import OptimizerOnStage
 from hf_flashpipe.pipeline.whole.saving import note_saved
 from hf_flashpipe.pipeline.whole.updates import models_of
-from hf_flashpipe.pipeline.whole.wrapper import PipelineParallel, is_for_a_pipeline, prepare, whole_model_of
+from hf_flashpipe.pipeline.whole.wrapper import (
+    PipelineParallel,
+    is_for_a_pipeline,
+    prepare,
+    run_in_mixed_precision,
+    whole_model_of,
+)
 
 
 class ScriptAccelerator(PipelineAccelerator):
@@ -44,6 +50,7 @@ class ScriptAccelerator(PipelineAccelerator):
             prepare(model, self.cutter, trains=trains)
             if self.device_placement if device_placement is None else device_placement:
                 nn.Module.to(model, self.device)
+            run_in_mixed_precision(model, self.cutter)
             remember(self, "models", model)
             return PipelineParallel(model) if trains and self.num_processes > 1 else model
         remember(self, "models", model.module)
@@ -74,7 +81,8 @@ class ScriptAccelerator(PipelineAccelerator):
                 whole.require_settled("A checkpoint")
                 if writes:
                     protect_snapshots({slot_of(handle).home for handle in whole.parameters.values()})
-                    whole.version += 1
+                    whole.head_copies.drop()
+                    whole.note_change()
             gather_objects(None)  # from here on, the holders may load
             own = [twins.enter_context(OptimizerOnStage.of(one).twin(models_of(one))) for one in optimizers]
             yield [whole.stage for whole in wholes], own

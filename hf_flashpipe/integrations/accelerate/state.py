@@ -93,6 +93,8 @@ def _training_state(accelerator: "PipelineAccelerator", *, writes: bool) -> Iter
     shared = numbered("scheduler", recall(accelerator, "schedulers")) | numbered(
         "object", recall(accelerator, "custom_objects")
     )
+    if accelerator.scaler is not None:
+        shared["loss scaler"] = accelerator.scaler
     optimizers = list(dict.fromkeys(map(stock_optimizer, recall(accelerator, "optimizers"))))
     own = numbered("loader", loaders)
     with accelerator.on_stages(recall(accelerator, "models"), optimizers, writes=writes) as (stages, own_optimizers):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers import PreTrainedModel
 
 from hf_flashpipe.models.attention import NAME
+from hf_flashpipe.models.exactness.other_heads import is_a_decoder
 from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.models.handles.lazy import load_lazily
 from hf_flashpipe.pipeline.whole.calls import intercept_calls
@@ -21,7 +21,7 @@ _is_awaited = contextvars.ContextVar("the model's own weights are awaited", defa
 
 def from_pretrained(stock: Callable[..., Any], kind: type[PreTrainedModel], *args: Any, **options: Any) -> Any:
     """Models that have no layers to cut, such as an encoder for a metric, are loaded as they would be without us."""
-    if not _is_a_decoder(kind):
+    if not is_a_decoder(kind):
         return stock(kind, *args, **options)
     options = {name: value for name, value in options.items() if name not in _PLACEMENT_OPTIONS}
     if options.get("device_map") is not None and str(options["device_map"]) not in ("cpu", "meta"):
@@ -51,10 +51,3 @@ def load_weights(
     intercept_calls(model)
     device = torch.device((load_config.device_map or {}).get("", "cpu"))
     return load_lazily(stock, model, checkpoint_files, load_config, device)
-
-
-def _is_a_decoder(kind: type[PreTrainedModel]) -> bool:
-    """A model that generates, or another head on the layers of one, as a reward model has."""
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(getattr(kind.config_class, "model_type", ""), "")
-    is_an_encoder = getattr(kind.config_class, "model_type", "") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    return issubclass(kind, GenerationMixin) or (bool(causal) and not is_an_encoder)

@@ -18,13 +18,19 @@ from hf_flashpipe.integrations.setup import prepare_launch
 from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.patches import accelerate, peft, transformers, trl
-from hf_flashpipe.patches.torch import around_clipping, around_ddp, keep_process_group, on_each_new_optimizer
+from hf_flashpipe.patches.torch import (
+    around_clipping,
+    around_ddp,
+    around_unscaling,
+    keep_process_group,
+    on_each_new_optimizer,
+)
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.whole.generation import generate
 from hf_flashpipe.pipeline.whole.model import WholeModel
 from hf_flashpipe.pipeline.whole.saving import save_pretrained
-from hf_flashpipe.pipeline.whole.updates import clip_grad_norm_, take_over_optimizer
+from hf_flashpipe.pipeline.whole.updates import clip_grad_norm_, take_over_optimizer, unscale_gradients
 from hf_flashpipe.pipeline.whole.wrapper import PipelineParallel, is_for_a_pipeline, prepare
 
 # The script can no longer set its own. Ranks that die or stop are the watchdog's to find.
@@ -33,7 +39,7 @@ _LONGEST_WAIT = datetime.timedelta(days=1)
 
 class _Trainer(FlashPipeTrainer):
     def __new__(cls, model: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """A model that doesn't generate, such as a classifier, has no pipeline, and takes the stock Trainer."""
+        """A model that doesn't generate, such as a classifier, has no single pass, and takes the stock Trainer."""
         if (
             cls is _Trainer
             and isinstance(model, nn.Module)
@@ -64,6 +70,7 @@ def take_over(plugin: FlashPipePlugin) -> None:
     peft.around_saving(save_pretrained)
     on_each_new_optimizer(take_over_optimizer)
     around_clipping(clip_grad_norm_)
+    around_unscaling(unscale_gradients)
     around_ddp(_wrap_for_a_pipeline)
     keep_process_group(destroy_group_at_exit)
 

@@ -104,6 +104,7 @@ class Checkpoints:
                     self.record.rows = self._rows_at_step_0 + state.global_step * rows_per_step
                     self.record.save(partial)
                     trainer.losses.save(partial)
+                    trainer._save_scaler(str(partial))
         if is_resumable:
             self.saved_step = state.global_step
         self._unproven_since = trainer.pipeline.runner.skipped.step

@@ -1,4 +1,4 @@
-"""A Trainer's losses and predictions, none of which may need a batch's logits whole."""
+"""A Trainer's losses and predictions: in the single pass where they can be, and else by the Trainer's own code."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, Trainer
+from transformers import GenerationMixin, PreTrainedModel, Trainer
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.loss import TokenLoss
 from hf_flashpipe.models.balancing import COEFFICIENT
 from hf_flashpipe.models.batches import NO_LABEL, count_labels
-from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.families import has_the_usual_loss, without_adapters
+from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.objectives.predictions import PredictingObjective, Reduction
 from hf_flashpipe.models.objectives.token_losses import from_loss_func, smoothed
 from hf_flashpipe.models.objectives.tokens import TokenObjective
+from hf_flashpipe.pipeline.whole.calls import NoStep
 
 if TYPE_CHECKING:
     from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
@@ -30,6 +32,10 @@ class Losses:
     def __init__(self, trainer: "FlashPipeTrainer") -> None:
         self._trainer = trainer
         self.token_loss: TokenLoss | None = None
+        model = without_adapters(trainer.model)
+        self.needs_logits = isinstance(model, PreTrainedModel) and not has_the_usual_loss(model)
+        if self.needs_logits and not isinstance(model, GenerationMixin) and not trainer.cutter.batch_per_process:
+            trainer.model_accepts_loss_kwargs = False  # a classifier takes num_items_in_batch, but ignores it
         self.reduce_logits: Reduction | None = None  # `preprocess_logits_for_metrics`, during an evaluation
 
     def choose_token_loss(self, given: TokenLoss | None, name: str = "token_loss") -> None:
@@ -37,12 +43,17 @@ class Losses:
         asked = {name: given, "compute_loss_func": function, "label_smoothing_factor": epsilon}
         if len(names := [name for name, value in asked.items() if value]) > 1:
             raise FlashPipeError(f"{' and '.join(names)} each replace the loss. Set only one.")
-        if function:
+        if given and self.needs_logits:
+            raise FlashPipeError(
+                f"{name} replaces a language model's usual loss, which this model lacks. Leave it out."
+            )
+        if function and not self.needs_logits:
             given = from_loss_func(function, without_adapters(self._trainer.model).config.get_text_config().vocab_size)
+            self.needs_logits = given is None
         self.token_loss = smoothed(epsilon) if epsilon else given
 
     def take_batches(self, batches: Iterator[Any], count: int, device: torch.device) -> tuple[list[Any], Count]:
-        if self._trainer.cutter.batch_per_process:
+        if self._trainer.cutter.batch_per_process or self.needs_logits:
             return Trainer.get_batch_samples(self._trainer, batches, count, device)
         taken = list(itertools.islice(batches, count))
         return taken, int(self._trainer.accelerator.reduce(torch.tensor(sum(map(count_labels, taken)))))
@@ -51,6 +62,8 @@ class Losses:
         self, model: nn.Module, inputs: dict[str, Any], count: Count, *, measures: bool = False
     ) -> tuple[Tensor, Any]:
         """Return the loss and the model's outputs. With `measures`, those have each row's entropy and accuracy."""
+        if self.needs_logits:
+            raise NoStep("This loss needs whole logits.")
         trainer, inputs = self._trainer, dict(inputs)
         is_per_process = trainer.cutter.batch_per_process
         count = count if model.training or is_per_process else None
@@ -66,10 +79,20 @@ class Losses:
         outputs = model(**inputs | self._balancing_arguments(summed * scale), num_items_in_batch=count)
         return outputs.loss if scale == 1 else outputs.loss * scale, outputs
 
+    def compute_from_logits(self, model: nn.Module, inputs: dict[str, Any], count: Count) -> tuple[Tensor, Any]:
+        """By the Trainer's own method, which must undo a mean over the pipelines, and not over the processes."""
+        trainer, args = self._trainer, self._trainer.args
+        with overriding(args, average_tokens_across_devices=False):
+            loss, outputs = Trainer.compute_loss(trainer, model, without_objective(inputs), True, count)
+        is_of_all = args.average_tokens_across_devices and (
+            trainer.model_accepts_loss_kwargs or trainer.compute_loss_func
+        )
+        return loss * trainer.accelerator.num_pipelines if is_of_all and count is not None else loss, outputs
+
     def predict(self, model: nn.Module, inputs: dict[str, Any], loss_only: bool, ignore_keys: list[str] | None) -> Any:
         """Return the loss, the predictions and the labels of one batch, as `prediction_step` does."""
         trainer, labels = self._trainer, inputs.get("labels")
-        if trainer.cutter.batch_per_process and (labels is None or "input_ids" not in inputs):
+        if self.needs_logits or (trainer.cutter.batch_per_process and (labels is None or "input_ids" not in inputs)):
             return self._predict_from_logits(model, inputs, loss_only, ignore_keys)
         if loss_only:
             return self._evaluate(model, inputs), None, None
@@ -78,9 +101,7 @@ class Losses:
         loss = self._evaluate(model, {**inputs, "labels": targets, "objective": objective})
         if objective.predictions is not None:
             return None if labels is None else loss, trainer._prepare_input(objective.predictions), labels
-        if trainer.cutter.batch_per_process:
-            return self._predict_from_logits(model, inputs, loss_only, ignore_keys)
-        raise FlashPipeError("compute_loss left out some of its inputs, which predictions need. Call model(**inputs).")
+        return self._predict_from_logits(model, inputs, loss_only, ignore_keys)
 
     def start(self, checkpoint: Path | None) -> None:
         """Called before training, and before the checkpoint's weights are loaded."""
@@ -108,7 +129,6 @@ class Losses:
     def _predict_from_logits(
         self, model: nn.Module, inputs: dict[str, Any], loss_only: bool, ignore_keys: list[str] | None
     ) -> Any:
-        """A script's model can give whole logits, if slowly."""
         trainer = self._trainer
         loss, logits, labels = Trainer.prediction_step(trainer, model, inputs, loss_only, ignore_keys)
         if logits is not None and self.reduce_logits is not None:

@@ -39,8 +39,8 @@ from hf_flashpipe.integrations.setup import (
     trainer_cutter,
 )
 from hf_flashpipe.integrations.trainer.checkpoints import Checkpoints
-from hf_flashpipe.integrations.trainer.losses import Losses, without_objective
-from hf_flashpipe.integrations.trainer.options import refuse_loading_options, refuse_unsupported_options
+from hf_flashpipe.integrations.trainer.losses import Losses
+from hf_flashpipe.integrations.trainer.options import loading_options, refuse_unsupported_options
 from hf_flashpipe.integrations.trainer.preference import Preference, PreferenceLosses
 from hf_flashpipe.integrations.trainer.termination import VoteToStop
 from hf_flashpipe.integrations.trainer.timing import PauseProgressBar, TraceSteps, comparing_with_plan
@@ -111,12 +111,15 @@ class FlashPipeTrainer(Trainer):
     ) -> None:
         given = inspect.signature(Trainer).bind(model, args, *positional, **keywords).arguments
         args = args or TrainingArguments(output_dir="tmp_trainer")
-        refuse_unsupported_options(args, given)
+        settings = (
+            flashpipe.settings if isinstance(flashpipe, Cutter) else settings_for(flashpipe, use_cpu=args.use_cpu)
+        )
+        further = loading_options(model, peft_config=peft_config, quantization_config=quantization_config)
+        refuse_unsupported_options(args, given, further, settings.schedule)
         if model is None:
             raise FlashPipeError("FlashPipeTrainer needs a model. Pass one, or its folder or hub name.")
-        refuse_loading_options(model, peft_config=peft_config, quantization_config=quantization_config)
         if not isinstance(flashpipe, Cutter):
-            flashpipe = trainer_cutter(settings_for(flashpipe, use_cpu=args.use_cpu), args)
+            flashpipe = trainer_cutter(settings, args)
         self.cutter = flashpipe
         self.flashpipe = flashpipe.settings.plugin
         if args.n_gpu > 1 or args.use_liger_kernel:
@@ -208,8 +211,8 @@ class FlashPipeTrainer(Trainer):
     ) -> Any:
         try:
             loss, outputs = self.losses.compute(model, inputs, num_items_in_batch)
-        except NoStep:  # a script's model can run the stock loss, if slowly
-            return super().compute_loss(model, without_objective(inputs), return_outputs, num_items_in_batch)
+        except NoStep:
+            loss, outputs = self.losses.compute_from_logits(model, inputs, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -35,7 +35,7 @@ class UntrainedTokens:
     @classmethod
     def find(cls, model: Any, tokenizer: Any, texts: Sequence[Iterable[int]]) -> Self | None:
         """Collective. `texts` are some of the tokenised data, which show all that a template adds."""
-        if (base := without_adapters(model)) is model:
+        if (base := without_adapters(model)) is model or not Family.of(base).predicts_tokens:
             return None
         family, tokenizer = Family.of(base), getattr(tokenizer, "tokenizer", tokenizer)  # it may be a processor
         used, config = _special_tokens_in(texts, tokenizer, base), model.active_peft_config

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import nn
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.integrations.setup import settings_for, step_workload, trainer_cutter
-from hf_flashpipe.integrations.trainer.options import refuse_loading_options, refuse_unsupported_options
+from hf_flashpipe.integrations.trainer.options import Case, loading_options, refuse_unsupported_options
 from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.head import overriding
@@ -26,8 +27,10 @@ def building(
     plugin: FlashPipePlugin | None,
     *,
     rows_per_item: int = 1,
+    reads: str | None = None,
     loads_whole: bool = False,
     for_trl: dict[str, Any] | None = None,
+    unsupported: Iterable[Case] = (),
     **for_ours: Any,
 ) -> Iterator[None]:
     """Around the constructor of TRL's trainer, which calls ours once it has added the adapters and tokenised the data.
@@ -36,20 +39,22 @@ def building(
     """
     model, args, for_trl = given["model"], given["args"], dict(for_trl or {})
     checkpointing = args.gradient_checkpointing_kwargs or {}
-    refuse(
-        trainer,
+    cases = [
         ("activation_offloading", getattr(args, "activation_offloading", False), "use flashpipe.recompute instead"),
         ("gradient_checkpointing_kwargs['selective']", checkpointing.get("selective"), "use flashpipe.recompute"),
         ("peft_config", getattr(given.get("peft_config"), "is_prompt_learning", False), "it adds virtual tokens"),
-    )
-    refuse_unsupported_options(args, given)
-    refuse_loading_options(model, quantization_config=given.get("quantization_config"))
-    cutter = trainer_cutter(settings_for(plugin, use_cpu=args.use_cpu), args)
+        *loading_options(model, quantization_config=given.get("quantization_config")),
+        *unsupported,
+    ]
+    settings = settings_for(plugin, use_cpu=args.use_cpu)
+    refuse_unsupported_options(args, given, cases, settings.schedule)
+    cutter = trainer_cutter(settings, args)
     if not isinstance(model, nn.Module):
         given["model"] = os.fspath(model)
     if not cutter.batch_per_process:  # a script's model is loaded by TRL, and cut when it trains
         if (length := getattr(args, "max_length", None)) and (rows_per_item > 1 or not isinstance(model, nn.Module)):
-            cutter.workload = step_workload(args, length, rows_per_item=rows_per_item)  # before it is tokenised
+            workload = step_workload(args, length, rows_per_item=rows_per_item)  # before it is tokenised
+            cutter.workload = dataclasses.replace(workload, reads=reads)
         if not (isinstance(model, nn.Module) or loads_whole):
             given["model"] = _load_own_part(cutter, given)
             for_trl["model_init_kwargs"] = None  # or TRL would warn that they are ignored
@@ -68,15 +73,6 @@ class UnderTRL(FlashPipeTrainer):
 
     def __init__(self, model: nn.Module, **keywords: Any) -> None:
         super().__init__(model, **keywords, **self.keywords_from_subclass)
-
-
-def refuse(trainer: FlashPipeTrainer, *cases: Iterable[Any]) -> None:
-    """Each is a setting's name, whether it is in use, and why it can't be."""
-    for name, in_use, reason in cases:
-        if in_use:
-            raise FlashPipeError(
-                f"{name} is set, but {type(trainer).__name__} can't honour it: {reason}. Leave it out."
-            )
 
 
 def _load_own_part(cutter: Cutter, given: dict[str, Any]) -> nn.Module:

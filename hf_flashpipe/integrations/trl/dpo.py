@@ -8,16 +8,17 @@ from torch import nn
 from transformers import PreTrainedModel
 from trl import DPOConfig, DPOTrainer
 
-from hf_flashpipe.integrations.setup import launch_cutter
+from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.integrations.trainer.preference import Preference
-from hf_flashpipe.integrations.trl.base import UnderTRL, building, refuse, short_name
-from hf_flashpipe.models.objectives.preferences import DPO
+from hf_flashpipe.integrations.trl.base import UnderTRL, building, short_name
+from hf_flashpipe.models.head import overriding
+from hf_flashpipe.models.objectives.preferences import DPO, DPO_LOSSES
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.validation import checked
 
 
 class FlashPipeDPOTrainer(DPOTrainer, UnderTRL):
-    """TRL prepares the data, and the pipeline computes the loss. An option that it can't honour is refused by name.
+    """TRL prepares the data. The loss is the single pass's where that can compute it, and else TRL's own.
 
     Args:
         model: a whole model, which is cut in place, or a folder or hub name, of which each rank reads its own part.
@@ -39,20 +40,14 @@ class FlashPipeDPOTrainer(DPOTrainer, UnderTRL):
     ) -> None:
         args = args or DPOConfig(f"{short_name(model)}-DPO")
         given = inspect.signature(DPOTrainer).bind(model, ref_model, args, *positional, **keywords).arguments
-        unsupported = [
-            ("sync_ref_model", args.sync_ref_model, "the reference stays as it starts"),
-            ("f_divergence_type", args.f_divergence_type != "reverse_kl", "only reverse_kl is built"),
-            ("ld_alpha", args.ld_alpha is not None, "a pipeline weighs an answer's tokens alike"),
-            ("use_weighting", args.use_weighting, "a pipeline weighs all pairs alike"),
-        ]
+        # An override may rely on any part of TRL's loss.
         is_overridden = type(self)._compute_loss is not FlashPipeDPOTrainer._compute_loss
-        # A script's model can run TRL's own loss, if slowly, and an override may rely on any part of that.
-        self._uses_trl_s_loss = bool(launch_cutter()) and (is_overridden or any(in_use for _, in_use, _ in unsupported))
+        self._uses_trl_s_loss = is_overridden or given.get("compute_metrics") or not _fits_the_single_pass(args)
         if self._uses_trl_s_loss:
-            with building(self, given, flashpipe, rows_per_item=2):
+            with building(self, given, flashpipe, rows_per_item=2, reads="hidden_states"):
                 super().__init__(**given)
+            self.losses.needs_logits = True
             return
-        refuse(self, *unsupported)
         names = ("beta", "loss_type", "loss_weights", "label_smoothing", "discopop_tau")
         loss = checked(DPO, {name: getattr(args, name) for name in names}, "")
         preference = Preference(loss, args.precompute_ref_log_probs, args.precompute_ref_batch_size)
@@ -62,8 +57,11 @@ class FlashPipeDPOTrainer(DPOTrainer, UnderTRL):
             super().__init__(**given)
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL's cache goes by the first rank's weights alone. Ours are computed in `train`, and kept in checkpoints."""
-        return super()._precompute_ref_logps(dataset, *args, **kwargs) if self._uses_trl_s_loss else dataset
+        """The single pass's are computed in `train`. TRL's cache would go by the first stage's weights alone."""
+        if not self._uses_trl_s_loss:
+            return dataset
+        with overriding(self, _precompute_model_hash=gather_objects(self._precompute_model_hash)):
+            return super()._precompute_ref_logps(dataset, *args, **kwargs)
 
     def _compute_loss(self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool) -> Any:
         if self._uses_trl_s_loss:
@@ -73,3 +71,10 @@ class FlashPipeDPOTrainer(DPOTrainer, UnderTRL):
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         return (DPOTrainer if self._uses_trl_s_loss else UnderTRL).prediction_step(self, *args, **kwargs)
+
+
+def _fits_the_single_pass(args: DPOConfig) -> bool:
+    """Whether a pair's loss depends on its two summed log-probabilities alone, under a reference that stays."""
+    losses = {args.loss_type} if isinstance(args.loss_type, str) else set(args.loss_type)
+    is_plain = args.f_divergence_type == "reverse_kl" and args.ld_alpha is None and not args.use_weighting
+    return is_plain and not args.sync_ref_model and losses <= set(DPO_LOSSES)

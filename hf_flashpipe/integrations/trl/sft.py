@@ -11,9 +11,8 @@ from trl import SFTConfig, SFTTrainer
 
 from hf_flashpipe.integrations.trainer.losses import without_objective
 from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
-from hf_flashpipe.integrations.trl.base import UnderTRL, building, refuse, short_name
+from hf_flashpipe.integrations.trl.base import UnderTRL, building, short_name
 from hf_flashpipe.models.objectives.token_losses import dynamic_fine_tuning
-from hf_flashpipe.pipeline.pipeline import PipelineOutput
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.whole.calls import NoStep
 
@@ -41,8 +40,8 @@ class FlashPipeSFTTrainer(SFTTrainer, UnderTRL):
         token_loss = keywords.pop("token_loss", None)
         given = inspect.signature(SFTTrainer).bind(model, args, *positional, **keywords).arguments
         is_dynamic = getattr(args, "loss_type", None) == "dft"
-        refuse(self, ("token_loss", token_loss and is_dynamic, 'loss_type is "dft"'))
-        with building(self, given, flashpipe, loads_whole=_may_add_tokens(args)):
+        unsupported = [("token_loss", token_loss and is_dynamic, 'loss_type is "dft"')]
+        with building(self, given, flashpipe, loads_whole=_may_add_tokens(args), unsupported=unsupported):
             super().__init__(**given)
         if is_dynamic:
             self.losses.choose_token_loss(dynamic_fine_tuning, 'loss_type="dft"')
@@ -58,14 +57,14 @@ class FlashPipeSFTTrainer(SFTTrainer, UnderTRL):
             loss, outputs = self.losses.compute(
                 model, batch, num_items_in_batch if model.training else None, measures=True
             )
-        except NoStep:  # a script's model can run TRL's loss, if slowly
+        except NoStep:
             return super().compute_loss(model, without_objective(inputs), return_outputs, num_items_in_batch)
         self._note_metrics("train" if model.training else "eval", inputs, outputs)
         return (loss, outputs) if return_outputs else loss
 
     prediction_step = FlashPipeTrainer.prediction_step
 
-    def _note_metrics(self, mode: str, inputs: dict[str, Any], outputs: PipelineOutput) -> None:
+    def _note_metrics(self, mode: str, inputs: dict[str, Any], outputs: Any) -> None:
         """Without a flush, a training step has no results of its own yet, and only its tokens are counted."""
         metrics, rows = self._metrics[mode], outputs.rows
         tokens = inputs["attention_mask"].sum() if "attention_mask" in inputs else inputs["input_ids"].numel()

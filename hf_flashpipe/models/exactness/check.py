@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_flashpipe.distributed.ranks import announce, failing_together, gather_objects
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.exactness.isolation import isolated
+from hf_flashpipe.models.exactness.other_heads import language_model_class, with_head_of
 from hf_flashpipe.models.exactness.parts import Uncuttable
 from hf_flashpipe.models.exactness.trial import Trial, describe
 from hf_flashpipe.models.families import Family
@@ -35,7 +36,10 @@ def find_family(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family
         try:
             _refuse_by_config(config)
             with isolated():
-                _found[key] = _check(kind, config)
+                twin = language_model_class(kind, config)
+                _found[key] = (
+                    _check(kind, config) if twin is kind else with_head_of(kind, config, find_family(twin, config))
+                )
         except Uncuttable as error:
             raise FlashPipeError(
                 f"{kind.__name__} (model_type {config.model_type}) can't be cut into stages exactly: {error}. "

@@ -12,7 +12,9 @@ from transformers import PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank, private_randomness
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.exactness.check import find_family
 from hf_flashpipe.models.exactness.isolation import isolated
+from hf_flashpipe.models.exactness.other_heads import language_model_class
 from hf_flashpipe.models.exactness.trial import Result, Trial, describe
 from hf_flashpipe.models.experts import cast_experts
 from hf_flashpipe.models.families import Family
@@ -53,7 +55,11 @@ def exact_kernels(model: PreTrainedModel, wanted: LayerKernels, device: torch.de
 
 class _Comparison:
     def __init__(self, model: PreTrainedModel, wanted: LayerKernels, device: torch.device, half: bool) -> None:
-        self._model, self._wanted, self._device = model, wanted, device
+        self._config = model.config
+        self._kind = language_model_class(type(model), model.config)
+        self._family = Family.of(model) if self._kind is type(model) else find_family(self._kind, model.config)
+        self._wanted = wanted
+        self._device = device
         self._autocast_dtype = torch.bfloat16 if half else None
         self._fault = functools.cache(self._find_fault)
 
@@ -73,7 +79,7 @@ class _Comparison:
     def _find_fault(self, names: Sequence[str]) -> _Fault | None:
         try:
             trial, exact, allowed = self._reference
-            cut = trial.copy_to_cut(Family.of(self._model))
+            cut = trial.copy_to_cut(self._family)
             with private_randomness(0, self._device), without_liger():
                 nn.Module.to(cut, self._device)
                 cast_experts(cut, WeightCasts())
@@ -92,7 +98,7 @@ class _Comparison:
     @functools.cached_property
     def _reference(self) -> tuple[Trial, Result, dict[str, float]]:
         """The stock model's result in float32, and what each gradient may err by."""
-        trial = Trial.start(type(self._model), self._model.config, seed=0, for_kernels=True)
+        trial = Trial.start(self._kind, self._config, seed=0, for_kernels=True)
         exact = trial.run_whole()
         if self._autocast_dtype is None:
             return trial, exact, dict.fromkeys(exact.gradients, _IN_FLOAT32)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from hf_flashpipe.models.exactness.halves import find_halves
 from hf_flashpipe.models.exactness.tiny_copy import fill_randomly
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.head import CAP, overriding
+from hf_flashpipe.models.padded_rows import recording_inputs
 from hf_flashpipe.models.rotary import rotaries_that_follow_the_batch
 from hf_flashpipe.models.transformers_private import declared_routers
 
@@ -67,9 +68,20 @@ def find_parts(tiny: PreTrainedModel, batch: Mapping[str, Tensor]) -> Family:
         caps_logits=caps_logits,
         is_random=is_random,
         halves=find_halves(tiny, layers, batch),
+        output_class=type(results[called[0]]),
+        gives_hidden_states=_gives_hidden_states(tiny, called[0], layers, batch),
     )
     _require_separate_parts(tiny, family)
     return family
+
+
+@torch.no_grad()
+def _gives_hidden_states(tiny: nn.Module, backbone: str, layers: Sequence[str], batch: Mapping[str, Tensor]) -> bool:
+    rows = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    with recording_inputs(tiny, layers) as inputs:
+        output = tiny.get_submodule(backbone)(**rows, use_cache=False, output_hidden_states=True)
+    expected, found = [*inputs, output[0]], getattr(output, "hidden_states", None) or ()
+    return len(found) == len(expected) and all(map(torch.equal, found, expected))
 
 
 def _random_state(batch: Mapping[str, Tensor]) -> Tensor:

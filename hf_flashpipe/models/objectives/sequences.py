@@ -52,7 +52,8 @@ class SequenceObjective(RowObjective):
 
         def weigh(losses: Tensor) -> Tensor:
             log_probs = -microbatch.sum_labels(losses.detach()).requires_grad_()
-            return -torch.autograd.grad((self._losses(log_probs, microbatch) * microbatch.weights).sum(), log_probs)[0]
+            total = (self._losses(log_probs, microbatch) * microbatch.gradient_weights).sum()
+            return -torch.autograd.grad(total, log_probs)[0]
 
         def reweigh(losses: Tensor) -> Tensor:
             return microbatch.for_each_label(weigh(losses))

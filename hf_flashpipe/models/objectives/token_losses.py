@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 from transformers.modeling_outputs import CausalLMOutput
 
-from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.loss import TokenLoss
 from hf_flashpipe.models.batches import NO_LABEL
 
@@ -25,8 +24,8 @@ def dynamic_fine_tuning(logits: Tensor, targets: Tensor) -> Tensor:
     return losses * losses.detach().neg().exp()
 
 
-def from_loss_func(function: Callable[..., Tensor], vocabulary: int) -> TokenLoss:
-    """From a Trainer's `compute_loss_func`, which must be a sum over labelled tokens, over `num_items_in_batch`."""
+def from_loss_func(function: Callable[..., Tensor], vocabulary: int) -> TokenLoss | None:
+    """From a Trainer's `compute_loss_func`, if that is a sum over labelled tokens, over `num_items_in_batch`."""
 
     def token_loss(logits: Tensor, targets: Tensor) -> Tensor:
         outputs = CausalLMOutput(logits=pad(logits, (0, 0, 0, 1))[None])
@@ -34,12 +33,14 @@ def from_loss_func(function: Callable[..., Tensor], vocabulary: int) -> TokenLos
         mean = function(outputs, pad(targets, (1, 0), value=NO_LABEL)[None], num_items_in_batch=count)
         return mean.expand(len(targets))
 
-    _require_a_sum(function, token_loss, vocabulary)
-    return token_loss
+    try:
+        return token_loss if _is_a_sum(function, token_loss, vocabulary) else None
+    except Exception:  # it may need more than logits. A real mistake shows again at the first step
+        return None
 
 
 @torch.no_grad()
-def _require_a_sum(function: Callable[..., Tensor], token_loss: TokenLoss, vocabulary: int) -> None:
+def _is_a_sum(function: Callable[..., Tensor], token_loss: TokenLoss, vocabulary: int) -> bool:
     """On random logits, it must give for a padded batch what it gives for each labelled token alone."""
     generator, device = torch.Generator().manual_seed(0), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     logits: Any = torch.randn(_PROBE_ROWS, _PROBE_TOKENS, vocabulary, generator=generator).to(device)
@@ -49,9 +50,4 @@ def _require_a_sum(function: Callable[..., Tensor], token_loss: TokenLoss, vocab
     whole = function(CausalLMOutput(logits=logits), labels, num_items_in_batch=count)
     tokens = zip(logits[:, :-1][labelled].split(1), labels[:, 1:][labelled].split(1), strict=True)
     by_token = torch.cat([token_loss(*token) for token in tokens]).sum() / count
-    if not torch.allclose(whole.float(), by_token.float(), rtol=1e-4):
-        raise FlashPipeError(
-            f"compute_loss_func gives {float(whole):.6g} for a random batch, but {float(by_token):.6g} a token at a "
-            "time, which is how a pipeline has the logits. Make it shift the labels, sum a loss over the labelled "
-            "tokens, and divide by num_items_in_batch."
-        )
+    return torch.allclose(whole.float(), by_token.float(), rtol=1e-4)

@@ -24,9 +24,8 @@ class TokenObjective(RowObjective):
 
     def score(self, head: nn.Module, output: Tensor, microbatch: Microbatch, autocast: torch.autocast) -> Score:
         pieces = self._labels_by_batch(microbatch) if self.token_loss and self.reports else None
-        scores = self._score_tokens(
-            autocast(head.__call__), output, microbatch, microbatch.weights, token_loss=self.token_loss, pieces=pieces
-        )
+        run_head, weights = autocast(head.__call__), microbatch.gradient_weights
+        scores = self._score_tokens(run_head, output, microbatch, weights, token_loss=self.token_loss, pieces=pieces)
         losses = microbatch.sum_labels(scores.losses)
         if self.reports:
             self._record(microbatch, losses, -losses * (self.token_loss is None), scores.measures)

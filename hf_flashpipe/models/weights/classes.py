@@ -12,6 +12,7 @@ from transformers import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.transformers_private import class_for
 
 _AUTO = "AutoModelForCausalLM"
 
@@ -43,9 +44,19 @@ def model_class(name: str, config: PreTrainedConfig, trusted: bool, **hub_option
     if not fitting:
         raise FlashPipeError(
             f"{name} is a {stored or 'model'} (model_type {config.model_type}), but a pipeline trains causal language "
-            "models. Choose one that AutoModelForCausalLM loads."
+            "models. Choose one that AutoModelForCausalLM loads, or in your own code give load_model an auto_class."
         )
     return fitting[0]
+
+
+def other_model_class(name: str, config: PreTrainedConfig, auto_class: Any) -> type[PreTrainedModel]:
+    """The one that an auto class, such as `AutoModelForSequenceClassification`, gives for the config."""
+    if (kind := class_for(auto_class, config)) is None:
+        raise FlashPipeError(
+            f"auto_class is {getattr(auto_class, '__name__', repr(auto_class))}, which has no model for {name} "
+            f"(model_type {config.model_type}). Give one of transformers' auto classes that loads it."
+        )
+    return kind
 
 
 def loader_of(kind: type[PreTrainedModel], config: PreTrainedConfig) -> str:

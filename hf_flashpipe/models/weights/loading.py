@@ -20,14 +20,20 @@ from torch import nn
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from hf_flashpipe.distributed.ranks import draw_seed, private_randomness
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.empty import build_empty_model, use_attention
 from hf_flashpipe.models.exactness.check import agree_on_family, find_family
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.layer_kernels.hub import ask_for_hub_kernels
-from hf_flashpipe.models.transformers_private import load_tensors, quantize_layers, takes_hub_kernels_unasked
-from hf_flashpipe.models.weights.classes import model_class, require_known
+from hf_flashpipe.models.transformers_private import (
+    initialize,
+    load_tensors,
+    quantize_layers,
+    takes_hub_kernels_unasked,
+)
+from hf_flashpipe.models.weights.classes import model_class, other_model_class, require_known
 from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.models.weights.inheritance import PROCESSOR_FILES, Inheritance
 from hf_flashpipe.models.weights.quantization import settings_to_load_with, stored_settings
@@ -75,6 +81,7 @@ class Pretrained:
         quantization = options.pop("quantization_config", None)
         dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
         vocabulary = options.pop("vocabulary", None)
+        auto_class = options.pop("auto_class", None)
         self._uses_hub_kernels = bool(options.pop("use_kernels", takes_hub_kernels_unasked()))
         if (attention := options.pop("attn_implementation", NAME)) != NAME:
             warnings.warn(f"A pipeline packs documents, so it uses {NAME} attention, not {attention}.", stacklevel=3)
@@ -92,7 +99,11 @@ class Pretrained:
                 f"load_model can't honour {', '.join(options)}. Leave that out, or load the whole model with "
                 "from_pretrained and pass it to prepare."
             )
-        self.kind = model_class(self.name, self.config, self._is_trusted, **self._hub_options)
+        if auto_class is None:
+            self.kind = model_class(self.name, self.config, self._is_trusted, **self._hub_options)
+        else:
+            self.kind = other_model_class(self.name, self.config, auto_class)
+            self._keeps_unread &= self.kind.can_generate()  # or it would keep the language model's head
         self.dtype = _resolve_dtype((self.config.dtype or self._dtype_of_the_weights()) if dtype == "auto" else dtype)
         self.quantization = settings_to_load_with(self.config, quantization)
         if self.kind.config_class is type(text := self.config.get_text_config()) and text is not self.config:
@@ -159,7 +170,7 @@ class Pretrained:
         if quantized and self.is_quantized:
             quantize_layers(model, copy.deepcopy(self.quantization), device)
         model.name_or_path = self.name
-        if self._find(GENERATION_CONFIG_NAME) is not None:
+        if family.predicts_tokens and self._find(GENERATION_CONFIG_NAME) is not None:
             model.generation_config = GenerationConfig.from_pretrained(self.name, **self._hub_options)
         return model
 
@@ -191,6 +202,11 @@ class Pretrained:
                     "Set tie_word_embeddings to false."
                 )
             model.get_submodule(family.head).weight = shared
+        new_head = model.get_submodule(family.head)
+        if not family.predicts_tokens:
+            with private_randomness(draw_seed(), device):  # every stage draws, which keeps their generators in step
+                if all(parameter.is_meta for parameter in new_head.parameters()):
+                    initialize(model, new_head.to_empty(device=device))
         for name, parameter in model.named_parameters():
             if parameter.is_meta:
                 raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters")  # which adapters a layer applies
+
 
 def auto_mapping(model: nn.Module) -> dict[str, str]:
     """What `AutoPeftModel` finds the base model's class by, in a config that has no task."""
@@ -34,6 +36,4 @@ def add_trainable_tokens(model: Any, config: Any, adapter: str, *, is_active: bo
 
 
 def adapter_switches(module: nn.Module) -> tuple[object, ...]:
-    """What decides which adapters a layer applies."""
-    own = vars(module)
-    return own.get("_disable_adapters"), own.get("_active_adapter"), own.get("merged_adapters")
+    return tuple(map(vars(module).get, ADAPTER_SWITCHES))

@@ -21,7 +21,7 @@ from hf_flashpipe.planner.advice import format_bytes
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.planner.cuts.partition import stretches
 from hf_flashpipe.planner.estimate import Method, estimate_profile
-from hf_flashpipe.planner.hardware import DEVICES, Cluster, Link
+from hf_flashpipe.planner.hardware import DEVICES, USABLE_SHARE, Cluster, Link
 from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.plan import OtherBatch, Plan
 from hf_flashpipe.planner.prediction import Predictor
@@ -34,6 +34,14 @@ from hf_flashpipe.runtime.layers.quantized import is_4bit, stored_bytes
 _Sizes = tuple[tuple[str, int, int], ...]  # of each module on this rank: its name, its bytes and its trainable bytes
 
 
+class Caller(NamedTuple):
+    """Of a call that hands the backbone's outputs to each process."""
+
+    reads: str  # as `Workload.reads`
+    tokens: int  # on this process
+    held_bytes: int  # by earlier calls whose backward may still come
+
+
 class MemoryUse(NamedTuple):
     """How this rank runs a batch."""
 
@@ -42,6 +50,9 @@ class MemoryUse(NamedTuple):
     peak_bytes: int | None  # predicted
     device_bytes: int | None
     most_deferred: int | None
+    recomputes_stages: bool = False
+    activation_bytes: int = 0
+    fits: bool = True
 
 
 class BatchPlanner:
@@ -49,12 +60,15 @@ class BatchPlanner:
 
     def __init__(self, plan: Plan, settings: Settings, device: torch.device) -> None:
         self.plan, self.settings, self.device = plan, settings, device
+        self.taken_bytes = 0  # by models that were placed on this device after the plan was made
 
     def count_microbatches(self, documents: int, tokens: int | None) -> int:
         """For the batches of all pipelines together. Every rank gets the same answer."""
         return self.settings.count_microbatches(documents, tokens, on_cpu=self.device.type == "cpu")
 
-    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+    def memory_use(
+        self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None, caller: Caller | None = None
+    ) -> MemoryUse:
         stages = self.plan.stages
         own = stages[self.settings.placement.chunks_of(own_rank())[0]]
         if mode == "auto":
@@ -62,7 +76,7 @@ class BatchPlanner:
         else:
             recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
         keeps_casts = bool(own.memory and own.memory.casts)
-        return MemoryUse(recomputed, keeps_casts, own.peak_bytes, own.device_bytes, own.most_deferred)
+        return MemoryUse(recomputed, keeps_casts, own.peak_bytes, own.device_bytes, own.most_deferred, mode == "stage")
 
     def save(self, folder: Path) -> None:
         self.plan.save(folder / "plan.json")
@@ -110,15 +124,23 @@ class LanguageModelPlanner(BatchPlanner):
             self._others[more, longer] = self._microbatches(more, longer)
         return min(documents, self._others[more, longer] * self.plan.batches)
 
-    def memory_use(self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None) -> MemoryUse:
+    def memory_use(
+        self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None, caller: Caller | None = None
+    ) -> MemoryUse:
         planned = super().memory_use(batch, mode, autocast_dtype)
         if not torch.is_grad_enabled():
             return planned
-        tokens = max(microbatch.input_ids.numel() for microbatch in batch.microbatches)
-        step = 1 << max(0, tokens.bit_length() - 6)  # so that like sizes share an answer
+        tokens = _rounded_up(max(microbatch.input_ids.numel() for microbatch in batch.microbatches))
         accumulates = any(parameter.grad is not None for parameter in self._model.parameters())
-        method = mode, autocast_dtype, self._sizes(), accumulates
-        needed = self._cached_recomputation(len(batch.microbatches), -(-tokens // step) * step, *method)
+        workload = self._workload(len(batch.microbatches), tokens, accumulates)
+        if caller:
+            workload = replace(workload, reads=caller.reads, rows_read=-(-caller.tokens // tokens))
+        method = autocast_dtype, self._sizes(), self.taken_bytes + _rounded_up(caller.held_bytes if caller else 0)
+        needed = self._cached_recomputation(workload, mode, *method)
+        if caller and not needed.fits and mode in ("auto", "layer"):
+            needed = self._cached_recomputation(workload, "stage", *method)
+        if not (needed.fits or (caller and caller.held_bytes)):  # which the caller may yet free
+            self._warn_of_excess(needed, tokens, mode)
         # A plan file's counts are the user's word. Those of our own plan were for the longest document.
         if self._measured:
             return needed
@@ -145,33 +167,47 @@ class LanguageModelPlanner(BatchPlanner):
         documents, length = (
             max(1, round(size)) for size in (planned.documents * 2**more, planned.document_length * 2**longer)
         )
-        workload = replace(planned, documents=documents, document_length=length, longest_document=0)
+        rows_read = math.ceil(planned.rows_read * 2**more)
+        workload = replace(
+            planned, documents=documents, document_length=length, longest_document=0, rows_read=rows_read
+        )
         job = replace(self._job(self._measured, workload), recompute=self.plan.recompute)
         return search(job).predictor.option.microbatches // self.plan.batches
 
     def _recomputation(
-        self, microbatches: int, tokens: int, mode: str, autocast: torch.dtype | None, sizes: _Sizes, accumulates: bool
+        self, workload: Workload, mode: str, autocast: torch.dtype | None, sizes: _Sizes, taken_bytes: int
     ) -> MemoryUse:
-        placement = self.settings.placement
-        workload = self._workload(microbatches, tokens, accumulates)
-        profiles = (self._profile(sizes, autocast, tokens),) * placement.workers
-        cluster = Cluster(profiles, self._memory, (Link(1.0),) * (placement.workers - 1))  # links have no say in memory
-        option = Option(self.settings.schedule, placement.replicas, microbatches, mode)
+        """Each of the workload's documents stands for a micro-batch."""
+        placement, schedule = self.settings.placement, self.settings.schedule
+        profiles = (self._profile(sizes, autocast, workload.document_length),) * placement.workers
+        memory = tuple(max(1, size - taken_bytes) for size in self._memory)
+        cluster = Cluster(profiles, memory, (Link(1.0),) * (placement.workers - 1))  # links have no say in memory
+        schedule = schedule.in_two_passes if workload.reads else schedule
+        option = Option(schedule, placement.replicas, workload.documents, mode)
         job = replace(self._job(cluster, workload), batches=1)  # the micro-batches are those of all pipelines
         prediction = Predictor(job, option).predict(placement.replicas, job.in_units(stretches(self._counts)))
 
-        stage = placement.chunks_of(own_rank())[0]
-        fit = prediction.fits[stage]
-        if (excess := fit.excess) > 0 and not self._has_warned:
-            self._has_warned = True
-            recomputes = mode in ("auto", "layer")
-            fix = "shorter documents, or more micro-batches or stages" if recomputes else 'recompute: "auto"'
-            warnings.warn(
-                f"With micro-batches of {tokens:,} tokens, stage {stage} is predicted to be {format_bytes(excess)} "
-                f"over its memory. If it runs out, use {fix}.",
-                stacklevel=1,
-            )
-        return MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes, fit.most_deferred)
+        fit = prediction.fits[placement.chunks_of(own_rank())[0]]
+        use = MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes, fit.most_deferred)
+        return use._replace(
+            recomputes_stages=mode == "stage", activation_bytes=fit.memory.activations, fits=fit.excess <= 0
+        )
+
+    def _warn_of_excess(self, use: MemoryUse, tokens: int, mode: str) -> None:
+        assert use.peak_bytes is not None and use.device_bytes is not None
+        if self._has_warned:
+            return
+        self._has_warned = True
+        stage, excess = (
+            self.settings.placement.chunks_of(own_rank())[0],
+            use.peak_bytes - USABLE_SHARE * use.device_bytes,
+        )
+        fix = "shorter documents, or more micro-batches or stages" if mode in ("auto", "layer") else 'recompute: "auto"'
+        warnings.warn(
+            f"With micro-batches of {tokens:,} tokens, stage {stage} is predicted to be {format_bytes(excess)} "
+            f"over its memory. If it runs out, use {fix}.",
+            stacklevel=1,
+        )
 
     def _workload(self, microbatches: int, tokens: int, accumulates: bool) -> Workload:
         planned = self.plan.workload or Workload(1, 1)
@@ -202,7 +238,8 @@ class LanguageModelPlanner(BatchPlanner):
             layer_kernels="liger" if LayerKernels.of(self._model).liger else "stock",
             quantized_size=bytes_per_weight(stored_settings(self._model.config)),
         )
-        estimate = estimate_profile(self._shape, method, DEVICES["a100-80gb"], Workload(1, tokens))
+        shape = self._shape if self._family.predicts_tokens else replace(self._shape, logits_per_chunk=1)
+        estimate = estimate_profile(shape, method, DEVICES["a100-80gb"], Workload(1, tokens))
         actual = {name: (size, trainable) for name, size, trainable in sizes}
 
         def corrected(parts: tuple[Layer, ...]) -> tuple[Layer, ...]:
@@ -225,3 +262,9 @@ class LanguageModelPlanner(BatchPlanner):
             (name, sum(map(stored_bytes, parameters)), sum(p.nbytes for p in parameters if p.requires_grad))
             for name, parameters in held.items()
         )
+
+
+def _rounded_up(size: int) -> int:
+    """By at most 3%, so that like sizes share an answer."""
+    step = 1 << max(0, size.bit_length() - 6)
+    return -(-size // step) * step

@@ -15,6 +15,7 @@ from hf_flashpipe.planner.plan import Plan, StagePlan
 from hf_flashpipe.planner.profile import Stretch, Workload
 from hf_flashpipe.planner.search import search
 from hf_flashpipe.planner.summary import summarize
+from hf_flashpipe.schedules.catalogue import SCHEDULES
 
 Namer = Callable[[range | Stretch], tuple[str, ...]]  # the modules of the chunk that holds these layers
 
@@ -53,7 +54,8 @@ def searched_plan(
     best = search(settings.job(cluster, workload))
     if best.excess > 0 and warn:
         warnings.warn(f"{explain_misfit(best)} Trying the closest plan anyway.", stacklevel=1)
-    return summarize(best, basis="measured"), replace(settings, schedule=best.schedule, placement=best.placement)
+    chosen = replace(settings, schedule=SCHEDULES[best.schedule.name], placement=best.placement)
+    return summarize(best, basis="measured"), chosen
 
 
 def for_model(plan: Plan, config: PreTrainedConfig, source: object) -> Plan:

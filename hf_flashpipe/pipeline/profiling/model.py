@@ -71,12 +71,16 @@ class ModelProfiler:
             # The cut turns on what the head costs beside the commonest layer, so those two are timed together.
             commonest, *rarer = self._alike_layers()
             apart = [*rarer, *([name] for name in (*first_stage, *family.after))]
-            for parts in ([commonest, [family.head]], *([names] for names in apart)):
+            for parts in ([commonest, *self._timed_head], *([names] for names in apart)):
                 by_name |= self._measure_parts(parts, microbatches)
 
         for name in family.non_text_modules:
             size = sum(map(stored_bytes, self.model.get_submodule(name).parameters()))
             by_name[name] = [Layer(name, 0.0, 0.0, 0, size, 0, recompute_ms=0.0)] * len(microbatches)
+        if not family.predicts_tokens:  # such a head takes next to no time
+            weights = list(self.model.get_submodule(family.head).parameters())
+            sizes = sum(map(stored_bytes, weights)), sum(weight.nbytes for weight in weights if weight.requires_grad)
+            by_name[family.head] = [Layer(family.head, 0.0, 0.0, 0, *sizes, recompute_ms=0.0)] * len(microbatches)
 
         def part(name: str, index: int) -> Layer:
             layer = by_name[name][index]
@@ -87,7 +91,8 @@ class ModelProfiler:
             timed = replace(layer, update_ms=update_rate * layer.trained, chunk_tokens=chunk, halves=halves)
             return timed.named(name, names)
 
-        stored = self._dtype(cast(torch.Tensor, self.model.get_submodule(family.head).weight))
+        table = self.model.get_submodule(family.head if family.predicts_tokens else family.embedding)
+        stored = self._dtype(cast(torch.Tensor, table.weight))
         first, *longer = (
             Profile(
                 tuple(part(name, index) for name in family.layers),
@@ -109,7 +114,7 @@ class ModelProfiler:
         by_size = [{part.name: part for part in one.parts()} for one in (profile, *profile.longer)]
         with private_randomness(0, self.device), torch.enable_grad():
             microbatches = [self._random_microbatch(*size) for size in self._sizes]
-            for alike in (self._alike_layers()[0], [self._family.head]):
+            for alike in (self._alike_layers()[0], *self._timed_head):
                 profiler = self._profiler(alike)
                 holds = profiler.still_takes(microbatches, [parts[alike[0]] for parts in by_size])
                 _free_weights(profiler)
@@ -210,6 +215,10 @@ class ModelProfiler:
         length = max(2, min(self.workload.document_length, most, position_limit(self.model) or most))
         documents = min(_MOST_DOCUMENTS, most // length)
         return [(1, length), (documents, length)] if documents > 1 else [(1, length // 2), (1, length)]
+
+    @property
+    def _timed_head(self) -> list[list[str]]:
+        return [[self._family.head]] if self._family.predicts_tokens else []
 
     @property
     def _labelled_share(self) -> float:

@@ -16,8 +16,8 @@ from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.head import overriding
-from hf_flashpipe.pipeline.decoding import MISTAKES, Decoding, decoding_on
-from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.decoding.loop import MISTAKES, Decoding, decoding_on
+from hf_flashpipe.pipeline.pipeline import Pipeline, evaluating
 
 
 def generate(pipeline: Pipeline, *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +38,8 @@ def _answer(pipeline: Pipeline, request: tuple[tuple[Any, ...], dict[str, Any]] 
         asked, adapters = zip(*gather_objects((own, _adapters_in_use(pipeline.model))), strict=True)
         if len(set(adapters) - {None}) > 1:
             raise FlashPipeError("The stages have different adapters switched on. Switch them on every process.")
-        with decoding_on(pipeline) as decoding:
+        # In training mode, checkpointing would drop the cache.
+        with evaluating(pipeline.model), decoding_on(Decoding(pipeline, pipeline.autocast_dtype)) as decoding:
             is_first = asked.index(own) == own_rank()
             answer = _run_loop(without_adapters(pipeline.model), decoding, *request) if request and is_first else None
         for description in dict.fromkeys(filter(None, asked)):

@@ -3,30 +3,26 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from hf_flashpipe.distributed.meetings import Priority, Topic, ask_for_errand, require_all_ranks
+from hf_flashpipe.distributed.meetings import ask_for_errand
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.chunk import RUNS_A_CHUNK
-from hf_flashpipe.models.families import decoder_of, without_adapters
+from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.weights.resizing import resize_tables
-from hf_flashpipe.pipeline.pipeline import Pipeline, PipelineOutput, as_keywords
+from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.saving import SHARD_SIZE
-from hf_flashpipe.pipeline.stage.freezing import refuse_freezing_by_position
+from hf_flashpipe.pipeline.stage.calls import StageCalls
 from hf_flashpipe.pipeline.stage.generation import generate
 from hf_flashpipe.pipeline.stage.optimizers import support_torch_on
 from hf_flashpipe.pipeline.stage.pushing import UPLOAD_OPTIONS, push_model, save_and_push
-from hf_flashpipe.pipeline.stage.saving import keep_until_saved, save_model
+from hf_flashpipe.pipeline.stage.saving import save_model
 from hf_flashpipe.pipeline.stage.state_dict import complete_state_dict, state_to_save
 from hf_flashpipe.runtime.cut_model import count_change, own_part_only
-from hf_flashpipe.runtime.layers.patching import wrap_forward
 
 _CHANGE_WEIGHTS = ("merge_and_unload", "merge_adapter", "unmerge_adapter", "unload")  # methods of a PeftModel
 _COPY = "Load the model again, or copy it while it is whole, and prepare the copy too."
@@ -46,42 +42,13 @@ def take_over_methods(model: nn.Module, pipeline: Pipeline) -> None:
         methods["generate"] = functools.partial(generate, pipeline)
         methods["resize_token_embeddings"] = functools.partial(_resize_token_embeddings, pipeline)
         methods["load_adapter"] = functools.partial(_load_adapter, model)
-        wrap_forward(model, functools.partial(_forward, pipeline))
+        StageCalls.of(pipeline)
         complete_state_dict(pipeline)
         support_torch_on(pipeline)
-        if isinstance(model, PreTrainedModel) and pipeline.settings.placement.stages > 1:
-            wrap_forward(decoder_of(model), _only_in_a_chunk)
     else:
         methods |= {name: functools.partial(_change_every_stage, pipeline, model, name) for name in _CHANGE_WEIGHTS}
     vars(model).update({name: method for name, method in methods.items() if hasattr(model, name)})
     vars(model)["__deepcopy__"] = functools.partial(_refuse, "copy.deepcopy", _COPY)
-
-
-def _forward(
-    pipeline: Pipeline, model: nn.Module, stock: object, /, *args: Any, return_dict: bool | None = None, **inputs: Any
-) -> PipelineOutput | tuple[Tensor, ...]:
-    pipeline.require_other_stages()
-    trains = torch.is_grad_enabled()
-    if pipeline.settings.schedule.flushes or not trains:  # a meeting would stall a schedule that has no flush
-        topic = Topic(
-            f"{'train' if trains else 'evaluate'} {pipeline.name}", Priority.STEP if trains else Priority.OPTIONAL
-        )
-        with watched(pipeline.settings.timeout_seconds):
-            require_all_ranks(topic, "Calling the model")
-    if trains:
-        refuse_freezing_by_position(pipeline)
-    output = pipeline.run(as_keywords(pipeline.cut.arguments, args, inputs))
-    if trains:
-        keep_until_saved(pipeline)
-    return output.to_tuple() if return_dict is False else output
-
-
-def _only_in_a_chunk(decoder: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if RUNS_A_CHUNK not in vars(decoder):
-        _refuse(
-            f"Calling {type(decoder).__name__}", "Call the model itself, or start the script with flashpipe launch."
-        )
-    return stock(*args, **kwargs)
 
 
 def _load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +69,7 @@ def _change_own_stage(name: str, method: str, args: tuple[Any, ...], kwargs: dic
     with own_part_only():
         changed = getattr(pipeline.wrapped.base_model, method)(*args, **kwargs)
     count_change(pipeline.model)
+    StageCalls.of(pipeline).note_update()
     return changed
 
 

@@ -2,18 +2,21 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hf_flashpipe.distributed.meetings import Topic, require_all_ranks
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.patches.torch import allow_empty_optimizers, around_clipping_norm
+from hf_flashpipe.patches.torch import allow_empty_optimizers, around_clipping_norm, around_unscaling
+from hf_flashpipe.pipeline.loss_scaling import Overflows, unscale_on_stages
 from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.pipeline.stage.calls import StageCalls
 from hf_flashpipe.runtime.coupling import Coupling, find_coupling
 from hf_flashpipe.runtime.cut_model import count_change
 from hf_flashpipe.runtime.gradients import global_norm
+from hf_flashpipe.runtime.rounding import parameters_of
 from hf_flashpipe.runtime.updates import treats_parameters_apart
 
 _stages = weakref.WeakKeyDictionary[Pipeline, None]()  # not a set, as every rank must go through them in one order
@@ -26,6 +29,7 @@ def support_torch_on(pipeline: Pipeline) -> None:
         _stages[pipeline] = None
         allow_empty_optimizers(_has_stages)
         around_clipping_norm(_norm_over_stages)
+        around_unscaling(_unscale_gradients)
 
 
 def use_optimizer(pipeline: Pipeline, optimizer: Optimizer) -> None:
@@ -42,6 +46,7 @@ def use_optimizer(pipeline: Pipeline, optimizer: Optimizer) -> None:
     pipeline.use(optimizer)
     model = pipeline.model
     optimizer.register_step_post_hook(lambda *_: count_change(model))
+    optimizer.register_step_post_hook(lambda *_: StageCalls.of(pipeline).note_update())
     shares_state = pipeline.settings.shards_optimizer and pipeline.network.replica_count > 1
     if is_cut or (shares_state and treats_parameters_apart(optimizer)):
         optimizer.register_state_dict_post_hook(lambda _, state: state | {"flashpipe_part": _OneRanksPart()})
@@ -58,6 +63,17 @@ class _OneRanksPart:
             "This optimizer's state dict has only this process's part of the model. Save it with "
             "accelerator.save_state(folder) on every process."
         )
+
+
+def _unscale_gradients(stock: Callable[..., Overflows], scaler: Any, optimizer: Optimizer, *args: Any) -> Overflows:
+    pipelines = list(_optimizers.get(getattr(optimizer, "optimizer", optimizer), ()))  # accelerate's wraps the user's
+    if not pipelines:
+        return stock(scaler, optimizer, *args)
+    if not (schedule := pipelines[0].settings.schedule).flushes:
+        raise FlashPipeError(
+            f"One loss scale needs a flush, which the {schedule.name} schedule lacks. Use bf16 or 1f1b."
+        )
+    return unscale_on_stages(lambda part: stock(scaler, part, *args), parameters_of(optimizer), pipelines[0].device)
 
 
 def _has_stages() -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,8 +20,9 @@ from hf_flashpipe.distributed.handles.slot import Slot, protect_snapshots
 from hf_flashpipe.distributed.meetings import Priority
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.pipeline.calls.open_calls import OpenCalls
 from hf_flashpipe.runtime import gradients
-from hf_flashpipe.torch_private import after_backward, backward_fills_all_gradients
+from hf_flashpipe.torch_private import after_backward
 
 if TYPE_CHECKING:
     from hf_flashpipe.pipeline.whole.model import WholeModel
@@ -45,8 +46,7 @@ class Gradients:
     def __init__(self, whole: "WholeModel") -> None:
         self._whole = whole
         self._published: dict[str, tuple[SharedGradient, weakref.ref[Slot]]] = {}
-        self._steps_run = 0
-        self._reached: list[tuple[int, Tensor, Tensor]] = []  # by the running backward: a step, its loss and its scale
+        self.calls = OpenCalls(self.finish_after_backward)
         self._will_finish = False
         self._syncs: bool | None = None  # None unless the wrapper has been called since the last backward
         self.refusal: str | None = None
@@ -55,25 +55,13 @@ class Gradients:
         """The wrapper calls this, as only a forward through it makes DDP average the next backward."""
         self._syncs = syncs
         self._will_finish = False
-        self._reached.clear()
+        self.calls.forget_backward()
         for handle in self._whole.parameters.values():
             if handle.requires_grad and "_reports_gradients" not in vars(handle):
                 vars(handle)["_reports_gradients"] = handle.register_post_accumulate_grad_hook(_on_private_gradient)
 
-    def attach(self, loss: Tensor) -> Tensor:
-        """Return a step's loss as a function of the script's parameters."""
-        self._steps_run += 1
-        step = self._steps_run
-
-        def reach(scale: Tensor) -> None:
-            self._reached.append((step, loss, scale))
-            self.finish_after_backward()
-
-        trained = [handle for handle in self._whole.parameters.values() if handle.requires_grad]
-        return _StepLoss.apply(loss.detach(), reach, *trained)
-
     def finish_after_backward(self) -> None:
-        if not self._will_finish and (self._syncs or self._reached):
+        if not self._will_finish and (self._syncs or self.calls.is_reached):
             self._will_finish = True
             after_backward(self._finish_backward)
 
@@ -110,24 +98,18 @@ class Gradients:
                 return norm
 
     def _finish_backward(self) -> None:
-        reached, syncs = sorted(self._reached, key=lambda item: item[0]), self._syncs
-        self._reached = []
+        whole, syncs = self._whole, self._syncs
         self._will_finish = False
         self._syncs = None
-        with self._whole.required_meeting("A backward"):
-            scales = gather_objects([(step, float(scale.nan_to_num())) for step, _, scale in reached])
-            if any(theirs != scales[0] for theirs in scales):
-                factors = [[factor for _, factor in theirs] for theirs in scales]
-                raise FlashPipeError(
-                    f"The processes multiply their losses by different numbers, {factors}, but a pipeline has summed "
-                    "their gradients by then. Pass the divisor to the model as num_items_in_batch instead."
-                )
-            if not reached:  # no call has told the holders of new parameters
-                self._whole.require_settled("A backward", trains=True)
+        with whole.required_meeting("A backward"):
+            # Unless a single pass has just done so, the holders must hear of new parameters and switched adapters.
+            if any(gather_objects(self.calls.has_backbone_calls or not self.calls.is_reached)):
+                whole.require_settled("A backward", trains=True)
             self.refusal = _NOT_SYNCED if syncs is False and count_ranks() > 1 else None
             with self.on_holders(Differing.AVERAGE):
-                for _, loss, scale in reached:
-                    torch.autograd.backward(loss, scale)
+                if whole.pipeline is not None:
+                    self.calls.finish(whole.pipeline)
+            self.calls.head.collect_from({})
 
     def _commit(self, differing: Differing) -> list[str]:
         handles = self._whole.parameters
@@ -200,26 +182,6 @@ class Gradients:
                 self._published[name] = shared, weakref.ref(slot)
         for shared, _ in self._published.values():
             shared.refusal = self.refusal
-
-
-class _StepLoss(torch.autograd.Function):
-    """The pipeline has run the backward passes already. This only learns what the script multiplies the loss by."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, reach: Callable[[Tensor], None], *_: Tensor) -> Tensor:
-        ctx.reach = reach
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[None, ...]:
-        if ctx.reach is None or torch.is_grad_enabled() or not backward_fills_all_gradients():
-            raise FlashPipeError(
-                "A pipeline's loss allows one plain backward: no second one, no create_graph and no autograd.grad. "
-                "For those, call the model without labels, and compute the loss from its logits."
-            )
-        ctx.reach(scale)
-        ctx.reach = None
-        return (None,) * len(ctx.needs_input_grad)
 
 
 def _on_private_gradient(handle: Any) -> None:

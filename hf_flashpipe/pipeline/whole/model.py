@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import uuid
 import weakref
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import PreTrainedModel
 
 from hf_flashpipe.distributed.handles.commit import Changes, commit, compare, copy_from_first_rank
 from hf_flashpipe.distributed.handles.handle import ordinary, slot_of, view_of
@@ -21,21 +22,23 @@ from hf_flashpipe.distributed.meetings import Priority, Topic, attend, require_a
 from hf_flashpipe.distributed.ranks import announce, count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.families import Family, find_weight_shared_by_layers, without_adapters
+from hf_flashpipe.models.families import NO_HEAD, Family, find_weight_shared_by_layers, without_adapters
 from hf_flashpipe.models.handles.conversion import use_handles
 from hf_flashpipe.models.handles.four_bit import scales_of
 from hf_flashpipe.models.handles.lazy import forget_what_was_read
 from hf_flashpipe.pipeline.cutter import Cutter, accept
-from hf_flashpipe.pipeline.decoding import Decoding
+from hf_flashpipe.pipeline.decoding.loop import Decoding
+from hf_flashpipe.pipeline.notices import say_once
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explaining_out_of_memory
 from hf_flashpipe.pipeline.whole.gradients import Gradients
+from hf_flashpipe.pipeline.whole.head_copies import HeadCopies
 from hf_flashpipe.pipeline.whole.mirror import Mirror
-from hf_flashpipe.pipeline.whole.notices import say_once
 from hf_flashpipe.pipeline.whole.script_code import find_rebuilt_part
 from hf_flashpipe.planner.profile import Workload
 
-_PATIENCE_SECONDS = 5  # for a call that gives the same result if this process makes it alone
+# For a call that gives the same result if this process makes it alone. A usual one waits out another rank's checkpoint.
+_PATIENCE_SECONDS = {Priority.OPTIONAL: 5, Priority.USUAL: 600}
 
 
 class WholeModel:
@@ -60,13 +63,18 @@ class WholeModel:
         self.version = 0  # of the weights that the holders have
         self.is_called_through_wrapper = False
         self.is_running_alone = False
-        self.has_asked_for_a_cut = False
+        self.why_alone: str | None = None  # for every call but those of `decoding`, while this process is in generate
+        self.is_in_its_forward = False  # which will compute whole logits
+        self.reads_logits = {True: False, False: False}  # after its last call with labels, by whether that trained
+        self.head_copies = HeadCopies()
         self._mirror: Mirror | None = None
+        self._usual_purposes: set[str] = set()
         self._homes: list[Shared] = []
         self._trained: list[bool] = []
         self._holders: dict[str, tuple[int, ...]] = {}
         self._planned_for: tuple[int, bool] | None = None  # the number of layers, and whether a part was rebuilt
         self._is_planned_for_training = False
+        self.has_had_a_training_call = False
         self.alive[self] = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,16 +105,34 @@ class WholeModel:
             raise FlashPipeError(f"This needs a model that runs as a pipeline. {self.why_uncut}")
         return self._mirror.model
 
-    def may_plan(self, *, trains: bool) -> bool:
-        """Whether `settle` will make a plan, and so has use for a batch."""
-        return not self.is_placed or (trains and not self._is_planned_for_training)
+    def may_plan(self, *, trains: bool, reads: str | None = None) -> bool:
+        """Whether `settle` will make a plan, and so has use for a batch. `reads` is as `Workload`'s."""
+        # Our trainers plan before they know whether a script's own loss reads logits.
+        planned = self.pipeline and self.pipeline.plan.workload
+        is_unfit = bool(reads and planned and not planned.reads and not self.has_had_a_training_call)
+        return not self.is_placed or (trains and (is_unfit or not self._is_planned_for_training))
+
+    def note_change(self) -> None:
+        """On every rank, when the holders' weights change."""
+        self.version += 1
+        self.head_copies.drop(only_trained=True)
+        self.gradients.calls.note_update()
+
+    def head_weights(self) -> dict[str, Any]:
+        """The handles, by their names within the head."""
+        head = Family.of(without_adapters(self.stage)).head
+        return {} if head == NO_HEAD else dict(self.base.get_submodule(head).named_parameters())
 
     @contextlib.contextmanager
     def meeting(self, purpose: str, priority: Priority, *, is_patient: bool = False) -> Iterator[bool]:
         """Yield whether all ranks have come to this model for the same purpose."""
+        if priority is Priority.OPTIONAL and purpose in self._usual_purposes:
+            priority = Priority.USUAL
+        patience = math.inf if is_patient else _PATIENCE_SECONDS.get(priority, math.inf)
         with watched(self.cutter.settings.timeout_seconds):
-            patience = _PATIENCE_SECONDS if priority is Priority.OPTIONAL and not is_patient else float("inf")
-            yield attend(Topic(f"{purpose} {self.name}", priority), patience)
+            if all_came := attend(Topic(f"{purpose} {self.name}", priority), patience):
+                self._usual_purposes.add(purpose)
+            yield all_came
 
     @contextlib.contextmanager
     def required_meeting(self, call: str) -> Iterator[None]:
@@ -151,20 +177,24 @@ class WholeModel:
         if len(set(slots.values())) < len(slots):
             return "two parameters share their .data, where a tie would share the parameter itself"
 
-        is_stale = self._homes != [slot.home for slot in slots.values()] or self.may_plan(trains=trains)
+        plans = self.may_plan(trains=trains, reads=batch.reads if batch else None)
+        is_stale = self._homes != [slot.home for slot in slots.values()] or plans
         is_stale = is_stale or current is not self._mirror
         trained, self._trained = self._trained, [handle.requires_grad for handle in self.parameters.values()]
         if trained != self._trained and self.pipeline and not self.rebuilt_part:
             is_stale = is_stale or bool(find_weight_shared_by_layers(self.base))  # which is fine while it is frozen
         has_changed = not is_stale and current is not None and current.follow(self.cutter.device)
         any_stale, any_changed = map(any, zip(*gather_objects((is_stale, has_changed)), strict=True))
+        if changes.written or any_stale:
+            self.head_copies.drop()
         if any_stale:
-            self._cut(slots, changes, self.cutter.workload or batch, trains=trains)
+            self._cut(slots, changes, self._workload(batch), trains=trains, plans=plans)
         else:
             commit(slots, changes, self._holders, self._place)
             if any_changed and self.pipeline is not None:
                 self.pipeline.cut.sync_model_changes()
-        self.version += bool(changes.written)
+        if changes.written:
+            self.note_change()
         for name, held in self.held_parameters().items():
             held.requires_grad_(self.parameters[name].requires_grad)
         return None
@@ -205,7 +235,14 @@ class WholeModel:
             slots |= {f"{name}/{path}": slot_of(scale) for path, scale in scales_of(handle).items()}
         return slots
 
-    def _cut(self, slots: Mapping[str, Slot], changes: Changes, batch: Workload | None, *, trains: bool) -> None:
+    def _workload(self, batch: Workload | None) -> Workload | None:
+        """A trainer knows the data and the optimizer better than one batch shows."""
+        known = self.cutter.workload
+        return replace(known, reads=batch.reads) if known and batch else known or batch
+
+    def _cut(
+        self, slots: Mapping[str, Slot], changes: Changes, batch: Workload | None, *, trains: bool, plans: bool
+    ) -> None:
         is_first = not self.is_placed
         if is_first:
             gc.collect()  # a model that the script has dropped makes room
@@ -219,7 +256,7 @@ class WholeModel:
             holders = _spread_evenly(self.parameters)
             self._is_planned_for_training = True
         else:
-            self.pipeline = self._cut_mirror(self._mirror, batch, trains=trains)
+            self.pipeline = self._cut_mirror(self._mirror, batch, trains=trains, plans=plans)
             by_rank = gather_objects(set(self._mirror.own_names))
             holders = {name: tuple(r for r, own in enumerate(by_rank) if name in own) for name in self.parameters}
         self._holders = {name: holders[name.partition("/")[0]] for name in slots}
@@ -242,8 +279,8 @@ class WholeModel:
 
     def _accepted_mirror(self) -> Mirror | None:
         self.why_uncut = None
-        if not (isinstance(self.base, PreTrainedModel) and isinstance(self.base, GenerationMixin)):
-            self.why_uncut = f"{type(self.base).__name__} is not one of transformers' causal language models."
+        if not isinstance(self.base, PreTrainedModel):
+            self.why_uncut = f"{type(self.base).__name__} is not one of transformers' models."
             return None
         mirror = Mirror(self.root)
         try:
@@ -255,23 +292,27 @@ class WholeModel:
         if len(list(base.get_submodule(layers[0].rpartition(".")[0]).children())) != len(layers):
             self.why_uncut = "The model's layers are not as many as its config's num_hidden_layers. Set that too."
             return None
+        if len(layers) < self.cutter.settings.placement.chunks and not self.is_prepared:
+            self.why_uncut = f"The model has only {len(layers)} layers."
+            return None
         self.rebuilt_part = find_rebuilt_part(self.base)
         if self.rebuilt_part:  # its layers may lack the modules that make a half
             replace(Family.of(base), halves=()).attach_to(base)
         return mirror
 
-    def _cut_mirror(self, mirror: Mirror, batch: Workload | None, *, trains: bool) -> Pipeline:
+    def _cut_mirror(self, mirror: Mirror, batch: Workload | None, *, trains: bool, plans: bool) -> Pipeline:
         """A plan that was made for training stands, as a new one would move weights and optimizer state."""
         base = without_adapters(mirror.model)
         parts = len(Family.of(base).layers), bool(self.rebuilt_part)
-        if self.pipeline and parts == self._planned_for and (self._is_planned_for_training or not trains):
+        if self.pipeline and parts == self._planned_for and not plans:
             return self.cutter.cut_again(base, self.pipeline)
         self._planned_for = parts
         self._is_planned_for_training = trains
         self._move_held(torch.device("cpu"))  # the profile needs the device
         if not trains:
             base.requires_grad_(False)
-        return self.cutter.cut(base, base, batch, profiles=not self.rebuilt_part)
+        cutter = self.cutter if self.is_prepared else self.cutter.for_a_second_model(parts[0])
+        return cutter.cut(base, base, batch, profiles=not self.rebuilt_part)
 
     def _move_held(self, device: torch.device) -> None:
         for home in self._homes:

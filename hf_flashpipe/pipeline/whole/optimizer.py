@@ -24,6 +24,7 @@ from hf_flashpipe.runtime.coupling import empty_copy, plain_attributes
 from hf_flashpipe.runtime.rounding import parameters_of
 
 _NOT_SETTINGS = ("params", STATE)
+_FROM_A_SCALER = ("grad_scale", "found_inf")  # which it gives a fused optimizer for one step
 _PLAIN = (bool, int, float, str, type(None))
 
 
@@ -71,6 +72,8 @@ class OptimizerOnStage:
     def twin(self, models: Sequence[WholeModel]) -> Iterator[Optimizer]:
         """Yield an optimizer of this rank's real parameters. Afterwards the script's has its settings and state."""
         is_new = self._match(models)
+        for name in _FROM_A_SCALER:
+            vars(self._twin).pop(name, None)
         vars(self._twin).update(_attributes(self._optimizer))
         for ours, theirs in zip(self._twin.param_groups, self._optimizer.param_groups, strict=True):
             ours.update(_settings(theirs))

@@ -4,9 +4,8 @@ In a pipeline the script's code would run on one process only, on micro-batches 
 """
 
 import types
-from collections.abc import Mapping
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from hf_flashpipe.models.empty import build_empty_model
@@ -41,8 +40,8 @@ def find_rebuilt_part(model: PreTrainedModel) -> str | None:
     return next((f"{name} is a {kind.__name__}" for name, kind in unknown.items() if kind not in built), None)
 
 
-def find_hook(model: nn.Module, parameters: Mapping[str, Tensor]) -> str | None:
-    """Describe a hook, or a forward that the script has replaced."""
+def find_hook(model: nn.Module) -> str | None:
+    """Describe a hook inside the model, or a forward that the script has replaced."""
     if has_global_module_hooks():
         return "a hook is registered on all modules"
     for name, module in model.named_modules():
@@ -51,7 +50,7 @@ def find_hook(model: nn.Module, parameters: Mapping[str, Tensor]) -> str | None:
             return f"{name} has a hook"
         if name and "forward" in vars(module) and not _has_a_layer_kernel(module):
             return f"the forward of {name} is replaced"
-    hooked = (name for name, parameter in parameters.items() if has_gradient_hooks(parameter))
+    hooked = (name for name, parameter in model.named_parameters() if has_gradient_hooks(parameter))
     return next((f"the gradient of {name} has a hook" for name in hooked), None)
 
 

@@ -14,8 +14,9 @@ from hf_flashpipe.distributed.handles.handle import Handle
 from hf_flashpipe.distributed.handles.slot import Slot
 from hf_flashpipe.distributed.meetings import Priority
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.pipeline.loss_scaling import Overflows, unscale_on_stages
+from hf_flashpipe.pipeline.notices import SlowReads, say_once
 from hf_flashpipe.pipeline.whole.model import WholeModel
-from hf_flashpipe.pipeline.whole.notices import SlowReads, say_once
 from hf_flashpipe.pipeline.whole.optimizer import OptimizerOnStage
 from hf_flashpipe.runtime.coupling import Coupling, find_coupling
 from hf_flashpipe.runtime.rounding import parameters_of
@@ -47,6 +48,22 @@ def clip_grad_norm_(
     whole = owners.pop() if len(owners) == 1 and not error_if_nonfinite else None
     norm = whole.gradients.clip(listed, float(max_norm), float(norm_type)) if whole and whole.is_placed else None
     return stock(listed, max_norm, norm_type, error_if_nonfinite, foreach) if norm is None else norm
+
+
+def unscale_gradients(stock: Callable[..., Overflows], scaler: Any, optimizer: Optimizer, *args: Any) -> Overflows:
+    """torch's own gives the same on handles, but fetches every gradient to every process."""
+    if not (models := models_of(optimizer)):
+        return stock(scaler, optimizer, *args)
+    given = parameters_of(optimizer)
+    with models[0].required_meeting("Unscaling gradients"), contextlib.ExitStack() as stack:
+        own, wanted = [parameter for parameter in given if not WholeModel.owning(parameter)], set(given)
+        for whole in models:
+            if whole.gradients.refusal:
+                raise FlashPipeError(whole.gradients.refusal)
+            private, held = stack.enter_context(whole.gradients.on_holders()), whole.held_parameters()
+            real = held | {name: whole.parameters[name] for name in private}
+            own += [parameter for name, parameter in real.items() if whole.parameters[name] in wanted]
+        return unscale_on_stages(lambda part: stock(scaler, part, *args), own, models[0].cutter.device)
 
 
 def models_of(optimizer: Optimizer) -> list[WholeModel]:
@@ -107,7 +124,7 @@ class _Steps:
 
 def _finish_changes(models: Iterable[WholeModel]) -> None:
     for whole in models:
-        whole.version += 1
+        whole.note_change()
         if whole.pipeline is not None:
             whole.pipeline.drain()  # which leaves both copies of a tied weight equal
 

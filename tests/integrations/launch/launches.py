@@ -1,8 +1,10 @@
 """Runs a function as a script would run: under DDP, or under `flashpipe launch`."""
 
+import contextlib
 import functools
 import gc
 import os
+from unittest import mock
 
 import torch
 
@@ -10,6 +12,7 @@ from hf_flashpipe.distributed.meetings import stand_by
 from hf_flashpipe.integrations.launch.takeover import take_over
 from hf_flashpipe.integrations.setup import launch_cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
+from hf_flashpipe.pipeline.whole import alone
 
 
 def under_ddp(function, *args):
@@ -24,6 +27,17 @@ def _load_onto_numbered_cpus():
     torch.serialization.register_package(
         11, lambda _: None, lambda storage, place: storage if place.startswith("cpu:") else None
     )
+
+
+@contextlib.contextmanager
+def never_alone():
+    """So that a call which gives the right result through handles, slowly, doesn't pass for a pipeline's."""
+
+    def fail(notice="the model was not cut"):
+        raise AssertionError(notice)
+
+    with mock.patch.multiple(alone, say_once=fail, keeping_what_is_read=fail):
+        yield
 
 
 def launched(function, *args, **plugin):

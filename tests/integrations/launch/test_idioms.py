@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from tests.integrations.launch import rebuilt_models  # noqa: F401
+from tests.integrations.launch.backbone_idioms import BACKBONE_IDIOMS
 from tests.integrations.launch.idioms import IDIOMS, Script
-from tests.integrations.launch.launches import launched, under_ddp
+from tests.integrations.launch.launches import launched, never_alone, under_ddp
 
-SAMPLE = set(random.Random(0).sample(sorted(IDIOMS), 24))
+SAMPLE = set(random.Random(0).sample(sorted(IDIOMS), 20)) | set(list(BACKBONE_IDIOMS)[::2])
 # The processes, whether the head is tied, and the plugin.
 LAYOUTS = {
     "stages": (2, True, {}),
@@ -30,7 +31,10 @@ def flattened(value, path=""):
 
 def run_idiom(name, source, folder):
     folder.mkdir(exist_ok=True)
-    return flattened(IDIOMS[name](Script(source, folder)))
+    if name in IDIOMS:
+        return flattened(IDIOMS[name](Script(source, folder)))
+    with never_alone():
+        return flattened(BACKBONE_IDIOMS[name](Script(source, folder)))
 
 
 def assert_as_under_ddp(name, layout, sources, processes, folder):
@@ -53,7 +57,7 @@ def assert_as_under_ddp(name, layout, sources, processes, folder):
     [
         pytest.param(layout, name, marks=() if layout == "stages" and name in SAMPLE else pytest.mark.exhaustive)
         for layout in LAYOUTS
-        for name in IDIOMS
+        for name in IDIOMS | BACKBONE_IDIOMS
     ],
 )
 def test_an_idiom_gives_what_it_does_under_ddp(layout, name, sources, processes, tmp_path):

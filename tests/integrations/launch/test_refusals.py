@@ -27,9 +27,31 @@ def refused(message):
     return lambda function: MISTAKES.setdefault(function.__name__, (function, message))
 
 
-@refused("multiply their losses by different numbers")
-def weigh_losses_differently(script, model):
-    script.train(model, loss=lambda outputs: outputs.loss * (1 + script.rank))
+@refused("reaches a call's .loss on only some processes")
+def leave_a_loss_out_on_one_process(script, model):
+    wrapped = script.accelerator.prepare(model)
+    sum([wrapped(**script.batch).loss, wrapped(**script.batch).loss][: 1 + script.rank]).backward()
+
+
+@refused("weights have changed since the call")
+def run_a_backward_after_an_update(script, model):
+    script.train(model)
+    late = script.wrapped(script.batch["input_ids"]).logits
+    script.train_on()
+    late.sum().backward()
+
+
+@refused("no hook or retain_grad on the hidden states")
+def keep_the_gradient_of_a_hidden_state(script, model):
+    outputs = script.accelerator.prepare(model)(script.batch["input_ids"], output_hidden_states=True)
+    outputs.hidden_states[2].retain_grad()
+    outputs.logits.sum().backward()
+
+
+@refused("allows a plain backward only")
+def take_the_gradient_of_a_hidden_state(script, model):
+    outputs = script.accelerator.prepare(model)(script.batch["input_ids"], output_hidden_states=True)
+    torch.autograd.grad(outputs.logits.sum() + outputs.hidden_states[2].sum(), outputs.hidden_states[2])
 
 
 @refused("have written different values to model.norm.weight")
@@ -128,7 +150,7 @@ torch.distributed.barrier()
 FAILURES = {
     "on all": ("model", "1 / 0"),
     "on the second alone": ("adapter", "1 / (script.rank - 1)"),
-    "refused": ("model", "script.train_on(loss=lambda outputs: outputs.loss * (1 + script.rank))"),
+    "refused": ("model", "script.train_on(before=lambda: model.lm_head.weight.grad.mul_(1 + script.rank))"),
     "inside a step": ("model", "if script.rank: ModelChunk.forward = None\nscript.train_on()"),
     "by an exit": ("adapter", "sys.exit(3)"),
     "after a save": (None, "model.save_pretrained('saved')\n1 / 0"),

@@ -20,8 +20,10 @@ from hf_flashpipe.distributed.handles import shared
 from hf_flashpipe.distributed.handles.shared import wait_for_releases
 from hf_flashpipe.distributed.handles.slot import Slot
 from hf_flashpipe.models.handles import lazy
+from hf_flashpipe.pipeline import notices
 from hf_flashpipe.pipeline.pipeline import Pipeline
-from hf_flashpipe.pipeline.whole import calls, notices
+from hf_flashpipe.pipeline.whole import alone
+from hf_flashpipe.pipeline.whole.meeting import ONLY_SOME
 from hf_flashpipe.pipeline.whole.model import WholeModel
 from tests.hub import WRITER, Hub
 from tests.integrations.launch.idioms import PROMPT, Script, adam
@@ -45,11 +47,11 @@ def count_steps_of(name, arguments):
     """So that a script which gives the right result through handles, slowly, doesn't pass for a pipeline."""
     with (
         mock.patch.object(Pipeline, "run", autospec=True, side_effect=Pipeline.run) as run,
-        mock.patch.object(calls, "say_once") as said,
+        mock.patch.object(alone, "say_once") as said,
         mock.patch.object(notices, "say_once", said),
     ):
         run_script(name, arguments)
-    return run.call_count, [call.args[0] for call in said.call_args_list if "no labels" not in call.args[0]]
+    return run.call_count, [call.args[0] for call in said.call_args_list if ONLY_SOME not in call.args[0]]
 
 
 def log_of(folder):

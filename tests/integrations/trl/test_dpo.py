@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, load_from_disk
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer
 
-from hf_flashpipe import FlashPipeDPOTrainer, FlashPipeError, FlashPipePlugin
+from hf_flashpipe import FlashPipeDPOTrainer, FlashPipePlugin
 from hf_flashpipe.integrations.trainer.preference import Preference
 from hf_flashpipe.kernels import loss
 from hf_flashpipe.models.objectives.preferences import DPO, DPO_LOSSES
@@ -31,25 +31,30 @@ def trainer_for(source, target, plugin, reference="none", **settings):
     if reference == "a copy of the adapter":
         torch.manual_seed(0)
         model = get_peft_model(AutoModelForCausalLM.from_pretrained(source), lora)
+    pairs = (
+        load_from_disk(target.parent / "pairs")
+        if settings.get("precompute_ref_log_probs")
+        else Dataset.from_list(PAIRS)
+    )
     return (DPOTrainer if plugin is None else FlashPipeDPOTrainer)(
         model,
         tiny_model(initializer_range=0.1) if reference == "another model" else None,
         DPOConfig(target, **defaults | settings),
-        train_dataset=Dataset.from_list(PAIRS),
-        eval_dataset=Dataset.from_list(PAIRS[:3]),
+        train_dataset=pairs,
+        eval_dataset=pairs.take(3),
         processing_class=tiny_tokenizer(),
         peft_config=lora if reference == "adapters" else None,
         **{} if plugin is None else {"flashpipe": FlashPipePlugin(partition="even", num_microbatches=2, **plugin)},
     )
 
 
-def script(source, target, plugin, reference, resume=None):
+def script(source, target, plugin, reference, resume=None, **settings):
     """With adapters, and with another model, a pair's logits take several chunks."""
-    trainer = trainer_for(source, target, plugin, reference)
+    trainer = trainer_for(source, target, plugin, reference, **settings)
     with mock.patch.object(loss, "LOGITS_PER_CHUNK", 300 if reference in ("adapters", "another model") else 2**20):
         trainer.train(resume)
     trainer.save_model()
-    assert plugin is None or (trainer.ref_model is None) == (reference != "another model")
+    assert plugin is None or settings or (trainer.ref_model is None) == (reference != "another model")
     timed = ("runtime", "per_second", "flos", "time")
     return [
         {key: value for key, value in entry.items() if not key.endswith(timed)} for entry in trainer.state.log_history
@@ -100,13 +105,17 @@ def test_every_loss_type_has_trl_s_value_and_gradients(ranks, checkpoints, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("reference", "settings"),
     [
-        ({"loss_type": ["aot"]}, "'aot'. It must be one of: sigmoid"),
-        ({"sync_ref_model": True}, "sync_ref_model is set"),
+        ("none", {"sync_ref_model": True, "ref_model_sync_steps": 1, "loss_type": ["aot"]}),
+        ("adapters", {"ld_alpha": 0.5, "use_weighting": True, "f_divergence_type": "js_divergence"}),
+        ("another model", {"ld_alpha": 0.5, "precompute_ref_log_probs": True}),
     ],
     ids=str,
 )
-def test_what_it_cannot_honour_is_refused_by_name(settings, message, tmp_path):
-    with pytest.raises(FlashPipeError, match=message):
-        trainer_for("unread", tmp_path, {}, **settings)
+@pytest.mark.sample(1)
+def test_options_beyond_the_single_pass_run_trl_s_own_loss(reference, settings, ranks, checkpoints, tmp_path):
+    Dataset.from_list(PAIRS).save_to_disk(tmp_path / "pairs")  # TRL shares what it precomputes through a file beside it
+    [expected] = ranks(1).run(script, checkpoints[False], tmp_path / "stock", None, reference, **settings)
+    for log in ranks(2).run(script, checkpoints[False], tmp_path / "ours", {}, reference, **settings):
+        assert_same_log(log, expected)

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import Trainer, TrainingArguments
 
-from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
+from hf_flashpipe import FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.models.objectives.token_losses import from_loss_func
 from tests.pipelines import accelerator_for, stage_and_whole
 from tests.tiny import VOCABULARY, assert_same_gradients, ragged_batch, rows, tiny_model
@@ -44,9 +44,8 @@ def test_a_loss_per_token_gives_the_gradients_of_the_whole_logits(ranks):
     ],
     ids=["a mean of its own", "unlabelled positions"],
 )
-def test_a_loss_function_that_is_no_sum_over_labelled_tokens_is_refused(function):
-    with pytest.raises(FlashPipeError, match=r"compute_loss_func gives .* a token at a time"):
-        from_loss_func(function, VOCABULARY)
+def test_a_loss_function_that_is_no_sum_over_labelled_tokens_is_kept_out_of_the_single_pass(function):
+    assert from_loss_func(function, VOCABULARY) is None
 
 
 def accuracy(prediction):

@@ -212,7 +212,7 @@ def test_a_recipe_merges_into_the_dequantized_weights(source, settings, ranks, f
 def trained_by_name(folders, target):
     args = TrainingArguments(target, max_steps=1, use_cpu=True, disable_tqdm=True, save_strategy="no")
     given = {"train_dataset": rows(), "flashpipe": FlashPipePlugin(partition="even"), "quantization_config": nf4()}
-    with pytest.raises(FlashPipeError, match="quantization_config is set, but the model is already loaded"):
+    with pytest.raises(FlashPipeError, match=r"quantization_config is set, but .* the model is already loaded"):
         FlashPipeTrainer(tiny_model(), args, **given)
     trainer = FlashPipeTrainer(folders / "plain", args, peft_config=lora(), **given)
     trainer.train()

@@ -81,7 +81,11 @@ def share_of_peft_s_bytes(dtype, autocast):
 
     def per_token(model, embed):
         def forward(tokens):
-            return model(inputs_embeds=embed.expand(1, tokens, -1).clone(), use_cache=False).last_hidden_state
+            return (
+                type(model)
+                .forward(model, inputs_embeds=embed.expand(1, tokens, -1).clone(), use_cache=False)
+                .last_hidden_state
+            )
 
         short, long = (kept_bytes(lambda: forward(tokens), autocast) for tokens in (8, 24))  # noqa: B023
         return long - short

@@ -1,0 +1,127 @@
+"""A call of the backbone, whose rows go through the pipeline as they are, with their padding."""
+
+import contextlib
+import inspect
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.batches import require_known_tokens
+from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.masks import MaskSpec
+
+LAST_HIDDEN_STATE = ("last_hidden_state", 0)
+HIDDEN_STATES, ROUTER_LOGITS = "hidden_states", "router_logits"
+
+_PER_TOKEN = ("attention_mask", "position_ids")
+# A model's forward passes these on with its other keywords, and the layers have no use for them.
+_NOT_FOR_THE_LAYERS = ("use_cache", "return_dict", "labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
+
+
+@dataclass(frozen=True)
+class PaddedRows:
+    """One process's call, or a micro-batch of it."""
+
+    input_ids: Tensor  # (rows, tokens)
+    arguments: Mapping[str, Any]  # for the decoder
+    extras: tuple[str, ...] = ()  # the fields that the caller wants besides the last hidden state
+    rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)
+
+    @classmethod
+    def of_call(cls, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Self:
+        """On the host. `inputs` are the backbone's keywords. Refuses what the stages can't honour."""
+        family, config = Family.of(model), model.config.get_text_config()
+        given = {name: value for name, value in inputs.items() if value is not None and name not in _NOT_FOR_THE_LAYERS}
+        hidden_states, router_logits, attentions = (
+            given.pop(name, getattr(config, name, False))
+            for name in ("output_hidden_states", "output_router_logits", "output_attentions")
+        )
+        if attentions:
+            raise _refusal("output_attentions")
+        if hidden_states and not (hidden_states is True and family.gives_hidden_states):
+            raise _refusal(f"output_hidden_states={hidden_states} in this model")
+        if router_logits and family.balancing_fault:
+            raise _refusal("output_router_logits in this model")
+        input_ids = given.pop("input_ids", None)
+        forwards = (type(model.get_submodule(name)).forward for name in (family.backbone, family.decoder))
+        named = {name for forward in forwards for name in inspect.signature(forward).parameters}
+        for name, value in given.items():
+            is_plain = isinstance(value, int | float | str) or (
+                isinstance(value, Tensor) and not value.is_floating_point()
+            )
+            if name not in _PER_TOKEN and (name in named or not is_plain):
+                raise _refusal(f"the argument {name}")
+        if not isinstance(input_ids, Tensor) or input_ids.ndim != 2 or not input_ids.numel():
+            raise FlashPipeError("A pipeline needs input_ids of the shape (rows, tokens), with at least one token.")
+        for name in given.keys() & _PER_TOKEN:
+            if (shape := tuple(given[name].shape)) not in (input_ids.shape, (1, input_ids.shape[1])):
+                raise FlashPipeError(
+                    f"{name} has the shape {shape} and input_ids {tuple(input_ids.shape)}. Both must be (rows, tokens)."
+                )
+            given[name] = given[name].expand_as(input_ids)
+        require_known_tokens("input_ids", input_ids, config.vocab_size)
+        extras = (HIDDEN_STATES,) * bool(hidden_states) + (ROUTER_LOGITS,) * bool(router_logits and family.routers)
+        return cls(input_ids, given, extras).to(torch.device("cpu"))
+
+    @property
+    def positions(self) -> int:
+        """One more than the last."""
+        given = self.arguments.get("position_ids")
+        return self.input_ids.shape[1] if given is None else int(given.max()) + 1
+
+    @property
+    def real_tokens(self) -> int:
+        mask = self.arguments.get("attention_mask")
+        return self.input_ids.numel() if mask is None else int(mask.count_nonzero())
+
+    def fingerprint(self) -> int:
+        tensors = [self.input_ids, *(self.arguments[name] for name in _PER_TOKEN if name in self.arguments)]
+        return zlib.crc32(torch.stack([tensor.long() for tensor in tensors]).numpy().tobytes(), len(self.extras))
+
+    def microbatches(self, count: int, family: Family, device: torch.device) -> list[Self]:
+        """At most `count`. An argument that isn't given by token, such as cu_seq_lens_q, keeps the rows together."""
+        tensors = {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
+        rows, tokens = self.input_ids.shape
+        if any(tensor.shape != (rows, tokens) for tensor in tensors.values()):
+            return [self.to(device)]
+        most = rows if family.packs else max(1, rows // 2)  # recurrent layers don't mask the padding of a lone row
+        found = []
+        for own in torch.arange(rows).tensor_split(min(count, most)):
+            arguments = {**self.arguments, **{name: tensor[own] for name, tensor in tensors.items()}}
+            part = replace(self, input_ids=self.input_ids[own], arguments=arguments)
+            if part.real_tokens == len(own) * tokens and "position_ids" not in arguments and family.packs:
+                arguments["attention_mask"] = MaskSpec.of_whole_rows(
+                    len(own), tokens, device
+                )  # for the fastest kernels
+            found.append(part.to(device))
+        return found
+
+    def to(self, device: torch.device) -> Self:
+        def copied(value: Any) -> Any:
+            return value.to(device, copy=True) if isinstance(value, Tensor) else value
+
+        arguments = {name: copied(value) for name, value in self.arguments.items()}
+        return replace(self, input_ids=copied(self.input_ids), arguments=arguments)
+
+
+@contextlib.contextmanager
+def recording_inputs(model: nn.Module, layers: Sequence[str]) -> Iterator[list[Tensor]]:
+    recorded = list[Tensor]()
+
+    def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recorded.append(next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)))
+
+    with contextlib.ExitStack() as hooks:
+        for name in layers:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(record, with_kwargs=True))
+        yield recorded
+
+
+def _refusal(what: str) -> FlashPipeError:
+    return FlashPipeError(f"A pipeline can't honour {what}. Leave it out.")

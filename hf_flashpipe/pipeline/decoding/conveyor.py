@@ -1,0 +1,191 @@
+"""Moves the ranks' passes through the stages, one behind the other, so that all stages work at once.
+
+All ranks count the same ticks, and never meet. A rank's pass enters the first chunk at its slot in each round, moves on
+by a chunk a tick, and comes back before its slot in the next round. Both ends of a transfer post it after one tick,
+which makes it safe under NCCL. With two stages, and passes A and B:
+
+    tick      0   1          2    3
+    rank 0    A   B  sample  A'   B'  sample
+    rank 1        A          B  sample  A'
+"""
+
+import contextlib
+import pickle
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import DynamicCache
+
+from hf_flashpipe.distributed.groups import host_group
+from hf_flashpipe.distributed.ranks import count_ranks, draw_seed, own_rank, private_randomness
+from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.models.families import Family, without_adapters
+from hf_flashpipe.models.head import logits_of
+from hf_flashpipe.pipeline.decoding.caches import fill_up
+from hf_flashpipe.pipeline.language_model import CutLanguageModel
+from hf_flashpipe.pipeline.pipeline import Pipeline
+from hf_flashpipe.schedules.actions import Forward
+
+
+@dataclass(frozen=True)
+class Request:
+    """For one pass. Its arrays are numpy's, which pickle far faster than tensors."""
+
+    input_ids: Any
+    options: dict[str, Any]  # the decoder's
+    cache_name: str | None  # of the decoder's argument, if there is to be a cache
+    reordered: list[Any]  # by beam search, since the last pass
+
+
+class Conveyor:
+    """For one call of `generate`. Building one is collective. Each rank must `submit` until it has given None.
+
+    A pass comes back as its last position's logits, or without `runs_head` as that position's hidden state.
+    """
+
+    def __init__(self, pipeline: Pipeline, *, runs_head: bool) -> None:
+        self._pipeline = pipeline
+        self._cut = cast(CutLanguageModel, pipeline.cut)
+        self._model = without_adapters(pipeline.model)
+        self._config = self._model.config.get_text_config()
+        self._transport = pipeline.network.transport
+        self._runs_head = runs_head
+        self._rank = own_rank()
+        placement, askers = pipeline.settings.placement, range(count_ranks())
+        # By the rank that asks: the ranks that run its chunks, and its slot.
+        self._routes = [
+            [placement.rank_of(Forward(chunk, asker)) for chunk in range(placement.chunks)] for asker in askers
+        ]
+        self._slots = [asker // min(placement.replicas) for asker in askers]
+        self._period = max(placement.chunks, self._slots[-1] + 1)
+        self._transport.open((route[-1], asker) for asker, route in enumerate(self._routes) if route[-1] != asker)
+
+        self._tick = 0
+        self._live = [asker for asker in askers if self._rank in (asker, *self._routes[asker])]
+        self._requests: dict[int, tuple[int, Request | None]] = {}  # by asker: the latest, and its round
+        self._own = deque[Request | None]()
+        self._inputs: dict[int, Callable[[], Tensor]] = {}  # by asker, for its next chunk on this rank
+        self._caches = defaultdict[int, dict[int, DynamicCache]](dict)  # by asker, and then by chunk
+        self._announcements: list[Any] = []
+        self._seed = draw_seed() + self._rank if self._cut.drops_out else None
+
+    def submit(self, request: Request | None) -> Tensor | None:
+        """Work until this pass has come back. After None, work until the other ranks need this one no more."""
+        self._announce(request)
+        result = None
+        while self._live and result is None:
+            result = self._run_tick()
+        if request is None:
+            self._transport.finish()
+            self._wait_for_announcements()
+        return result and result()
+
+    def _run_tick(self) -> Callable[[], Tensor] | None:
+        tick, self._tick = self._tick, self._tick + 1
+        outputs = {
+            asker: self._run_chunk(chunk, asker, request)
+            for asker, chunk, request in self._passes(
+                tick, lambda asker, chunk: self._routes[asker][chunk] == self._rank
+            )
+        }
+
+        def is_an_end(asker: int, chunk: int) -> bool:
+            return self._rank in self._link(asker, chunk)
+
+        result = None
+        for asker, chunk, request in self._passes(tick, is_an_end):
+            source, target = self._link(asker, chunk)
+            is_last = chunk == len(self._routes[asker]) - 1
+            if target != self._rank:
+                self._transport.send(outputs[asker], target, in_flight=len(self._routes))
+                continue
+            if source == self._rank:
+                delivery = outputs[asker].detach
+            else:
+                delivery = self._transport.receive(self._buffer(request, is_last), source)
+            if is_last:
+                result = delivery
+            else:
+                self._inputs[asker] = delivery
+        return result
+
+    def _link(self, asker: int, chunk: int) -> tuple[int, int]:
+        """The ranks between which this chunk's output moves."""
+        route = [*self._routes[asker], asker]
+        return route[chunk], route[chunk + 1]
+
+    def _passes(self, tick: int, is_wanted: Callable[[int, int], bool]) -> list[tuple[int, int, Request]]:
+        """Those that are at a chunk in this tick, each with its asker and that chunk."""
+        found = []
+        for asker in list(self._live):
+            turn, chunk = divmod(tick - self._slots[asker], self._period)
+            if turn < 0 or chunk >= len(self._routes[asker]) or not is_wanted(asker, chunk):
+                continue
+            if self._requests.get(asker, (-1, None))[0] < turn:
+                self._requests[asker] = turn, self._own.popleft() if asker == self._rank else _receive_request(asker)
+            if (request := self._requests[asker][1]) is None:
+                self._live.remove(asker)
+                self._caches.pop(asker, None)
+            else:
+                found.append((asker, chunk, request))
+        return found
+
+    def _announce(self, request: Request | None) -> None:
+        self._wait_for_announcements()
+        self._own.append(request)
+        pickled = torch.frombuffer(bytearray(pickle.dumps(request)), dtype=torch.uint8)
+        for rank in set(self._routes[self._rank]) - {self._rank}:
+            for part in (torch.tensor([len(pickled)], device="cpu"), pickled):
+                self._announcements.append((part, dist.isend(part, rank, group=host_group())))
+
+    def _wait_for_announcements(self) -> None:
+        while self._announcements:
+            self._announcements.pop()[1].wait()
+
+    def _buffer(self, request: Request, is_last: bool) -> Tensor:
+        rows, tokens = request.input_ids.shape
+        width = self._config.vocab_size if is_last and self._runs_head else self._config.hidden_size
+        dtype = torch.float32 if is_last else self._cut.activation_dtype
+        return torch.empty(rows, 1 if is_last else tokens, width, dtype=dtype, device=self._pipeline.device)
+
+    def _run_chunk(self, number: int, asker: int, request: Request) -> Tensor:
+        chunk: ModelChunk = self._cut.chunks[number]
+        activation = self._inputs.pop(asker)() if number else None
+        input_ids = torch.as_tensor(request.input_ids).to(chunk.device)
+        options = {name: torch.as_tensor(value).to(chunk.device) for name, value in request.options.items()}
+        # Dropout must leave the generator alone, from which this rank samples.
+        with _drawing_from(self._seed and self._seed + self._tick * len(self._routes) ** 2, chunk.device):
+            if request.cache_name is None:
+                output = chunk.infer(input_ids, activation, use_cache=False, **options)
+            else:
+                cache = self._cache(number, asker, request)
+                length = cache.get_seq_length() + input_ids.shape[1]
+                output = chunk.infer(input_ids, activation, use_cache=True, **options, **{request.cache_name: cache})
+                fill_up(cache, input_ids, length)
+            if chunk.head is None:
+                return output
+            last = output[:, -1:]
+            return (logits_of(self._model, Family.of(self._model), last) if self._runs_head else last).float()
+
+    def _cache(self, number: int, asker: int, request: Request) -> DynamicCache:
+        if number not in self._caches[asker]:
+            self._caches[asker][number] = DynamicCache(config=self._config)
+        cache = self._caches[asker][number]
+        for beams in request.reordered:
+            cache.reorder_cache(cast(torch.LongTensor, torch.as_tensor(beams)))
+        return cache
+
+
+def _drawing_from(seed: int | None, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if seed is None else private_randomness(seed, device)
+
+
+def _receive_request(asker: int) -> Request | None:
+    dist.recv(length := torch.zeros(1, dtype=torch.long, device="cpu"), asker, group=host_group())
+    dist.recv(pickled := torch.empty(int(length), dtype=torch.uint8, device="cpu"), asker, group=host_group())
+    return cast(Request | None, pickle.loads(pickled.numpy().tobytes()))
