@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 from collections.abc import Callable, Sequence
 from unittest import mock
 
@@ -30,6 +31,11 @@ def peak_bytes(work: Callable[[], object]) -> int:
         held += event.nbytes()
         peak = max(peak, held)
     return peak
+
+
+def peak_process_bytes() -> int:
+    """So far: resident on a CPU, and allocated on a GPU."""
+    return torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resource.getrusage(0).ru_maxrss * 1024
 
 
 def print_row(cells: Sequence[object], widths: Sequence[int]) -> None:

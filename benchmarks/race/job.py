@@ -1,6 +1,5 @@
 """The job that every contender runs, and the clock that each reports its steps to."""
 
-import resource
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from benchmarks.measure import peak_process_bytes
 from hf_flashpipe.data.formats.readers import NO_LABEL
 from hf_flashpipe.distributed.ranks import gather_objects, own_rank
 
@@ -76,8 +76,7 @@ class Clock:
         if dist.is_initialized():
             dist.barrier()
         now = time.perf_counter()
-        peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(0).ru_maxrss * 1024
-        counters, peaks = zip(*gather_objects((_bytes_sent(), peak)), strict=True)
+        counters, peaks = zip(*gather_objects((_bytes_sent(), peak_process_bytes())), strict=True)
         if self._last is not None:
             self.result.seconds.append(now - self._last[0])
             self.result.bytes_sent.append(sum(counters) - self._last[1])

@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.attention import masked_attention
+from hf_flashpipe.kernels.backends.choice import choose_backend
 from hf_flashpipe.models.masks import MaskSpec, describe_tokens
 from hf_flashpipe.models.transformers_private import require_replaceable_attention
 from hf_flashpipe.patches.transformers import around_attention_check
@@ -75,6 +76,9 @@ def attention_forward(
             len(query), queries, keys, device=query.device, q_offset=keys - queries, attention_mask=mask_spec
         )
         mask_spec.window = sliding_window and sliding_window - (not causal)  # a layer always counts the query's own key
+    is_plain = causal and mask_spec.documents is None and not (dropout or softcap or s_aux is not None)
+    if is_plain and _decodes_on_a_cpu(query, value):
+        return _decode(query, key, value, mask_spec.bias_of_one_query(query.dtype), scaling), None
     mask = mask_spec.mask(causal, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
     keep = keep_attention if not torch.compiler.is_compiling() and is_selective() else None
     output = masked_attention(
@@ -89,6 +93,24 @@ def attention_forward(
         keep=keep,
     )
     return output.transpose(1, 2), None
+
+
+def _decodes_on_a_cpu(query: Tensor, value: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.is_grad_enabled():
+        return False
+    if query.shape[2] > 1 or not query.is_cpu or query.dtype != value.dtype:
+        return False
+    return choose_backend("auto", query.device, query.dtype, query.shape[3]) == "torch"
+
+
+def _decode(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float | None) -> Tensor:
+    """All rows in one call, as cutting the mask into blocks would cost more than the arithmetic of one query.
+
+    The heads that share a key head pass for its queries, so no key is repeated.
+    """
+    stacked = query.reshape(*key.shape[:2], -1, query.shape[3])
+    output = torch.nn.functional.scaled_dot_product_attention(stacked, key.to(query.dtype), value, bias, scale=scale)
+    return output.reshape(len(query), 1, query.shape[1], -1)
 
 
 def _under_dense_mask(

@@ -28,6 +28,7 @@ class MaskSpec:
     window: int | None = None  # transformers' `local_size`
     lengths: Sequence[int] | None = None  # of the documents in the flattened rows, if the host knows of no padding
     _masks: dict[tuple[bool, int | None], Mask] = field(default_factory=dict)
+    _biases: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
 
     ndim: ClassVar[int] = 4  # with `shape`, lets it pass through transformers' mask preparation again
 
@@ -58,6 +59,15 @@ class MaskSpec:
             )
             self._masks[causal, window] = mask._replace(boundaries=self._boundaries(mask, window)) if causal else mask
         return self._masks[causal, window]
+
+    def bias_of_one_query(self, dtype: torch.dtype) -> Tensor:
+        """(batch, 1, 1, keys), for a causal step of decoding."""
+        if (key := (self.window, dtype)) not in self._biases:
+            distances = self.query_positions - torch.arange(self.keys, device=self.query_positions.device)
+            visible = (distances >= 0) & (distances < (self.window or self.keys))
+            visible = visible if self.real_keys is None else visible & self.real_keys
+            self._biases[key] = torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None, None]
+        return self._biases[key]
 
     def _boundaries(self, mask: Mask, window: int | None) -> Tensor | None:
         """Outside a pipeline only the card knows them. Reading them costs a forward one wait, as sdpa's mask does."""

@@ -10,36 +10,23 @@ which makes it safe under NCCL. With two stages, and passes A and B:
 """
 
 import contextlib
-import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import DynamicCache
 
-from hf_flashpipe.distributed.groups import host_group
 from hf_flashpipe.distributed.ranks import count_ranks, draw_seed, own_rank, private_randomness
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.head import logits_of
 from hf_flashpipe.pipeline.decoding.caches import fill_up
+from hf_flashpipe.pipeline.decoding.requests import Inbox, Outbox, Request
 from hf_flashpipe.pipeline.language_model import CutLanguageModel
 from hf_flashpipe.pipeline.pipeline import Pipeline
 from hf_flashpipe.schedules.actions import Forward
-
-
-@dataclass(frozen=True)
-class Request:
-    """For one pass. Its arrays are numpy's, which pickle far faster than tensors."""
-
-    input_ids: Any
-    options: dict[str, Any]  # the decoder's
-    cache_name: str | None  # of the decoder's argument, if there is to be a cache
-    reordered: list[Any]  # by beam search, since the last pass
 
 
 class Conveyor:
@@ -71,18 +58,20 @@ class Conveyor:
         self._own = deque[Request | None]()
         self._inputs: dict[int, Callable[[], Tensor]] = {}  # by asker, for its next chunk on this rank
         self._caches = defaultdict[int, dict[int, DynamicCache]](dict)  # by asker, and then by chunk
-        self._announcements: list[Any] = []
+        self._outbox = Outbox(set(self._routes[self._rank]) - {self._rank})
+        self._inboxes = {asker: Inbox(asker) for asker in self._live if asker != self._rank}
         self._seed = draw_seed() + self._rank if self._cut.drops_out else None
 
     def submit(self, request: Request | None) -> Tensor | None:
         """Work until this pass has come back. After None, work until the other ranks need this one no more."""
-        self._announce(request)
+        self._outbox.send(request)
+        self._own.append(request)
         result = None
         while self._live and result is None:
             result = self._run_tick()
         if request is None:
             self._transport.finish()
-            self._wait_for_announcements()
+            self._outbox.wait()
         return result and result()
 
     def _run_tick(self) -> Callable[[], Tensor] | None:
@@ -127,25 +116,14 @@ class Conveyor:
             if turn < 0 or chunk >= len(self._routes[asker]) or not is_wanted(asker, chunk):
                 continue
             if self._requests.get(asker, (-1, None))[0] < turn:
-                self._requests[asker] = turn, self._own.popleft() if asker == self._rank else _receive_request(asker)
+                take = self._own.popleft if asker == self._rank else self._inboxes[asker].receive
+                self._requests[asker] = turn, take()
             if (request := self._requests[asker][1]) is None:
                 self._live.remove(asker)
                 self._caches.pop(asker, None)
             else:
                 found.append((asker, chunk, request))
         return found
-
-    def _announce(self, request: Request | None) -> None:
-        self._wait_for_announcements()
-        self._own.append(request)
-        pickled = torch.frombuffer(bytearray(pickle.dumps(request)), dtype=torch.uint8)
-        for rank in set(self._routes[self._rank]) - {self._rank}:
-            for part in (torch.tensor([len(pickled)], device="cpu"), pickled):
-                self._announcements.append((part, dist.isend(part, rank, group=host_group())))
-
-    def _wait_for_announcements(self) -> None:
-        while self._announcements:
-            self._announcements.pop()[1].wait()
 
     def _buffer(self, request: Request, is_last: bool) -> Tensor:
         rows, tokens = request.input_ids.shape
@@ -183,9 +161,3 @@ class Conveyor:
 
 def _drawing_from(seed: int | None, device: torch.device) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if seed is None else private_randomness(seed, device)
-
-
-def _receive_request(asker: int) -> Request | None:
-    dist.recv(length := torch.zeros(1, dtype=torch.long, device="cpu"), asker, group=host_group())
-    dist.recv(pickled := torch.empty(int(length), dtype=torch.uint8, device="cpu"), asker, group=host_group())
-    return cast(Request | None, pickle.loads(pickled.numpy().tobytes()))

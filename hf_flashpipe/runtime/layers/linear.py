@@ -81,6 +81,9 @@ class WeightGradientRouter:
             self.route = _AT_ONCE
 
     def _forward(self, linear: nn.Linear, stock: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        is_inference = not (torch.is_grad_enabled() or is_selective())
+        if is_inference and input.dtype == torch.float32 and input.is_cpu and not torch.is_autocast_enabled("cpu"):
+            return stock(input)  # at once, as the tests below take a tenth of a small layer's step of decoding
         weight, input = linear.weight, as_operand(input, linear)
         trains = weight.requires_grad and torch.is_grad_enabled()
         if trains and has_gradient_hooks(weight):  # only autograd would call them
