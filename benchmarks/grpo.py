@@ -16,7 +16,10 @@ import torch
 from hf_flashpipe.reports.tables import format_table
 
 _SCRIPT = Path(__file__).with_name("grpo_script.py")
-_LAUNCHERS = {"flashpipe": ("flashpipe", "launch", "--num_processes"), "DDP": ("torchrun", "--standalone", "--nproc-per-node")}
+_LAUNCHERS = {
+    "flashpipe": ("flashpipe", "launch", "--num_processes"),
+    "DDP": ("torchrun", "--standalone", "--nproc-per-node"),
+}
 _STEPS_IN_A_MEAN = 5
 
 

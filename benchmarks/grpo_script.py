@@ -1,4 +1,4 @@
-"""An ordinary GRPO script, which `benchmarks.grpo` launches unchanged. The model learns to answer sums with a number."""
+"""An ordinary GRPO script, which `benchmarks.grpo` launches unchanged. The model learns to give a bare sum."""
 
 import json
 import random

@@ -27,7 +27,14 @@ from hf_flashpipe import FlashPipeDPOTrainer, FlashPipePlugin
 from hf_flashpipe.distributed.ranks import count_ranks
 from hf_flashpipe.reports.tables import format_table
 
-_OURS, _ALONE, _DDP = "flashpipe", "TRL, one process", "TRL under DDP"
+_OURS, _BACKBONE, _ALONE, _DDP = "flashpipe", "flashpipe with TRL's loss", "TRL, one process", "TRL under DDP"
+
+
+class _WithTRLsLoss(FlashPipeDPOTrainer):
+    """Any override makes it run TRL's loss on the backbone's outputs, in place of the single pass."""
+
+    def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        return super()._compute_loss(*args, **kwargs)
 
 
 def _pairs(arguments: argparse.Namespace) -> list[dict[str, str]]:
@@ -41,7 +48,9 @@ def _pairs(arguments: argparse.Namespace) -> list[dict[str, str]]:
 
 
 def _train(name: str, arguments: argparse.Namespace, profiles: str) -> tuple[Result, int]:
-    clock, options = Clock(), {"flashpipe": FlashPipePlugin(schedule="auto")} if name == _OURS else {}
+    kind: Any = {_OURS: FlashPipeDPOTrainer, _BACKBONE: _WithTRLsLoss}.get(name, DPOTrainer)
+    is_cut = kind is not DPOTrainer
+    clock, options = Clock(), {"flashpipe": FlashPipePlugin(schedule="auto")} if is_cut else {}
     os.environ["FLASHPIPE_CACHE"] = profiles
     datasets.disable_progress_bars()
 
@@ -50,12 +59,12 @@ def _train(name: str, arguments: argparse.Namespace, profiles: str) -> tuple[Res
             if "loss" in kwargs["logs"]:
                 clock.step_done(kwargs["logs"]["grad_norm"])  # the loss starts at log 2, whatever the model
 
-    at_once = arguments.pairs if name == _OURS else arguments.pairs_per_pass
+    at_once = arguments.pairs if is_cut else arguments.pairs_per_pass
     with contextlib.redirect_stdout(io.StringIO()):
         args = DPOConfig(
             f"{profiles}/out",
             per_device_train_batch_size=at_once,
-            gradient_accumulation_steps=1 if name == _OURS else arguments.pairs // at_once // count_ranks(),
+            gradient_accumulation_steps=1 if is_cut else arguments.pairs // at_once // count_ranks(),
             max_steps=arguments.steps + 1,
             train_sampling_strategy="sequential",
             max_length=arguments.max_length,
@@ -71,7 +80,6 @@ def _train(name: str, arguments: argparse.Namespace, profiles: str) -> tuple[Res
             disable_tqdm=True,
         )
         rows = datasets.load_from_disk(f"{profiles}/pairs")
-        kind: Any = FlashPipeDPOTrainer if name == _OURS else DPOTrainer
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)
         trainer = kind(
             arguments.model, args=args, train_dataset=rows, processing_class=tokenizer, callbacks=[Report()], **options
@@ -96,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
 
     on_gpus = DEVICE.type == "cuda"
-    runs: dict[str, list[tuple[Result, int]]] = {name: [] for name in (_OURS, _ALONE, _DDP)}
+    runs: dict[str, list[tuple[Result, int]]] = {name: [] for name in (_OURS, _BACKBONE, _ALONE, _DDP)}
     with tempfile.TemporaryDirectory() as folder:
         datasets.Dataset.from_list(_pairs(arguments)).save_to_disk(f"{folder}/pairs")
         for _ in range(arguments.rounds):

@@ -24,7 +24,7 @@ from transformers import AutoConfig
 
 from benchmarks.measure import print_row
 from benchmarks.random_llama import CONFIGS, LLAMA_3_8B, LORA_RECIPE, write_checkpoint
-from hf_flashpipe.models.weights.quantization import bytes_per_weight, four_bit_config
+from hf_flashpipe.models.weights.quantization import bitsandbytes_config, bytes_per_weight
 from hf_flashpipe.planner.plan import Plan
 
 _ROOT = Path(__file__).parents[1]
@@ -84,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     trained = {name.split(".")[4] for name, tensor in adapter.items() if "lora_B" in name and tensor.any()}
     print(f"The adapter holds trained weights for {len(trained)} of {config.num_hidden_layers} layers.")
     if arguments.quantized:  # the embedding and the head stay in bf16
-        share = (bytes_per_weight(four_bit_config("nf4", torch.bfloat16).to_dict()) or 0) / torch.bfloat16.itemsize
+        share = (bytes_per_weight(bitsandbytes_config("nf4", torch.bfloat16).to_dict()) or 0) / torch.bfloat16.itemsize
         sizes |= {module: round(size * share) for module, size in sizes.items() if ".layers." in module}
     weights = [sum(sizes[module] for module in stage.modules) for stage in plan.stages]
     fits = [peaks[rank] <= own + _ALLOWANCE for rank, own in enumerate(weights)]

@@ -26,7 +26,7 @@ from hf_flashpipe.integrations.setup import prepare_launch
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.weights.adapters import add_adapters
 from hf_flashpipe.models.weights.loading import Pretrained
-from hf_flashpipe.models.weights.quantization import TYPES, four_bit_config
+from hf_flashpipe.models.weights.quantization import TYPES, bitsandbytes_config
 from hf_flashpipe.models.weights.stored_adapter import StoredAdapter
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.cutter import Cutter
@@ -128,10 +128,10 @@ def _base_of(arguments: argparse.Namespace, adapter: StoredAdapter | None, devic
     widens = device.type == "cpu" and cpu_lacks_bfloat16()
     options = {"dtype": torch.float32 if widens else "auto", "trust_remote_code": arguments.trust_remote_code}
     pretrained = Pretrained(name, **options)
-    four_bit = arguments.quantization or (adapter.base_quantization() if adapter else None)
-    if four_bit is None or four_bit == "none":
+    quantization = arguments.quantization or (adapter.base_quantization() if adapter else None)
+    if quantization is None or quantization == "none":
         return pretrained
-    return Pretrained(name, **options, quantization_config=four_bit_config(four_bit, pretrained.dtype))
+    return Pretrained(name, **options, quantization_config=bitsandbytes_config(quantization, pretrained.dtype))
 
 
 def _load(pretrained: Pretrained, adapter: StoredAdapter | None, cutter: Cutter) -> Any:

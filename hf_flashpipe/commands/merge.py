@@ -22,7 +22,7 @@ from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.models.weights.inheritance import save_tokenizer
 from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.models.weights.merging import Merger
-from hf_flashpipe.models.weights.quantization import TYPES, four_bit_config
+from hf_flashpipe.models.weights.quantization import TYPES, bitsandbytes_config, fields_for, type_of
 from hf_flashpipe.models.weights.stock_merging import merge_whole, stock_loader
 from hf_flashpipe.models.weights.stored_adapter import StoredAdapter
 from hf_flashpipe.models.weights.writing import weight_files
@@ -41,12 +41,12 @@ def run_merge(argv: Sequence[str]) -> int:
     name = adapter.base_name(arguments.model)
     _refuse_to_overwrite(folder, name, arguments.overwrite)
 
-    four_bit = _quantization(adapter, arguments.quantization)
+    quantization = _quantization(adapter, arguments.quantization)
     options = {"dtype": arguments.dtype, "trust_remote_code": arguments.trust_remote_code}
-    options["quantization_config"] = four_bit and four_bit_config(four_bit, torch.float32)
+    options["quantization_config"] = quantization and bitsandbytes_config(quantization, torch.float32)
     write_weights, size, loader = _choose_way(name, adapter, arguments.max_shard_size, options)
     tokenizer = _tokenizer(adapter.name, name, arguments.trust_remote_code)
-    kind = four_bit["bnb_4bit_quant_type"] if four_bit else None
+    kind = type_of(quantization) if quantization else None
     progress(f"merging into {name}" + f", rounded to {kind} as the adapter met it" * bool(kind))
     stale = weight_files(folder) + files_beside_weights(folder) if arguments.overwrite else []
     with holding(folder), replacing(folder, stale) as new, saving_to(folder):
@@ -73,7 +73,8 @@ def _refuse_to_overwrite(folder: Path, base: str, overwrite: bool) -> None:
 def _quantization(adapter: StoredAdapter, asked: str | None) -> dict[str, Any] | None:
     if asked is None:
         return adapter.base_quantization()
-    return None if asked == "none" else (adapter.base_quantization() or {}) | {"bnb_4bit_quant_type": asked}
+    met = {name: value for name, value in (adapter.base_quantization() or {}).items() if name != "load_in_8bit"}
+    return None if asked == "none" else met | fields_for(asked)
 
 
 def _choose_way(
@@ -116,7 +117,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("output", type=with_home, help="a folder for the merged model")
     add("--model", type=with_home, help="the base model; by default the one that the adapter names")
     add("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto", help="by default the base's")
-    add("--quantization", choices=(*TYPES, "none"), help="round the base to 4 bits and back; by default as in training")
+    add("--quantization", choices=(*TYPES, "none"), help="round the base to that and back; by default as in training")
     add("--max_shard_size", default="2GB", help="2GB by default")
     add("--trust_remote_code", action="store_true", help="run the model's own code")
     add("--overwrite", action="store_true", help="replace a model in the output folder")

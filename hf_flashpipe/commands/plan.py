@@ -14,7 +14,7 @@ from hf_flashpipe.commands.plan_recipe import ASSUMED_LENGTH, PlannedRecipe
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.models.weights.loading import Pretrained
-from hf_flashpipe.models.weights.quantization import TYPES, bytes_per_weight, four_bit_config, stored_settings
+from hf_flashpipe.models.weights.quantization import TYPES, bitsandbytes_config, bytes_per_weight, stored_settings
 from hf_flashpipe.pipeline.planning.plans import fixed_plan
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.settings import Settings
@@ -100,7 +100,7 @@ def _read_model(arguments: Namespace) -> tuple[Shape, float | None]:
     size = bytes_per_weight(stored_settings(pretrained.config))
     size = size or (_quantized_size(arguments.quantization) if arguments.quantization else None)
     if size and not arguments.lora:
-        raise FlashPipeError("4-bit weights can't be trained themselves. Add --lora.")
+        raise FlashPipeError("Quantized weights can't be trained themselves. Add --lora.")
     shape = shape_of(pretrained.empty_model(quantized=False))
     if size and any(layer.experts for layer in shape.layers):
         print("bitsandbytes can't quantize fused experts, so they are planned at their full size.", file=sys.stderr)
@@ -108,7 +108,7 @@ def _read_model(arguments: Namespace) -> tuple[Shape, float | None]:
 
 
 def _quantized_size(kind: str) -> float | None:
-    return bytes_per_weight(four_bit_config(kind, torch.bfloat16).to_dict())
+    return bytes_per_weight(bitsandbytes_config(kind, torch.bfloat16).to_dict())
 
 
 def _job(arguments: Namespace, settings: Settings, shape: Shape | None) -> Job:
@@ -171,7 +171,7 @@ def _describe(arguments: Namespace, job: Job) -> str:
     path = Path(arguments.model or arguments.profile)
     name = path.resolve().parent.name if path.name == "config.json" else path.name.removesuffix(".json")
     method = f", LoRA of rank {arguments.lora}" if arguments.lora else ", full fine-tuning" * bool(arguments.model)
-    method += " on 4-bit weights" * bool(arguments.quantized_size)
+    method += f" on {8 if arguments.quantized_size >= 1 else 4}-bit weights" if arguments.quantized_size else ""
     method += " in bfloat16" * (arguments.dtype == "bfloat16") + f" with {arguments.optim}" * bool(arguments.optim)
     link = f"{arguments.bandwidth:g} bytes/s" if arguments.bandwidth else arguments.link or "pcie4"
     if arguments.workers_per_node:

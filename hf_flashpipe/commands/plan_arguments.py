@@ -64,7 +64,7 @@ def parse_plan_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--labelled_share", type=_share, help="of the tokens; 1 by default")
     add("--reads", choices=OUTPUTS, help="where each process computes a loss of its own from these, as in GRPO")
     add("--lora", type=_count, nargs="?", const=16, metavar="RANK", help="adapters on all linear layers; rank 16 alone")
-    add("--quantization", choices=TYPES, help="4-bit frozen weights; with --lora")
+    add("--quantization", choices=TYPES, help="4-bit or 8-bit frozen weights; with --lora")
     add("--precision", choices=("bf16", "float32"), help="of the arithmetic; bf16 by default")
     add("--layer_kernels", choices=LAYER_KERNELS, help="for norms, rotation and activation; liger by default")
     add("--optim", choices=OPTIMIZERS, metavar="NAME", help="as the Trainer's, such as adamw_8bit; AdamW by default")

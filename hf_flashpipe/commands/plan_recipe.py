@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 from hf_flashpipe.commands.launch import default_processes
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.models.weights.quantization import type_of
 from hf_flashpipe.planner.optimizers import OPTIMIZERS
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.recipes.cards import quantization_fields
@@ -54,7 +55,7 @@ class PlannedRecipe:
             **self.lengths,
             "batch_size": setting("per_device_train_batch_size") * recipe.rows_per_item,
             "lora": recipe.lora and recipe.lora.config().r,
-            "quantization": quantization_fields(recipe, bf16=True).get("bnb_4bit_quant_type"),
+            "quantization": type_of(fields) if (fields := quantization_fields(recipe, bf16=True)) else None,
             "precision": "bf16" if is_half else "float32",
             "layer_kernels": "compiled" if compiles else "liger" if has_liger else "stock",
             "optim": setting("optim") if setting("optim") in OPTIMIZERS else None,

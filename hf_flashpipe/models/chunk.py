@@ -102,9 +102,7 @@ class ModelChunk:
             for window in {None, vars(self._config).get("sliding_window")}:
                 replace(spec, window=window).mask(True, None, None)
         if activation is None:
-            activation = self._embed(microbatch.input_ids)
-            if microbatch.noise is not None:
-                activation = activation + torch.empty_like(activation).uniform_(-1, 1).mul_(microbatch.noise)
+            activation = self._embed(microbatch.input_ids, microbatch.noise)
         with substituting(self.model, {**self._placeholders, **microbatch.rotary_tables}):
             if self._family.packs:
                 output = self._run_decoder(microbatch, activation, positions, spec, spec.real_keys)
@@ -119,7 +117,7 @@ class ModelChunk:
         family, self._running = self._family, recomputation
         begun = [index for index, half in self._pieces if not half and HIDDEN_STATES in rows.extras]
         routers = self._routers if ROUTER_LOGITS in rows.extras else []
-        hidden = self._embed(rows.input_ids) if activation is None else activation
+        hidden = self._embed(rows.input_ids, rows.noise or None) if activation is None else activation
         with (
             substituting(self.model, {**self._placeholders, **rows.rotary_tables}),
             recording_inputs(self.model, [family.layers[index] for index in begun]) as inputs,
@@ -139,9 +137,10 @@ class ModelChunk:
             output = self._call_decoder(hidden, **options)
         return output.to(self.activation_dtype) if self.head is None else output
 
-    def _embed(self, input_ids: Tensor) -> Tensor:
+    def _embed(self, input_ids: Tensor, noise: Tensor | float | None) -> Tensor:
         with AddingRowsInPlace():
-            return self.model.get_submodule(self._family.embedding)(input_ids)
+            embedded = self.model.get_submodule(self._family.embedding)(input_ids)
+        return embedded if noise is None else embedded + torch.empty_like(embedded).uniform_(-1, 1).mul_(noise)
 
     def _placeholders_for(self, held: Collection[str]) -> dict[str, nn.Module]:
         """Of the rank's other chunks. The rest of the model is gone for good."""

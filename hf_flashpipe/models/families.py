@@ -44,6 +44,7 @@ class Family:
     is_random: bool = False  # in training, even without dropout
     packs: bool = True  # whether documents can share a row, which a recurrent layer rules out
     needs_padding_mask: bool = False  # as a tensor, where each document has a row
+    decodes_with_a_cache: bool = True  # on each stage, which a recurrent layer may rule out
     keeps_attention: bool = False  # its own, where flashpipe attention would not give the same
     balancing_fault: str | None = None  # why its routers' balancing loss can't be had
     halves: tuple[tuple[Half, Half], ...] = ()  # by layer, if a cut between them is exact

@@ -32,6 +32,7 @@ class PaddedRows:
     arguments: Mapping[str, Any]  # for the decoder
     extras: tuple[str, ...] = ()  # the fields that the caller wants besides the last hidden state
     rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)
+    noise: float = 0.0  # the most that is added to each value of the embeddings
 
     @classmethod
     def of_call(cls, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Self:

@@ -18,7 +18,7 @@ from transformers.utils import is_kernels_available
 from transformers.utils.logging import set_tqdm_hook
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime.layers.quantized import is_4bit
+from hf_flashpipe.runtime.layers.quantized import is_quantized
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -52,6 +52,11 @@ def initialize(model: PreTrainedModel, part: nn.Module) -> None:
     """As `from_pretrained` does for a part that the checkpoint lacks."""
     for module in part.modules():
         model._init_weights(module)
+
+
+def mark_as_loaded(weight: torch.Tensor) -> None:
+    """Or `from_pretrained` would go on to initialise it."""
+    vars(weight)["_is_hf_initialized"] = True
 
 
 def attention_of(model: PreTrainedModel) -> str | None:
@@ -142,7 +147,7 @@ def load_tensors(
         forget_stored_form(model)
         for name, weight in model.named_parameters():  # transformers leaves them as stored, whatever was asked
             is_planned = any(fnmatchcase(name, f"*{pattern}*") for pattern in config.dtype_plan)
-            if weight.is_floating_point() and not is_4bit(weight) and not is_planned:
+            if weight.is_floating_point() and not is_quantized(weight) and not is_planned:
                 weight.data = weight.data.to(dtype)
     return outcome.mismatched_keys
 

@@ -48,7 +48,7 @@ from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.reports.plan_table import format_forecast, format_plan, format_settings
 from hf_flashpipe.runtime.layers.fp8 import require_fp8, use_fp8
-from hf_flashpipe.runtime.layers.quantized import is_4bit
+from hf_flashpipe.runtime.layers.quantized import is_quantized
 from hf_flashpipe.runtime.layers.slow_bfloat16 import cpu_lacks_bfloat16
 
 if TYPE_CHECKING:
@@ -282,7 +282,7 @@ class Cutter:
         """Adapters keep their dtype, as do buffers, which hold the rotary frequencies."""
         if self._weight_dtype:
             for name, weight in model.named_parameters():
-                if weight.is_floating_point() and not is_4bit(weight) and ".lora_" not in name:
+                if weight.is_floating_point() and not is_quantized(weight) and ".lora_" not in name:
                     weight.data = weight.data.to(self._weight_dtype)
 
     @property

@@ -63,8 +63,13 @@ class CutLanguageModel:
         return len(self.tied_parameters) == 1 and isinstance(embedding, nn.Embedding)
 
     @property
-    def drops_out(self) -> bool:
-        return self._has_dropout and self.model.training
+    def is_random(self) -> bool:
+        """Whether a forward draws random numbers just now."""
+        return bool(self._noise_alpha) or (self._has_dropout and self.model.training)
+
+    @property
+    def _noise_alpha(self) -> float:
+        return self.neftune_noise_alpha * self.model.training
 
     @property
     def activation_dtype(self) -> torch.dtype:
@@ -89,7 +94,7 @@ class CutLanguageModel:
         """The documents of all pipelines are shared out together, so replicas get equal work whatever their rows."""
         sharing = splitter.sharing
         objective: RowObjective = inputs.pop("objective", None) or TokenObjective(inputs.pop("token_loss", None))
-        count, noise_alpha = inputs.pop("num_items_in_batch", None), self.neftune_noise_alpha * self.model.training
+        count, noise_alpha = inputs.pop("num_items_in_batch", None), self._noise_alpha
         balancing = BalancingLoss.asked_of(self.model, inputs)
         own = split_documents(inputs, self._config.vocab_size)
         gathered = sharing.gather((own, None if count is None else float(count), objective.given))
@@ -136,7 +141,7 @@ class CutLanguageModel:
             microbatches,
             objective,
             documents.fingerprint(),
-            seed=draw_seed() if noise_alpha or self.drops_out else None,
+            seed=draw_seed() if self.is_random else None,
             tokens=documents.real_tokens,
             looked_up=self._looked_up(documents.tokens.input_ids),
             has_a_mean=count is not None or bool(divisors.any()),
@@ -155,13 +160,14 @@ class CutLanguageModel:
         for index, one in enumerate(batches):
             parts = one.microbatches(each, Family.of(self.model), self.device)
             tables = self._rotary_tables(one.positions)
-            microbatches += [replace(part, rotary_tables=tables) for part in parts]
+            noise = self._noise_alpha / (one.input_ids.shape[1] * self._config.hidden_size) ** 0.5
+            microbatches += [replace(part, rotary_tables=tables, noise=noise) for part in parts]
             origins += [index] * len(parts)
         batch = Batch(
             microbatches,
             objective=None,
             fingerprint=zlib.crc32(repr([one.fingerprint() for one in batches]).encode()),
-            seed=draw_seed() if self.drops_out else None,
+            seed=draw_seed() if self.is_random else None,
             tokens=sum(one.real_tokens for one in batches),
             looked_up=self._looked_up(ids),
         )

@@ -80,6 +80,7 @@ class Pipeline:
         self.name = gather_objects(uuid.uuid4().hex)[0]
         self.by_name[self.name] = self
         self._sizes = dict[str, _Size]()
+        self._held = dict[int, int]()  # the bytes of each weight on this rank, by its identity
         self.runner.skipped.limit = self.settings.max_skipped_updates
 
     @staticmethod
@@ -109,6 +110,8 @@ class Pipeline:
         )
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.model.named_parameters()}
         self.runner.updates.names = names
+        self._held = {id(parameter): stored_bytes(parameter) for parameter in names}
+        self.batch_planner.note_other_models(self._count_other_models_bytes())
         embeddings = {module.weight for module in self.model.modules() if isinstance(module, nn.Embedding)}
         own = {name: _Size(count_values(p), p.requires_grad, p in embeddings) for p, name in names.items()}
         self._sizes = {name: size for held in gather_objects(own) for name, size in held.items()}
@@ -195,18 +198,16 @@ class Pipeline:
     ) -> tuple[StepOptions, MemoryUse]:
         mode = recompute_mode(self.settings.recompute, checkpointing_enabled(self.model))
         mode = self.plan.recompute if mode == "auto" and not caller else mode
-        self.batch_planner.taken_bytes = self._bytes_placed_since()
+        self.batch_planner.note_other_models(self._count_other_models_bytes())
         use = self.batch_planner.memory_use(batch, mode, dtype, caller)
         recomputes_all = all(use.recomputed[n].layers and not use.recomputed[n].selective for n in self.cut.chunks)
         self.expectation = Expectation(use.peak_bytes, use.device_bytes, mode, recomputes_all)
         return StepOptions(tuple(use.recomputed), use.recomputes_stages, use.keeps_casts, dtype, use.most_deferred), use
 
-    def _bytes_placed_since(self) -> int:
-        """By other models, such as a reference, whose weights came after this one's plan had looked at the device."""
-        pipelines = list(self.by_name.values())
-        own = set(self.model.parameters())
-        later = {p for other in pipelines[pipelines.index(self) + 1 :] for p in other.model.parameters()}
-        return sum(stored_bytes(p) for p in later - own if not p.is_meta)
+    def _count_other_models_bytes(self) -> int:
+        """On this device, such as a reference's or a teacher's."""
+        held = {key: size for other in list(self.by_name.values()) for key, size in other._held.items()}
+        return sum(size for key, size in held.items() if key not in self._held)
 
 
 def active_autocast(device: torch.device) -> torch.dtype | None:

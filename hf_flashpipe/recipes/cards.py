@@ -14,6 +14,7 @@ from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.weights.classes import loader_of
 from hf_flashpipe.models.weights.inheritance import Inheritance
+from hf_flashpipe.models.weights.quantization import type_of
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.recipes.answers import Answer
 from hf_flashpipe.recipes.recipe import Recipe
@@ -104,8 +105,8 @@ def trained_weights(recipe: Recipe) -> str:
     if recipe.lora is None:
         return "all"
     config = recipe.lora.config()
-    four_bit = quantization_fields(recipe, bf16=False)
-    base = f", on weights in {four_bit['bnb_4bit_quant_type']}" if four_bit else ""
+    quantization = quantization_fields(recipe, bf16=False)
+    base = f", on weights in {type_of(quantization)}" if quantization else ""
     base += f", going on from {as_code(_name(recipe.lora.adapter.name))}" if recipe.lora.adapter else ""
     return f"LoRA of rank {config.r}, alpha {config.lora_alpha}{base}" + ", merged" * recipe.lora.merge
 
@@ -114,7 +115,7 @@ def quantization_fields(recipe: Recipe, bf16: bool) -> dict[str, Any]:
     """Those of `BitsAndBytesConfig` that give the base model as it was trained."""
     if (config := recipe.loading_options(bf16)["quantization_config"]) is None:
         return {}
-    named = ("load_in_4bit", "bnb_4bit_quant_type")
+    named = ("load_in_8bit",) if config.load_in_8bit else ("load_in_4bit", "bnb_4bit_quant_type")
     fields = {**config.to_diff_dict(), **{name: getattr(config, name) for name in named}}
     return {name: value for name, value in sorted(fields.items(), reverse=True) if not name.startswith("_")}
 

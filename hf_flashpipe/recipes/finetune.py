@@ -25,7 +25,7 @@ from hf_flashpipe.integrations.trainer.uploads import check_hub
 from hf_flashpipe.models.objectives.preferences import KTO
 from hf_flashpipe.models.shape import position_limit
 from hf_flashpipe.models.weights.loading import Pretrained
-from hf_flashpipe.models.weights.quantization import stored_settings
+from hf_flashpipe.models.weights.quantization import is_trainable, stored_settings
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.planning.plans import fixed_plan
 from hf_flashpipe.recipes import output_folder
@@ -141,8 +141,8 @@ def _check_against_model(recipe: Recipe, pretrained: Pretrained, cutter: Cutter)
         with mistakes.noted():
             if recipe.lora and not recipe.lora.adapter:
                 recipe.lora.check(pretrained)
-        if not recipe.lora and stored_settings(pretrained.config).get("load_in_4bit"):
-            mistakes.found.append(f"{recipe.model} is stored in 4 bits, which can't be trained. Add a lora section.")
+        if not recipe.lora and is_trainable(stored_settings(pretrained.config)):
+            mistakes.found.append(f"{recipe.model} is stored quantized, which can't be trained. Add a lora section.")
         if recipe.router_aux_loss_coef and not family.routers:
             mistakes.found.append(f"router_aux_loss_coef is set, but {recipe.model} reports no routers. Leave it out.")
         if mistakes.found:

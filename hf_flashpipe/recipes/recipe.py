@@ -17,7 +17,7 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.layer_kernels.liger import TESTED_TYPES, liger_can_run
 from hf_flashpipe.models.objectives.preferences import DPO, KTO
 from hf_flashpipe.models.weights.loading import Pretrained
-from hf_flashpipe.models.weights.quantization import four_bit_config
+from hf_flashpipe.models.weights.quantization import bitsandbytes_config
 from hf_flashpipe.paths import with_home
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.yaml_files import SWITCHES, as_mapping, parse_yaml, read_mapping
@@ -110,13 +110,13 @@ class Recipe:
                 given["lora"] = LoraSettings.from_section(given["lora"], _HINTS) if "lora" in given else None
             with mistakes.noted():
                 if "quantization" in given:
-                    four_bit_config(given["quantization"], torch.float32)
+                    bitsandbytes_config(given["quantization"], torch.float32)
         return cls(with_home(given.pop("model")), training=training, content=content, **given)
 
     def loading_options(self, bf16: bool = False) -> dict[str, Any]:
         """`from_pretrained`'s keywords."""
         dtype = getattr(torch, self.flashpipe.dtype or ("bfloat16" if self.lora and bf16 else "float32"))
-        quantization = None if self.quantization is None else four_bit_config(self.quantization, dtype)
+        quantization = None if self.quantization is None else bitsandbytes_config(self.quantization, dtype)
         return {"dtype": dtype, "quantization_config": quantization, "trust_remote_code": self.trust_remote_code}
 
     def load_data(self, pretrained: Pretrained) -> tuple[Corpus, Any]:
@@ -209,7 +209,7 @@ def _read_plugin(section: dict[str, Any] | None) -> FlashPipePlugin:
 def _without_use(content: Mapping[str, Any]) -> list[str]:
     found = []
     if content.get("quantization") is not None and content.get("lora") is None:
-        found.append("quantization is set, but 4-bit weights can't be trained. Add a lora section.")
+        found.append("quantization is set, but quantized weights can't be trained. Add a lora section.")
     if "max_new_tokens" in content and not content.get("prompts"):
         found.append("max_new_tokens is set, but there are no prompts to answer. List some, or leave it out.")
     return found

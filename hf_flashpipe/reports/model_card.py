@@ -108,8 +108,8 @@ def _loading_code(run: Run) -> str:
     imports, lines = list[str](), list[str]()
     if run.quantization:
         fields = "".join(f"    {name}={value!r},\n" for name, value in run.quantization.items())
-        imports, lines = ["BitsAndBytesConfig"], [f"four_bit = BitsAndBytesConfig(\n{fields})"]
-        options = f", quantization_config=four_bit{options}"
+        imports, lines = ["BitsAndBytesConfig"], [f"quantization = BitsAndBytesConfig(\n{fields})"]
+        options = f", quantization_config=quantization{options}"
     if run.loader == "AutoModelForCausalLM":
         of_peft = "AutoPeftModelForCausalLM"
         lines.append(f"model = {of_peft}.from_pretrained({_FOLDER}{options})")

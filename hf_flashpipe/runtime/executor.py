@@ -44,6 +44,7 @@ class MicrobatchState:
     seed: int | None = None  # of its dropout
     weights: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext  # puts its version in place
     loss: Tensor | None = None
+    number: int = 0  # in a trace, if it has two passes
     # All by chunk: what it takes, what it keeps for its backward, and what its split backward has deferred.
     activations: dict[int, Callable[[], Activation]] = field(default_factory=dict)
     gradients: dict[int, Callable[[], Activation]] = field(default_factory=dict)

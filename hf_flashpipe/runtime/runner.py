@@ -91,6 +91,8 @@ class Runner:
         """The first of two passes, for a batch with no objective. No batch may be in flight: `drain` first."""
         self._agree_on(batch)
         states = self._states(batch)
+        for number, state in enumerate(states, self._microbatches_run):
+            state.number = number
         self._run_pass(Window.evaluation, states)
         self._microbatches_run += len(states)
         return states
@@ -205,7 +207,7 @@ class Runner:
     def _run_pass(self, window: Callable[[int, int], Window], states: Sequence[MicrobatchState]) -> None:
         schedule, placement = self.schedule.in_two_passes, self.placement
         program = verified_program(schedule, placement, window(placement.chunks, len(states)))
-        self.executor.run(program, dict(enumerate(states)), self._microbatches_run)
+        self.executor.run(program, dict(enumerate(states)), states[0].number if states else 0)
         self.network.transport.finish()
 
     def _sum_tied_gradients(self, looked_up: Mapping[Tensor, Tensor]) -> None:

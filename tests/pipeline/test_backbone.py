@@ -1,6 +1,7 @@
 """Logits and hidden states in our own classes. The oracle is the unsplit model in one process."""
 
 import copy
+import gc
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
+from benchmarks.measure import peak_bytes
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.pipeline.calls.backbone import BackboneCall
@@ -274,6 +276,46 @@ def plan_for(reads):
 def test_the_plan_counts_a_copy_of_the_head_on_every_stage_and_not_its_time_on_the_last(ranks):
     (alone, few), (copied, more) = (ranks(2).run(plan_for, reads)[0] for reads in (None, "logits"))
     assert sum(copied) - sum(alone) == 8000 * 32 * 4 and few < more
+
+
+def predicted_and_measured_peak(device_memory):
+    accelerator = accelerator_for(partition="profile", num_microbatches=4, device_memory=device_memory)
+    accelerator.cutter.workload = Workload(16, 128, optimizer_states=0, reads="logits")
+    stage, ids = (
+        accelerator.prepare(tiny_model(vocab_size=300, num_hidden_layers=8)),
+        torch.arange(2048).view(16, 128) % 99,
+    )
+
+    def step():
+        logits = stage(ids, use_cache=False).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
+
+    measured = peak_bytes(step) + sum(parameter.nbytes for parameter in stage.parameters())
+    return Pipeline.of(stage).expectation.peak_bytes, measured
+
+
+def test_the_planner_bounds_the_peak_and_recomputes_to_stay_within_the_memory(ranks):
+    roomy, tight = (ranks(2).run(predicted_and_measured_peak, memory) for memory in (1e9, 2e7))
+    for predicted, measured in (*roomy, *tight):
+        assert 0.7 * predicted < measured <= predicted
+    assert max(measured for _, measured in tight) < 2e7 < min(measured for _, measured in roomy)
+
+
+def memory_left_beside_a_second_model():
+    accelerator = accelerator_for(device_memory=1e9)
+    gc.collect()  # earlier tests' models
+    stage, left = accelerator.prepare(tiny_model()), []
+    for second in (None, tiny_model(seed=1, num_hidden_layers=7)):
+        if second is not None:
+            accelerator.prepare_model(second, evaluation_mode=True)
+        stage(**unlabelled())
+        left.append(Pipeline.of(stage).expectation.device_bytes)
+    return left[0] - left[1], sum(parameter.nbytes for parameter in second.parameters())
+
+
+def test_a_second_model_takes_its_bytes_from_the_first_one_s_memory(ranks):
+    for taken, held in ranks(2).run(memory_left_beside_a_second_model):
+        assert taken == pytest.approx(held, rel=0.05)
 
 
 def under_pipedream():

@@ -48,6 +48,32 @@ def test_it_works_with_learned_positions_recurrent_layers_a_tower_and_two_attent
     ranks(2).run(other_families)
 
 
+def widths_in_a_hybrid(model_type):
+    stage, whole, widths = accelerator_for().prepare(tiny_whole(model_type)), tiny_whole(model_type), []
+    stage.model.rotary_emb.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    for options in ({}, {"num_beams": 2}):
+        assert torch.equal(stage.generate(**PROMPTS, **options), whole.generate(**PROMPTS, **options))
+    return widths[:3]
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "lfm2"])
+@pytest.mark.sample(1)
+def test_recurrent_layers_keep_their_state_on_their_stage(model_type, ranks):
+    assert ranks(2).run(widths_in_a_hybrid, model_type) == [[5, 1, 1]] * 2
+
+
+def long_prompts():
+    """Their requests take two messages."""
+    accelerator = accelerator_for()
+    stage, whole = stage_and_whole(accelerator)
+    ids = torch.randint(3, 100, (24, 40 + accelerator.process_index), generator=torch.Generator().manual_seed(0))
+    assert torch.equal(stage.generate(ids, max_new_tokens=3), whole.generate(ids, max_new_tokens=3))
+
+
+def test_three_ranks_follow_each_other_with_large_batches(ranks):
+    ranks(3).run(long_prompts)
+
+
 def own_prompts_and_mistakes(**plugin):
     accelerator = accelerator_for(**plugin)
     stage, whole = accelerator.prepare(with_lora()), with_lora()

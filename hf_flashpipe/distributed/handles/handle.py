@@ -182,12 +182,14 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     name, first = operator.overloadpacket.__name__, args[0] if args else None
     if name.startswith("_foreach_"):
         return _one_at_a_time(operator, args, kwargs)
-    if torch.is_inference_mode_enabled() and (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
-        return result  # elsewhere autograd has decomposed it
+    # Elsewhere autograd has decomposed it. `to` also comes whole from another mode's kernel, and would pass for a view.
+    is_whole = torch.is_inference_mode_enabled() or name == "to"
+    if is_whole and (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
     if torch.Tag.inplace_view in operator.tags or name in ("set_", "resize_"):
         raise FlashPipeError(f"{name} can't change the layout of a cut model's tensor. Assign to its .data instead.")
     written = tree_leaves((args, kwargs)) if operator.namespace == "c10d" else written_arguments(operator, args, kwargs)
-    written = [tensor for tensor in written if isinstance(tensor, Handle)]
+    is_pure, written = not written, [tensor for tensor in written if isinstance(tensor, Handle)]
 
     if isinstance(first, Handle):
         if operator.is_view:
@@ -202,7 +204,7 @@ def _dispatch(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         writes_all = len(written) == 1 and written[0] is first and view_of(first) is None
         if writes_all and _write_all(operator, first._slot, args[1:], kwargs):
             return first
-    if name in _RUN_BY_THE_HOLDER and not written and (holders := _holders_to_run(args, kwargs)):
+    if name in _RUN_BY_THE_HOLDER and is_pure and (holders := _holders_to_run(args, kwargs)):
         device = next(leaf.device for leaf in tree_leaves(args) if isinstance(leaf, Handle))
         call = tree_map_only(Handle, lambda handle: _Operand(handle._slot.reference(view_of(handle))), (args, kwargs))
         results = on_a_holder(holders, _run_as_holder, operator.namespace, operator.__name__, *call)

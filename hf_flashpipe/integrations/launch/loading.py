@@ -11,6 +11,7 @@ from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.exactness.other_heads import is_a_decoder
 from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.models.handles.lazy import load_lazily
+from hf_flashpipe.models.weights.quantization import is_trainable
 from hf_flashpipe.pipeline.whole.calls import intercept_calls
 from hf_flashpipe.pipeline.whole.model import WholeModel
 
@@ -45,7 +46,7 @@ def load_weights(
 ) -> Any:
     """transformers loads adapters with this step too, which are small and get real values."""
     quantizer = load_config.hf_quantizer
-    is_supported = quantizer is None or getattr(quantizer.quantization_config, "load_in_4bit", False)
+    is_supported = quantizer is None or is_trainable(quantizer.quantization_config.to_dict())
     if not (_is_awaited.get() and checkpoint_files and state_dict is None and is_supported) or has_handles(model):
         return stock(model, state_dict, checkpoint_files, load_config, **options)
     intercept_calls(model)

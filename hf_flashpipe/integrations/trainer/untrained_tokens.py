@@ -19,7 +19,7 @@ from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.placeholders import Skipped, whole_again
 from hf_flashpipe.models.weights.peft_private import add_trainable_tokens
 from hf_flashpipe.models.weights.writing import adapter_folder
-from hf_flashpipe.runtime.layers.quantized import is_4bit
+from hf_flashpipe.runtime.layers.quantized import is_quantized
 
 _ROWS_PER_BLOCK = 4096
 _TINY_NORM = 0.01  # of the median
@@ -51,7 +51,7 @@ class UntrainedTokens:
                 continue
             weight: Any = next(part.weight for part in table.modules() if hasattr(part, "weight"))  # it may be wrapped
             trained = [own for own, parameter in table.named_parameters() if parameter.requires_grad]
-            if is_4bit(weight) or any("trainable_tokens" not in own for own in trained):
+            if is_quantized(weight) or any("trainable_tokens" not in own for own in trained):
                 adapted.append(name)
             elif name == family.embedding or not is_tied:
                 found += find_untrained(weight, [n for n in used.difference(chosen[name]) if n < len(weight)])

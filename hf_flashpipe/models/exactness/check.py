@@ -64,7 +64,7 @@ def _key(kind: type[PreTrainedModel], config: PreTrainedConfig) -> tuple[type, s
 
 def _caution(family: Family) -> tuple[bool, ...]:
     way = family.keeps_attention, family.needs_padding_mask, not family.packs
-    return *way, not family.halves, family.balancing_fault is not None
+    return *way, not family.halves, not family.decodes_with_a_cache, family.balancing_fault is not None
 
 
 def _refuse_by_config(config: PreTrainedConfig) -> None:
@@ -88,8 +88,16 @@ def _check(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
 
     for way, halves in itertools.product(_WAYS, dict.fromkeys((trial(0).family.halves, ()))):
         if (found := fault(family := replace(trial(0).family, **way, halves=halves))) is None:
+            family = replace(family, decodes_with_a_cache=family.packs or _decodes_exactly(trial(0), family))
             return replace(family, balancing_fault=fault(family, output_router_logits=True) if family.routers else None)
     raise Uncuttable(found)
+
+
+def _decodes_exactly(trial: Trial, family: Family) -> bool:
+    try:
+        return trial.decoding_error(trial.copy_to_cut(family)) <= _TOLERANCE
+    except Exception:  # a family's forward may raise anything
+        return False
 
 
 def _fault(trial: Trial, family: Family, **arguments: Any) -> str | None:

@@ -1,23 +1,25 @@
 """A tiny copy of a model and a batch for it, to be run whole and cut."""
 
 import copy
+import inspect
 import itertools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
+from hf_flashpipe.models.caches import CACHE_NAMES, fill_up
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.empty import build_empty_model, use_attention
 from hf_flashpipe.models.exactness.parts import Uncuttable, find_parts
 from hf_flashpipe.models.exactness.tiny_copy import tiny_configs
-from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.families import Family, decoder_of
 from hf_flashpipe.models.objectives.tokens import cross_entropy_of
 from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
@@ -106,13 +108,33 @@ class Trial:
     def run_cut(self, model: PreTrainedModel, autocast_dtype: torch.dtype | None = None, **arguments: Any) -> Result:
         return Result.of(model, _run_cut(model, self.batch | arguments, StepOptions(autocast_dtype=autocast_dtype)))
 
+    @torch.no_grad()
+    def decoding_error(self, model: PreTrainedModel) -> float:
+        """Of the hidden states of a prompt and two further tokens, with a cache for each chunk."""
+        whole, chunks = decoder_of(copy.deepcopy(self.whole).eval()), _chunks_of(model.eval())
+        name = next(name for name in CACHE_NAMES if name in inspect.signature(whole.forward).parameters)
+        *caches, own_cache = (DynamicCache(config=whole.config) for _ in range(len(chunks) + 1))
+        ids, mask, errors = self.batch["input_ids"], self.batch["attention_mask"].flip(1), []
+        for start, stop in itertools.pairwise((0, *range(ids.shape[1] - 2, ids.shape[1] + 1))):
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, start:stop]
+            options, hidden = {"attention_mask": mask[:, :stop], "position_ids": positions, "use_cache": True}, None
+            for chunk, cache in zip(chunks, caches, strict=True):
+                hidden = chunk.infer(ids[:, start:stop], hidden, **options, **{name: cache})
+                fill_up(cache, ids[:, start:stop], stop)
+            exact = whole(input_ids=ids[:, start:stop], **options, **{name: own_cache})[0][:, -1]
+            errors.append((cast(Tensor, hidden)[:, -1] - exact).norm() / exact.norm())
+        return float(torch.stack(errors).max())
+
+
+def _chunks_of(model: PreTrainedModel) -> list[ModelChunk]:
+    """As a pipeline with a stage for each layer, or each half of one, would have."""
+    family, layers = Family.of(model), len(Family.of(model).layers)
+    modules = list(map(family.modules, stretches([0.5] * 2 * layers if family.halves else [1] * layers)))
+    return [ModelChunk(model, own, model.device, list(itertools.chain(*modules))) for own in modules]
+
 
 def _run_cut(model: PreTrainedModel, inputs: dict[str, Any], options: StepOptions) -> Tensor:
-    """As a pipeline with a stage for each layer, or each half of one, would."""
-    family, device, objective = Family.of(model), model.device, cross_entropy_of(model)
-    layers = len(family.layers)
-    modules = list(map(family.modules, stretches([0.5] * 2 * layers if family.halves else [1] * layers)))
-    chunks = [ModelChunk(model, own, device, list(itertools.chain(*modules))) for own in modules]
+    family, device, objective, chunks = Family.of(model), model.device, cross_entropy_of(model), _chunks_of(model)
     balancing = BalancingLoss.asked_of(model, inputs)
     documents, like = split_documents(inputs, model.config.get_text_config().vocab_size), torch.empty(0, device=device)
     rotaries = rotaries_that_follow_the_batch(model)

@@ -1,5 +1,6 @@
 """Turns a model's parameters into handles, in place."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from hf_flashpipe.distributed.handles.handle import Handle, turn_into_handle
 from hf_flashpipe.distributed.handles.slot import Slot
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.handles.four_bit import four_bit_handle, with_scales
-from hf_flashpipe.runtime.layers.quantized import is_4bit
+from hf_flashpipe.models.handles.quantized import quantized_handle
+from hf_flashpipe.runtime.layers.quantized import is_8bit, is_quantized, share_scales
 
 # From a parameter's name, the path of one of its scales or "", and that tensor, to its handle.
 HandleMaker = Callable[[str, str, Tensor], Handle]
@@ -37,16 +38,18 @@ def use_handles(model: nn.Module, make: HandleMaker = holding_its_values) -> dic
 
 @torch.no_grad()
 def _turn(model: nn.Module, name: str, parameter: Any, make: HandleMaker) -> None:
-    if type(parameter) is not nn.Parameter and not is_4bit(parameter):
+    if type(parameter) is not nn.Parameter and not is_quantized(parameter):
         raise FlashPipeError(
             f"{name} is a {type(parameter).__name__}, which a pipeline can't train. Load the model without that "
             "quantization, or with BitsAndBytesConfig(load_in_4bit=True)."
         )
-    handle = make(name, "", parameter.data)
-    if is_4bit(parameter):
-        state = with_scales(parameter.quant_state, lambda path, scale: make(name, path, scale))
-        handle = four_bit_handle(parameter, handle, state)
-        # On some CPUs one evaluation would repack the weight, into a form that has no backward.
-        layer = model.get_submodule(name.rpartition(".")[0])
-        vars(layer).update(quant_state=state, support_avx512bf16_for_cpu=False)
+    handle, layer = make(name, "", parameter.data), model.get_submodule(name.rpartition(".")[0])
+    if is_8bit(parameter):
+        share_scales(layer)
+    if is_quantized(parameter):
+        handle = quantized_handle(parameter, handle, functools.partial(make, name))
     turn_into_handle(parameter, handle)
+    if is_8bit(parameter):
+        share_scales(layer)
+    elif is_quantized(parameter):  # on some CPUs one evaluation would repack it, into a form that has no backward
+        vars(layer).update(quant_state=parameter.quant_state, support_avx512bf16_for_cpu=False)

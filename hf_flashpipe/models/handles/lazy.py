@@ -25,10 +25,10 @@ from hf_flashpipe.distributed.handles.slot import Source
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import layer_name
 from hf_flashpipe.models.handles.conversion import use_handles
-from hf_flashpipe.models.handles.four_bit import as_if_quantized, scales_of
+from hf_flashpipe.models.handles.quantized import as_if_quantized, scales_of
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.transformers_private import run_loader
-from hf_flashpipe.runtime.layers.quantized import is_4bit
+from hf_flashpipe.runtime.layers.quantized import is_4bit, is_8bit, is_quantized, is_quantized_linear
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _MOST_OF_A_CARD = 0.5  # of its free memory, for a model that one process runs alone
@@ -49,13 +49,17 @@ def load_lazily(
         make = functools.partial(_mapped_handle, name, device)
     else:
         reader = _Reader(_copy_of_empty(model), files, config, device)
-        outcome = run_loader(model, reader.shapes(), config, _META)
+        quantized: list[Any] = list(filter(is_quantized_linear, model.modules()))
+        is_in_8_bits = any(is_8bit(layer.weight) for layer in quantized)  # which can't be done on the meta device
+        outcome = run_loader(
+            model, reader.shapes(), replace(config, hf_quantizer=None) if is_in_8_bits else config, _META
+        )
         missing = outcome[0].missing_keys | {key for key, *_ in outcome[0].mismatched_keys}
         for key in (dict(model.named_buffers()).keys() & model.state_dict().keys()) - missing:
             owner, _, attribute = key.rpartition(".")
             setattr(model.get_submodule(owner), attribute, reader.read(key, "").to(device, copy=True))
-        for weight in filter(is_4bit, model.parameters()):
-            as_if_quantized(weight)
+        for layer in quantized:
+            as_if_quantized(layer)
         make = functools.partial(_lazy_handle, name, reader, device)
     loaded = [(key, parameter) for key, parameter in model.named_parameters() if key not in missing]
     with overriding(model, named_parameters=lambda: loaded):  # transformers goes on to initialise the others
@@ -160,7 +164,7 @@ class _Reader:
 
     def _load(self, group: str) -> dict[tuple[str, str], Tensor]:
         wanted = {name: empty for name, empty in self._empty.items() if _group_of(name) == group}
-        quantizes = any(map(is_4bit, wanted.values()))
+        quantizes = any(map(is_quantized, wanted.values()))
         # A read may come inside an operator, under the caller's modes.
         with (
             overriding(self._skeleton, state_dict=lambda: wanted),
@@ -182,15 +186,20 @@ class _Reader:
         return found
 
     def _place_to_keep(self) -> torch.device:
-        size = sum(tensor.numel() // 2 if is_4bit(tensor) else tensor.nbytes for tensor in self._empty.values())
+        size = sum(_loaded_bytes(tensor) for tensor in self._empty.values())
         fits = self._device.type == "cuda" and size < _MOST_OF_A_CARD * torch.cuda.mem_get_info(self._device)[0]
         return self._device if fits else _CPU
 
 
+def _loaded_bytes(empty: Tensor) -> int:
+    return empty.numel() // 2 if is_4bit(empty) else empty.numel() if is_8bit(empty) else empty.nbytes
+
+
 def _copy_of_empty(model: PreTrainedModel) -> PreTrainedModel:
     """bitsandbytes can't copy a weight that is on the meta device."""
-    weights: Any = filter(is_4bit, model.parameters())
-    return copy.deepcopy(model, {id(one): type(one)(one.data, **vars(one) | {"module": None}) for one in weights})
+    weights: Any = filter(is_quantized, model.parameters())
+    copies = {id(one): type(one)(one.data, requires_grad=False, **vars(one) | {"module": None}) for one in weights}
+    return copy.deepcopy(model, copies)
 
 
 def _contents(file: _File) -> Iterator[_Stored]:

@@ -18,7 +18,7 @@ from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.models.weights.quantization import dequantize_to_host, stored_settings
 from hf_flashpipe.patches.peft import around_injection
 from hf_flashpipe.runtime.cut_model import count_change, own_part_only
-from hf_flashpipe.runtime.layers.quantized import is_4bit_linear
+from hf_flashpipe.runtime.layers.quantized import is_quantized_linear
 
 if TYPE_CHECKING:  # importing PEFT takes seconds
     from peft import PeftConfig, PeftModel
@@ -51,11 +51,11 @@ def _injecting(model: nn.Module) -> Iterator[None]:
 
 
 def adapted_for_planning(pretrained: Pretrained, config: "PeftConfig") -> PreTrainedModel:
-    """Without weights. The adapters come before the quantization, as PEFT may want to read a 4-bit weight."""
+    """Without weights. The adapters come before the quantization, as PEFT may want to read a quantized weight."""
     adapted = without_adapters(add_adapters(pretrained.empty_model(quantized=False), copy.deepcopy(config), seed=0))
     if pretrained.is_quantized:
         for name, module in pretrained.empty_model().named_modules():
-            if is_4bit_linear(module):
+            if is_quantized_linear(module):
                 with contextlib.suppress(AttributeError):  # inside a copy that is trained whole
                     is_adapted = hasattr(adapted.get_submodule(name), "base_layer")
                     adapted.set_submodule(f"{name}.base_layer" if is_adapted else name, module)

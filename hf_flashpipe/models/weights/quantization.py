@@ -16,27 +16,44 @@ from transformers.utils.quantization_config import Mxfp4Config
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.shape import fused_experts
 from hf_flashpipe.models.transformers_private import forget_stored_form
-from hf_flashpipe.runtime.layers.quantized import dequantize, is_4bit_linear
+from hf_flashpipe.runtime.layers.quantized import dequantize, is_8bit, is_quantized_linear, share_scales
 from hf_flashpipe.validation import refuse_unknown_keys
 
-TYPES = ("nf4", "fp4")
-BASE_QUANTIZATION = "base_quantization.json"  # beside an adapter that was trained on 4-bit weights
-_OF_THE_WEIGHTS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
+TYPES = ("nf4", "fp4", "int8")
+BASE_QUANTIZATION = "base_quantization.json"  # beside an adapter that was trained on quantized weights
+_OF_4_BIT_WEIGHTS = ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
+_OF_8_BIT_WEIGHTS = ("load_in_8bit", "llm_int8_threshold", "llm_int8_skip_modules")
 _BLOCK, _SCALES_PER_BLOCK = 64, 256
 
 
-def four_bit_config(asked: str | Mapping[str, Any], dtype: torch.dtype) -> BitsAndBytesConfig:
+def fields_for(kind: str) -> dict[str, Any]:
+    """`BitsAndBytesConfig`'s, for one of `TYPES`."""
+    return {"load_in_8bit": True} if kind == "int8" else {"bnb_4bit_quant_type": kind}
+
+
+def type_of(settings: Mapping[str, Any]) -> str:
+    return "int8" if settings.get("load_in_8bit") else str(settings.get("bnb_4bit_quant_type", "fp4"))
+
+
+def is_trainable(settings: Mapping[str, Any]) -> bool:
+    is_frozen_in_8_bits = settings.get("load_in_8bit") and not settings.get("llm_int8_has_fp16_weight")
+    return bool(settings.get("load_in_4bit") or is_frozen_in_8_bits)
+
+
+def bitsandbytes_config(asked: str | Mapping[str, Any], dtype: torch.dtype) -> BitsAndBytesConfig:
     """From a type's name, or the class's fields. What they leave out is as in the QLoRA paper."""
-    fields = {"bnb_4bit_quant_type": asked} if isinstance(asked, str) else dict(asked)
+    fields = fields_for(asked) if isinstance(asked, str) else dict(asked)
     refuse_unknown_keys(
         fields, sorted(set(inspect.signature(BitsAndBytesConfig).parameters) - {"kwargs"}), "quantization"
     )
     defaults = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
     try:
-        config = BitsAndBytesConfig(**{"load_in_4bit": not fields.get("load_in_8bit"), **defaults, **fields})
+        config = BitsAndBytesConfig(
+            **fields if fields.get("load_in_8bit") else {"load_in_4bit": True, **defaults, **fields}
+        )
     except (TypeError, ValueError, AttributeError) as error:
         raise FlashPipeError(f"The quantization settings are not valid: {error}") from error
-    _require_4bit(config.to_dict(), "quantization")
+    _require_trainable(config.to_dict(), "quantization")
     return config
 
 
@@ -50,18 +67,18 @@ def settings_to_load_with(config: PreTrainedConfig, asked: Any) -> Any:
     if stored and getattr(asked, "dequantize", False):
         return asked
     if stored:
-        _require_4bit(stored, "The model")
+        _require_trainable(stored, "The model")
     if asked is not None:
-        _require_4bit(asked.to_dict(), "quantization_config")
+        _require_trainable(asked.to_dict(), "quantization_config")
     if (stored or asked) and not is_bitsandbytes_available():
-        raise FlashPipeError("4-bit weights need bitsandbytes. Run: pip install 'hf_flashpipe[quantization]'")
+        raise FlashPipeError("Quantized weights need bitsandbytes. Run: pip install 'hf_flashpipe[quantization]'")
     return asked
 
 
 def require_trainable(model: PreTrainedModel) -> None:
     """For a model that the user has loaded."""
     if stored := stored_settings(model.config):
-        _require_4bit(stored, "The model")
+        _require_trainable(stored, "The model")
 
 
 def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
@@ -71,15 +88,16 @@ def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
 
 def write_base_quantization(config: PreTrainedConfig, folder: Path) -> None:
     """PEFT's own config doesn't say which weights its adapter met."""
-    if (settings := stored_settings(config)).get("load_in_4bit"):
-        fields = {name: settings[name] for name in _OF_THE_WEIGHTS if settings.get(name) is not None}
+    if is_trainable(settings := stored_settings(config)):
+        names = _OF_8_BIT_WEIGHTS if settings.get("load_in_8bit") else _OF_4_BIT_WEIGHTS
+        fields = {name: settings[name] for name in names if settings.get(name) is not None}
         (folder / BASE_QUANTIZATION).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
 
 
 def bytes_per_weight(settings: Mapping[str, Any]) -> float | None:
-    """With the scales. None unless these are settings for 4 bits."""
+    """With the scales. None unless these are settings for 4 or 8 bits."""
     if not settings.get("load_in_4bit"):
-        return None
+        return 1.0 if settings.get("load_in_8bit") else None  # whose scale for each row is next to nothing
     return 0.5 + (1 + 4 / _SCALES_PER_BLOCK if settings.get("bnb_4bit_use_double_quant") else 4) / _BLOCK
 
 
@@ -95,8 +113,10 @@ def warn_of_whole_experts(model: PreTrainedModel) -> None:
 def dequantize_to_host(model: PreTrainedModel) -> None:
     """A layer at a time, as the device has no room for them all."""
     for name, module in list(model.named_modules()):
-        if is_4bit_linear(module):
+        if is_quantized_linear(module):
             assert isinstance(module, nn.Linear)
+            if is_8bit(module.weight):
+                share_scales(module)
             plain = nn.Linear(module.in_features, module.out_features, bias=False, device="meta")
             weight = dequantize(module.weight, model.dtype).cpu()
             if vars(module).get("source_cls", nn.Linear) is not nn.Linear:  # GPT-2's Conv1D
@@ -108,17 +128,17 @@ def dequantize_to_host(model: PreTrainedModel) -> None:
     nn.Module.to(model, "cpu")
     forget_stored_form(model)
     vars(model.config).pop("quantization_config", None)
-    for attribute in ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit"):
+    for attribute in ("hf_quantizer", "is_quantized", "quantization_method", "is_loaded_in_4bit", "is_loaded_in_8bit"):
         vars(model).pop(attribute, None)
 
 
-def _require_4bit(settings: Mapping[str, Any], subject: str) -> None:
+def _require_trainable(settings: Mapping[str, Any], subject: str) -> None:
     method = settings.get("quant_method", "bitsandbytes")
-    if (method := getattr(method, "value", method)) != "bitsandbytes" or not settings.get("load_in_4bit"):
+    if (method := getattr(method, "value", method)) != "bitsandbytes" or not is_trainable(settings):
+        how = "bitsandbytes, but not as frozen 4-bit or 8-bit weights" if method == "bitsandbytes" else method
         raise FlashPipeError(
-            f"{subject} is quantized with {'bitsandbytes, but not in 4 bits' if method == 'bitsandbytes' else method}, "
-            "which a pipeline can't train. Start from the unquantized weights, and for 4 bits add `quantization: nf4` "
-            "or BitsAndBytesConfig(load_in_4bit=True)."
+            f"{subject} is quantized with {how}, which a pipeline can't train. Start from the unquantized weights, "
+            "and for 4 bits add `quantization: nf4` or BitsAndBytesConfig(load_in_4bit=True)."
         )
-    if (kind := settings.get("bnb_4bit_quant_type", "fp4")) not in TYPES:
+    if (kind := type_of(settings)) not in TYPES:
         raise FlashPipeError(f"{subject} asks for the type {kind!r}. Use one of: {', '.join(TYPES)}.")

@@ -67,7 +67,7 @@ class OpenCalls:
         with self.head.paused():
             if not (torch.is_grad_enabled() and pipeline.settings.schedule.flushes):
                 return pipeline.run(batch, pipeline.arithmetic())
-            step = Step(pipeline, batch, pipeline.arithmetic(), self._scales)
+            step = Step(pipeline, batch, self._scales)
             result = step.forward()
         number, updates = next(self._numbers), self._updates
 

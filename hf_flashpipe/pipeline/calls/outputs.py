@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import Cache, DynamicCache, PreTrainedModel
 
+from hf_flashpipe.models.caches import CACHE_NAMES
 from hf_flashpipe.models.families import Family, decoder_of
 from hf_flashpipe.models.padded_rows import HIDDEN_STATES, LAST_HIDDEN_STATE, ROUTER_LOGITS
 from hf_flashpipe.runtime.activations import Exports
 
-_CACHE_FIELDS = ("cache", "past_key_values", "cache_params")
 _OF_A_CACHE = frozenset(vars(DynamicCache()))
 
 
@@ -26,7 +26,7 @@ def backbone_output(
 
     decoder, asked = decoder_of(model), inputs.get("use_cache")
     is_checkpointed = decoder.training and getattr(decoder, "gradient_checkpointing", False)
-    names = [field.name for field in dataclasses.fields(family.output_class) if field.name in _CACHE_FIELDS]  # type: ignore[arg-type]
+    names = [field.name for field in dataclasses.fields(family.output_class) if field.name in CACHE_NAMES]  # type: ignore[arg-type]
     if names and (getattr(config, "use_cache", False) if asked is None else asked) and not is_checkpointed:
         fields[names[0]] = _LateCache(lambda: again()[names[0]])
     output = family.output_class(**fields)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,20 +16,18 @@ Scales = tuple[float, ...]  # by batch
 _ROUNDING = 1e-6
 
 
-@dataclass
 class Step:
     """If the scales are not in proportion to those that it was run with, it runs again. Its methods are collective."""
 
-    pipeline: Pipeline
-    batch: Batch
-    autocast_dtype: torch.dtype | None
-    scales: Scales | None  # None: all 1
-    _loss: Tensor | None = None  # whose backward releases the gradients
+    def __init__(self, pipeline: Pipeline, batch: Batch, scales: Scales | None) -> None:
+        self.pipeline = pipeline
+        self.batch = batch
+        self.scales = scales if batch.scaled else None  # None: all 1
+        self.autocast_dtype = pipeline.arithmetic()
+        self._switches = Switches(pipeline.model)
+        self._loss: Tensor | None = None  # whose backward releases the gradients
 
     def forward(self) -> StepResult:
-        self._switches = Switches(self.pipeline.model)
-        if self.batch.scaled is None:
-            self.scales = None
         batch = self.batch.scaled(self.scales) if self.batch.scaled and self.scales else self.batch
         result = self.pipeline.run(batch, self.autocast_dtype)
         self._loss = result.loss

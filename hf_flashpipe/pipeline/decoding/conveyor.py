@@ -19,10 +19,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from hf_flashpipe.distributed.ranks import count_ranks, draw_seed, own_rank, private_randomness
+from hf_flashpipe.models.caches import fill_up
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.head import logits_of
-from hf_flashpipe.pipeline.decoding.caches import fill_up
 from hf_flashpipe.pipeline.decoding.requests import Inbox, Outbox, Request
 from hf_flashpipe.pipeline.language_model import CutLanguageModel
 from hf_flashpipe.pipeline.pipeline import Pipeline
@@ -60,7 +60,7 @@ class Conveyor:
         self._caches = defaultdict[int, dict[int, DynamicCache]](dict)  # by asker, and then by chunk
         self._outbox = Outbox(set(self._routes[self._rank]) - {self._rank})
         self._inboxes = {asker: Inbox(asker) for asker in self._live if asker != self._rank}
-        self._seed = draw_seed() + self._rank if self._cut.drops_out else None
+        self._seed = draw_seed() + self._rank if self._cut.is_random else None
 
     def submit(self, request: Request | None) -> Tensor | None:
         """Work until this pass has come back. After None, work until the other ranks need this one no more."""

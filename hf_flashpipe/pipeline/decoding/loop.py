@@ -12,7 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.pipeline.decoding.caches import fill_up, find_cache
+from hf_flashpipe.models.caches import fill_up, find_cache
 from hf_flashpipe.pipeline.decoding.conveyor import Conveyor
 from hf_flashpipe.pipeline.decoding.requests import Request
 from hf_flashpipe.pipeline.pipeline import Pipeline

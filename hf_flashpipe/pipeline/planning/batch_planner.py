@@ -29,7 +29,7 @@ from hf_flashpipe.planner.profile import Layer, Profile, Workload
 from hf_flashpipe.planner.search import search
 from hf_flashpipe.planner.stored import to_json
 from hf_flashpipe.runtime.batch import Batch
-from hf_flashpipe.runtime.layers.quantized import is_4bit, stored_bytes
+from hf_flashpipe.runtime.layers.quantized import is_quantized, stored_bytes
 
 _Sizes = tuple[tuple[str, int, int], ...]  # of each module on this rank: its name, its bytes and its trainable bytes
 
@@ -60,7 +60,14 @@ class BatchPlanner:
 
     def __init__(self, plan: Plan, settings: Settings, device: torch.device) -> None:
         self.plan, self.settings, self.device = plan, settings, device
-        self.taken_bytes = 0  # by models that were placed on this device after the plan was made
+        self._others_at_first: int | None = None
+        self._taken_bytes = 0
+
+    def note_other_models(self, size: int) -> None:
+        """The bytes that they hold on this device. The plan knows only those that were there when it was made."""
+        if self._others_at_first is None:
+            self._others_at_first = size
+        self._taken_bytes = max(0, size - self._others_at_first)
 
     def count_microbatches(self, documents: int, tokens: int | None) -> int:
         """For the batches of all pipelines together. Every rank gets the same answer."""
@@ -110,7 +117,9 @@ class LanguageModelPlanner(BatchPlanner):
 
     def for_model(self, model: PreTrainedModel) -> "LanguageModelPlanner":
         """The same plan, for another copy of the model."""
-        return LanguageModelPlanner(self.plan, self.settings, self.device, model, self._memory, self._measured)
+        planner = LanguageModelPlanner(self.plan, self.settings, self.device, model, self._memory, self._measured)
+        planner._others_at_first = self._others_at_first
+        return planner
 
     def count_microbatches(self, documents: int, tokens: int | None) -> int:
         """A batch within a factor of √2 of the plan's gets the plan's count. Others are planned for, once a size."""
@@ -135,7 +144,7 @@ class LanguageModelPlanner(BatchPlanner):
         workload = self._workload(len(batch.microbatches), tokens, accumulates)
         if caller:
             workload = replace(workload, reads=caller.reads, rows_read=-(-caller.tokens // tokens))
-        method = autocast_dtype, self._sizes(), self.taken_bytes + _rounded_up(caller.held_bytes if caller else 0)
+        method = autocast_dtype, self._sizes(), self._taken_bytes + _rounded_up(caller.held_bytes if caller else 0)
         needed = self._cached_recomputation(workload, mode, *method)
         if caller and not needed.fits and mode in ("auto", "layer"):
             needed = self._cached_recomputation(workload, "stage", *method)
@@ -228,7 +237,7 @@ class LanguageModelPlanner(BatchPlanner):
             if set(sizes) <= {(part.name, part.parameter_bytes, part.trained) for part in parts}:
                 return measured
 
-        stored = max((p for p in self._model.parameters() if not is_4bit(p)), key=torch.numel).dtype
+        stored = max((p for p in self._model.parameters() if not is_quantized(p)), key=torch.numel).dtype
         ranks = [getattr(config, "r", 1) for config in getattr(self._model, "peft_config", {}).values()]
         method = Method(
             stored.itemsize,

@@ -26,7 +26,13 @@ from hf_flashpipe.planner.estimate import chunk_tokens
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
 from hf_flashpipe.runtime.batch import StepOptions
 from hf_flashpipe.runtime.layers.fused_lora import fuse_lora
-from hf_flashpipe.runtime.layers.quantized import is_4bit, is_4bit_linear, random_4bit_weight, stored_bytes
+from hf_flashpipe.runtime.layers.quantized import (
+    is_4bit_linear,
+    is_quantized,
+    is_quantized_linear,
+    random_quantized_weight,
+    stored_bytes,
+)
 from hf_flashpipe.runtime.layers.trained_rows import spare_table_copies
 
 _MOST_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -166,9 +172,11 @@ class ModelProfiler:
 
     def _stand_in(self, module: nn.Module, config: PreTrainedConfig) -> nn.Module:
         substitutes: dict[int, object] = {id(self._config): config.get_text_config()}
-        for linear in filter(is_4bit_linear, module.modules()):
-            substitutes[id(linear.weight)] = random_4bit_weight(linear, embedding_weight(self.model).dtype, self.device)
-        for parameter in (parameter for parameter in module.parameters() if not is_4bit(parameter)):
+        for linear in filter(is_quantized_linear, module.modules()):
+            substitutes[id(linear.weight)] = random_quantized_weight(
+                linear, embedding_weight(self.model).dtype, self.device
+            )
+        for parameter in (parameter for parameter in module.parameters() if not is_quantized(parameter)):
             values = torch.empty(parameter.shape, dtype=self._dtype(parameter), device=self.device)
             substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)
         for buffer in filter(lambda buffer: buffer.is_meta, module.buffers()):

@@ -55,7 +55,7 @@ def _answer(pipeline: Pipeline, request: tuple[tuple[Any, ...], dict[str, Any]] 
 def _run_loop(model: Any, decoding: Decoding, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A mistake is returned, so that it reaches all who have made it."""
     forward = functools.update_wrapper(functools.partial(decoding.forward), model.forward)
-    if not Family.of(model).packs:  # a recurrent layer's state has no stand-in, so all tokens run again each time
+    if not Family.of(model).decodes_with_a_cache:  # so all tokens run again each time
         kwargs = kwargs | {"use_cache": False}
     try:
         with overriding(model, forward=forward):

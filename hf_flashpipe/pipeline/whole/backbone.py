@@ -58,7 +58,7 @@ def _rows_of(whole: WholeModel, backbone: nn.Module, inputs: Mapping[str, Any], 
         rows = PaddedRows.of_call(stage, inputs)
     except FlashPipeError as error:
         return f"a pipeline can't take it. {error}"
-    if has_gradients(backbone) and not trains and (rows.extras or cast(CutLanguageModel, whole.pipeline.cut).drops_out):
+    if has_gradients(backbone) and not trains and (rows.extras or cast(CutLanguageModel, whole.pipeline.cut).is_random):
         return "it has gradients, but bypasses the model that `prepare` returned. To evaluate, use torch.no_grad()"
     return rows
 

@@ -19,11 +19,11 @@ from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import ARGUMENTS, COEFFICIENT
 from hf_flashpipe.models.batches import split_documents
+from hf_flashpipe.models.caches import find_cache
 from hf_flashpipe.models.families import has_the_usual_loss
 from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.patches.transformers import around_forward
-from hf_flashpipe.pipeline.decoding.caches import find_cache
 from hf_flashpipe.pipeline.pipeline import active_autocast, as_keywords
 from hf_flashpipe.pipeline.whole.alone import guard_against_changes, run_alone
 from hf_flashpipe.pipeline.whole.backbone import call_backbone, has_gradients, is_synced

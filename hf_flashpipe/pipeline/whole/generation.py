@@ -51,8 +51,8 @@ def _settle(whole: WholeModel, arguments: Mapping[str, Any]) -> str | None:
         own = "generate's options need the whole cache"
     elif stage.training and checkpointing_enabled(stage):
         own = "generate is called in training mode, with gradient checkpointing"
-    elif not Family.of(stage).packs:
-        own = "a recurrent layer's state has no stand-in in generate's cache"
+    elif not Family.of(stage).decodes_with_a_cache:
+        own = "this model's cache can't be divided among stages"
     if len(set(gather_objects(autocast_dtype_of(whole)))) > 1:
         own = "the processes differ in their autocast"
     return find_obstacle(

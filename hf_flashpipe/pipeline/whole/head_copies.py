@@ -9,7 +9,7 @@ import torch.distributed as dist
 from hf_flashpipe.distributed.handles.handle import slot_of
 from hf_flashpipe.distributed.handles.shared import Shared
 from hf_flashpipe.distributed.ranks import count_ranks
-from hf_flashpipe.models.handles.four_bit import scales_of
+from hf_flashpipe.models.handles.quantized import scales_of
 
 
 class HeadCopies:

@@ -14,9 +14,9 @@ from transformers import PreTrainedConfig
 
 from hf_flashpipe.distributed.handles.handle import slot_of
 from hf_flashpipe.models.families import without_adapters
-from hf_flashpipe.models.handles.four_bit import four_bit_parameter, with_scales
+from hf_flashpipe.models.handles.quantized import quantized_parameter
 from hf_flashpipe.models.weights.peft_private import adapter_switches
-from hf_flashpipe.runtime.layers.quantized import is_4bit
+from hf_flashpipe.runtime.layers.quantized import is_4bit, is_quantized
 from hf_flashpipe.torch_private import MODULE_TABLES, module_hooks, own_buffers, own_parts, tree_leaves
 
 _OF_THE_STRUCTURE = (nn.Module, PreTrainedConfig, types.MethodType)
@@ -120,9 +120,7 @@ def _held(_: str, handle: Tensor) -> Tensor:
 def _like(handle: Any, tensor_for: Callable[[str, Tensor], Tensor]) -> Any:
     """An ordinary parameter of the handle's kind."""
     values = tensor_for("", handle.data)
-    if is_4bit(handle):
-        return four_bit_parameter(
-            handle, values.data, with_scales(handle.quant_state, lambda *part: tensor_for(*part).data)
-        )
+    if is_quantized(handle):
+        return quantized_parameter(handle, values.data, lambda *scale: tensor_for(*scale).data)
     parameter = values if isinstance(values, nn.Parameter) else nn.Parameter(values, requires_grad=False)
     return parameter.requires_grad_(handle.requires_grad)

@@ -24,8 +24,8 @@ from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import NO_HEAD, Family, find_weight_shared_by_layers, without_adapters
 from hf_flashpipe.models.handles.conversion import use_handles
-from hf_flashpipe.models.handles.four_bit import scales_of
 from hf_flashpipe.models.handles.lazy import forget_what_was_read
+from hf_flashpipe.models.handles.quantized import scales_of
 from hf_flashpipe.pipeline.cutter import Cutter, accept
 from hf_flashpipe.pipeline.decoding.loop import Decoding
 from hf_flashpipe.pipeline.notices import say_once

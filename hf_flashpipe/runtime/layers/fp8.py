@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime.layers.quantized import is_4bit_linear
+from hf_flashpipe.runtime.layers.quantized import is_quantized_linear
 
 _ALIGNMENT = 16  # of a float8 product's sizes
 _OLDEST = {"cuda": (8, 9), "rocm": (9, 4)}  # Ada and Hopper; MI300
@@ -28,8 +28,8 @@ def use_fp8(layers: nn.Module, *, emulate: bool) -> None:
     """Adapters and routers are narrow, and sensitive to rounding, so they stay as they are."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    if any(map(is_4bit_linear, layers.modules())):
-        raise FlashPipeError("flashpipe.fp8 is set, but the weights are in 4 bits. Leave one of the two out.")
+    if any(map(is_quantized_linear, layers.modules())):
+        raise FlashPipeError("flashpipe.fp8 is set, but the weights are quantized. Leave one of the two out.")
 
     def suits(module: nn.Module, name: str) -> bool:
         is_narrow = "lora_" in name or name.rpartition(".")[2] in ("gate", "router")

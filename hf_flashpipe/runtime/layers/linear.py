@@ -22,7 +22,7 @@ from hf_flashpipe.runtime.layers.products import (
     as_operand,
     product_with,
 )
-from hf_flashpipe.runtime.layers.quantized import is_4bit_linear, keep_trainable
+from hf_flashpipe.runtime.layers.quantized import is_4bit_linear, is_quantized_linear, keep_trainable, share_scales
 from hf_flashpipe.runtime.layers.recompute import is_selective, keep_product
 from hf_flashpipe.runtime.layers.slow_bfloat16 import add_widened_product_, needs_widening
 from hf_flashpipe.torch_private import has_gradient_hooks
@@ -71,6 +71,8 @@ class WeightGradientRouter:
             elif is_4bit_linear(module):
                 keep_trainable(module)
                 wrap_forward(module, self._forward_4bit)
+            elif is_quantized_linear(module):  # in 8 bits, whose products stay bitsandbytes' own
+                share_scales(module)
 
     @contextlib.contextmanager
     def routing(self, route: Route) -> Iterator[None]:

@@ -258,6 +258,22 @@ def a_loss_function_that_needs_whole_rows(script):
 
 
 @idiom
+def add_noise_under_a_loss_on_logits(script):
+    """The noise is other than DDP's, so only its size is compared."""
+    distances = []
+
+    class Probing(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(inputs["input_ids"], output_hidden_states=True)
+            clean = self.model.get_input_embeddings().weight[inputs["input_ids"]]
+            distances.append(round((outputs.hidden_states[0] - clean).abs().max().item(), 1))
+            return entropy(outputs.logits)
+
+    script.trainer(script.load(), Probing, neftune_noise_alpha=24.0).train()
+    return distances
+
+
+@idiom
 def scale_a_float16_loss(script):
     """The first scale overflows. Only what float16's rounding leaves alone is compared."""
     model = script.load()

@@ -133,6 +133,34 @@ def log_gradients_on_the_first_process_after_the_update(script):
 
 
 @idiom
+def multiply_by_a_weight_into_a_given_tensor(script):
+    script.train(model := script.load())
+    products = [torch.zeros(1, 64), torch.zeros(1, 64)]
+    for layer, product in zip(model.model.layers[::4], products, strict=True):
+        torch.mm(torch.ones(1, 64), layer.mlp.up_proj.weight.detach().T, out=product)
+    return products
+
+
+@idiom
+def go_on_from_a_call_s_cache(script):
+    script.train(model := script.load())
+    with torch.no_grad():
+        first = model(PROMPT)
+        name = next(name for name, value in first.items() if isinstance(value, transformers.Cache))
+        return model(PROMPT[:, :1], **{name: copy.deepcopy(first[name])}).logits
+
+
+@idiom
+def penalise_the_gradient_of_a_loss_on_logits(script):
+    wrapped = script.accelerator.prepare(model := script.load(attn_implementation="eager"))
+    weights = [model.model.layers[0].mlp.up_proj.weight, model.model.norm.weight]
+    loss = wrapped(script.batch["input_ids"]).logits.square().mean()
+    gradients = torch.autograd.grad(loss, weights, create_graph=True)
+    (loss + sum(gradient.square().sum() for gradient in gradients)).backward()
+    return gradients, [parameter.grad for parameter in model.parameters()]
+
+
+@idiom
 def keep_each_step_s_gradients(script):
     model = script.load()
     return script.train(model, before=lambda: [p.grad for p in model.parameters()][::9])
@@ -695,6 +723,19 @@ def train_and_merge_4_bit_weights(script):
     scales = {name: values.shape for name, values in script.saved("merged").items() if "quant_state" not in name}
     again = script.with_lora(AutoModelForCausalLM.from_pretrained(script.folder / "merged", device_map="cpu"))
     return seen, logits, state, scales, len(script.train(again))
+
+
+@idiom
+def train_and_merge_8_bit_weights(script):
+    settings = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    model = peft.prepare_model_for_kbit_training(script.load(quantization_config=settings, device_map="cpu"))
+    seen = script.train(model := script.with_lora(model))
+    logits, state = model(PROMPT).logits, copy.deepcopy(model.state_dict())
+    alone = script.is_first and model(PROMPT).logits
+    model.merge_and_unload().save_pretrained(script.folder / "merged")
+    shapes = {name: values.shape for name, values in script.saved("merged").items()}
+    again = script.with_lora(AutoModelForCausalLM.from_pretrained(script.folder / "merged", device_map="cpu"))
+    return seen, logits, alone, state, shapes, len(script.train(again))
 
 
 @idiom

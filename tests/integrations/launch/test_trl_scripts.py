@@ -41,12 +41,13 @@ def share_of_letters(completions, **_):
     return [sum(map(str.isalpha, text)) / max(1, len(text)) for text in completions]
 
 
-@pytest.fixture(scope="module")
-def models(sources, tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("models"), tiny_tokenizer()
+def save_models(folder, num_hidden_layers):
+    """With each script's data."""
+    tokenizer = tiny_tokenizer()
     tokenizer.pad_token = tokenizer.unk_token
-    shutil.copytree(sources[False], folder / "policy")
-    tiny_model(seed=1, num_hidden_layers=6).save_pretrained(folder / "teacher")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}  # which suit 4-bit weights
+    tiny_model(num_hidden_layers=num_hidden_layers, **sizes).save_pretrained(folder / "policy")
+    tiny_model(seed=1, num_hidden_layers=num_hidden_layers + 1).save_pretrained(folder / "teacher")
     AutoModelForSequenceClassification.from_pretrained(folder / "teacher", num_labels=1).save_pretrained(
         folder / "reward"
     )
@@ -56,6 +57,11 @@ def models(sources, tmp_path_factory):
         (folder / name / "data").mkdir(parents=True)
         (folder / name / "data" / "train.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows * 2))
     return folder
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return save_models(tmp_path_factory.mktemp("models"), num_hidden_layers=3)
 
 
 def command(name, weights, models, out):
@@ -119,6 +125,6 @@ def test_a_vllm_server_gets_whole_weights_a_tensor_at_a_time(weights, models, pr
     for ours, expected in zip(received["ours"], received["ddp"], strict=True):
         assert ours.keys() == expected.keys() == saved_tensors(models / "policy").keys()
         assert max(relative_error(ours[name], expected[name]) for name in expected) <= 1e-5
-    first, *_, last = (update["model.layers.4.mlp.up_proj.weight"] for update in received["ours"])
+    first, *_, last = (update["model.layers.2.mlp.up_proj.weight"] for update in received["ours"])
     assert relative_error(last, first) > 1e-4
     assert_same_run(tmp_path / "ours", tmp_path / "ddp", 2e-4)

@@ -264,7 +264,7 @@ def experts_step(folders):
     [
         (["quantization=nf4"], "Add a lora section"),
         (["lora.r=4", "quantization=int4"], "'int4'. Use one of: nf4, fp4"),
-        (["lora.r=4", "quantization={load_in_8bit: true}"], "not in 4 bits"),
+        (["lora.r=4", "quantization={load_in_8bit: true, llm_int8_has_fp16_weight: true}"], "not as frozen"),
         (["lora.r=4", "quantization={bnb_4bit_quant_typ: nf4}"], "bnb_4bit_quant_type"),
         (["lora.r=4", "quantization={bnb_4bit_compute_dtype: half16}"], "not valid"),
         (["lora.r=4", "quantization=true"], "quantization"),
