@@ -25,9 +25,10 @@ from benchmarks.processes import run_on_processes
 from benchmarks.race.job import ADAMW, Clock, Result
 from hf_flashpipe import FlashPipeDPOTrainer, FlashPipePlugin
 from hf_flashpipe.distributed.ranks import count_ranks
+from hf_flashpipe.integrations.launch.takeover import take_over
 from hf_flashpipe.reports.tables import format_table
 
-_OURS, _BACKBONE, _ALONE, _DDP = "flashpipe", "flashpipe with TRL's loss", "TRL, one process", "TRL under DDP"
+_OURS, _BACKBONE, _ALONE, _DDP = "flashpipe", "TRL's loss, launched", "TRL, one process", "TRL under DDP"
 
 
 class _WithTRLsLoss(FlashPipeDPOTrainer):
@@ -49,9 +50,10 @@ def _pairs(arguments: argparse.Namespace) -> list[dict[str, str]]:
 
 def _train(name: str, arguments: argparse.Namespace, profiles: str) -> tuple[Result, int]:
     kind: Any = {_OURS: FlashPipeDPOTrainer, _BACKBONE: _WithTRLsLoss}.get(name, DPOTrainer)
-    is_cut = kind is not DPOTrainer
-    clock, options = Clock(), {"flashpipe": FlashPipePlugin(schedule="auto")} if is_cut else {}
+    clock, options = Clock(), {"flashpipe": FlashPipePlugin(schedule="auto")} if name == _OURS else {}
     os.environ["FLASHPIPE_CACHE"] = profiles
+    if name == _BACKBONE:  # as a script, where each process runs the head on its own pairs only
+        take_over(FlashPipePlugin())
     datasets.disable_progress_bars()
 
     class Report(TrainerCallback):
@@ -59,12 +61,12 @@ def _train(name: str, arguments: argparse.Namespace, profiles: str) -> tuple[Res
             if "loss" in kwargs["logs"]:
                 clock.step_done(kwargs["logs"]["grad_norm"])  # the loss starts at log 2, whatever the model
 
-    at_once = arguments.pairs if is_cut else arguments.pairs_per_pass
+    at_once = arguments.pairs if name == _OURS else arguments.pairs_per_pass
     with contextlib.redirect_stdout(io.StringIO()):
         args = DPOConfig(
             f"{profiles}/out",
             per_device_train_batch_size=at_once,
-            gradient_accumulation_steps=1 if is_cut else arguments.pairs // at_once // count_ranks(),
+            gradient_accumulation_steps=1 if name == _OURS else arguments.pairs // at_once // count_ranks(),
             max_steps=arguments.steps + 1,
             train_sampling_strategy="sequential",
             max_length=arguments.max_length,
