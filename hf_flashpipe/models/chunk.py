@@ -140,6 +140,8 @@ class ModelChunk:
     def _embed(self, input_ids: Tensor, noise: Tensor | float | None) -> Tensor:
         with AddingRowsInPlace():
             embedded = self.model.get_submodule(self._family.embedding)(input_ids)
+        if torch.is_grad_enabled() and getattr(self._decoder, "gradient_checkpointing", False):
+            embedded.requires_grad_()  # or a reentrant checkpoint would give its layer no gradients
         return embedded if noise is None else embedded + torch.empty_like(embedded).uniform_(-1, 1).mul_(noise)
 
     def _placeholders_for(self, held: Collection[str]) -> dict[str, nn.Module]:

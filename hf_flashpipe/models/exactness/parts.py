@@ -78,10 +78,12 @@ def find_parts(tiny: PreTrainedModel, batch: Mapping[str, Tensor]) -> Family:
 @torch.no_grad()
 def _gives_hidden_states(tiny: nn.Module, backbone: str, layers: Sequence[str], batch: Mapping[str, Tensor]) -> bool:
     rows = {name: batch[name] for name in ("input_ids", "attention_mask")}
-    with recording_inputs(tiny, layers) as inputs:
-        output = tiny.get_submodule(backbone)(**rows, use_cache=False, output_hidden_states=True)
-    expected, found = [*inputs, output[0]], getattr(output, "hidden_states", None) or ()
-    return len(found) == len(expected) and all(map(torch.equal, found, expected))
+    try:
+        with recording_inputs(tiny, layers) as inputs:
+            output = tiny.get_submodule(backbone)(**rows, use_cache=False, output_hidden_states=True)
+        return all(torch.equal(*pair) for pair in zip(output.hidden_states, [*inputs, output[0]], strict=True))
+    except Exception:  # a family's forward may raise anything
+        return False
 
 
 def _random_state(batch: Mapping[str, Tensor]) -> Tensor:

@@ -15,7 +15,6 @@ from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.head import logits_of, overriding
 from hf_flashpipe.pipeline.decoding.loop import Decoding, decoding_on
 from hf_flashpipe.pipeline.language_model import CutLanguageModel
-from hf_flashpipe.pipeline.pipeline import checkpointing_enabled
 from hf_flashpipe.pipeline.whole.calls import autocast_dtype_of, whole_behind
 from hf_flashpipe.pipeline.whole.meeting import ONLY_SOME, find_obstacle, settle_for_a_call
 from hf_flashpipe.pipeline.whole.model import WholeModel
@@ -49,8 +48,6 @@ def _settle(whole: WholeModel, arguments: Mapping[str, Any]) -> str | None:
     stage, own = without_adapters(whole.stage), None
     if not _is_plain(whole.base, arguments):
         own = "generate's options need the whole cache"
-    elif stage.training and checkpointing_enabled(stage):
-        own = "generate is called in training mode, with gradient checkpointing"
     elif not Family.of(stage).decodes_with_a_cache:
         own = "this model's cache can't be divided among stages"
     if len(set(gather_objects(autocast_dtype_of(whole)))) > 1:

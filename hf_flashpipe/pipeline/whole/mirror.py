@@ -16,6 +16,7 @@ from hf_flashpipe.distributed.handles.handle import slot_of
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.handles.quantized import quantized_parameter
 from hf_flashpipe.models.weights.peft_private import adapter_switches
+from hf_flashpipe.pipeline.whole.script_code import own_hooks
 from hf_flashpipe.runtime.layers.quantized import is_4bit, is_quantized
 from hf_flashpipe.torch_private import MODULE_TABLES, module_hooks, own_buffers, own_parts, tree_leaves
 
@@ -90,7 +91,7 @@ class Mirror:
         for module in self._modules:
             found += [vars(module).get("config"), *own_parts(module)]
             if module is not base and module is not self._original:
-                found += [vars(module).get("forward"), *module_hooks(module)]
+                found += [vars(module).get("forward"), *own_hooks(module)]
         return found
 
 

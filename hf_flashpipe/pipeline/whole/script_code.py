@@ -4,6 +4,8 @@ In a pipeline the script's code would run on one process only, on micro-batches 
 """
 
 import types
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -40,13 +42,17 @@ def find_rebuilt_part(model: PreTrainedModel) -> str | None:
     return next((f"{name} is a {kind.__name__}" for name, kind in unknown.items() if kind not in built), None)
 
 
+def own_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those that aren't transformers'. A stage needs none of the others."""
+    return [hook for hook in module_hooks(module) if not getattr(hook, "__name__", "").startswith(_HARMLESS_HOOKS)]
+
+
 def find_hook(model: nn.Module) -> str | None:
     """Describe a hook inside the model, or a forward that the script has replaced."""
     if has_global_module_hooks():
         return "a hook is registered on all modules"
     for name, module in model.named_modules():
-        hooks = [getattr(hook, "__name__", "") for hook in module_hooks(module)]
-        if name and not all(hook.startswith(_HARMLESS_HOOKS) for hook in hooks):
+        if name and own_hooks(module):
             return f"{name} has a hook"
         if name and "forward" in vars(module) and not _has_a_layer_kernel(module):
             return f"the forward of {name} is replaced"

@@ -122,6 +122,21 @@ def reference_between_a_call_and_its_backward(script):
 
 
 @idiom
+def switch_reentrant_checkpointing_on_after_the_cut(script):
+    model = script.with_lora()
+
+    def loss(wrapped, rows):
+        with torch.no_grad():
+            wrapped(**rows)
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        return entropy(wrapped(**rows, use_cache=False).logits)
+
+    with torch.no_grad():
+        model(**own_rows(script))
+    return train(script, model, loss)
+
+
+@idiom
 def adapter_on_the_head(script):
     model = script.with_lora(target_modules=["q_proj", "lm_head"])
     return train(script, model, lambda model, rows: entropy(model(**rows).logits))

@@ -191,6 +191,23 @@ def test_generate_on_all_processes_runs_on_the_pipeline(sources, processes):
     assert processes("ours", 2).run(launched, count_reads_in_generate, sources[True], "cpu") == [0, 0]
 
 
+def count_cuts_while_switching_checkpointing(source, folder):
+    """As TRL does around each generation."""
+    script = Script(source, folder)
+    model = script.with_lora()
+    script.train(model)
+    with mock.patch.object(WholeModel, "_cut") as cut:
+        script.train_on(before=model.gradient_checkpointing_disable, after=model.gradient_checkpointing_enable)
+    return cut.call_count
+
+
+def test_switching_checkpointing_does_not_cut_the_model_again(sources, processes, tmp_path):
+    assert processes("ours", 2).run(launched, count_cuts_while_switching_checkpointing, sources[True], tmp_path) == [
+        0,
+        0,
+    ]
+
+
 def with_one_process(source, folder):
     script = Script(source, folder)
     model = script.load()
