@@ -109,7 +109,8 @@ def _decode(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: floa
     The heads that share a key head pass for its queries, so no key is repeated.
     """
     stacked = query.reshape(*key.shape[:2], -1, query.shape[3])
-    output = torch.nn.functional.scaled_dot_product_attention(stacked, key.to(query.dtype), value, bias, scale=scale)
+    key, value = (tensor[:, :, : bias.shape[3]].to(query.dtype) for tensor in (key, value))
+    output = torch.nn.functional.scaled_dot_product_attention(stacked, key, value, bias, scale=scale)
     return output.reshape(len(query), 1, query.shape[1], -1)
 
 

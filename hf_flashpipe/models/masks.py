@@ -61,11 +61,12 @@ class MaskSpec:
         return self._masks[causal, window]
 
     def bias_of_one_query(self, dtype: torch.dtype) -> Tensor:
-        """(batch, 1, 1, keys), for a causal step of decoding."""
+        """(batch, 1, 1, keys), for a causal step of decoding. It ends before a static cache's unused keys."""
         if (key := (self.window, dtype)) not in self._biases:
-            distances = self.query_positions - torch.arange(self.keys, device=self.query_positions.device)
+            used = min(self.keys, int(self.query_positions.max()) + 1)
+            distances = self.query_positions - torch.arange(used, device=self.query_positions.device)
             visible = (distances >= 0) & (distances < (self.window or self.keys))
-            visible = visible if self.real_keys is None else visible & self.real_keys
+            visible = visible if self.real_keys is None else visible & self.real_keys[:, :used]
             self._biases[key] = torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None, None]
         return self._biases[key]
 
