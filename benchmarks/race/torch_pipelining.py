@@ -11,7 +11,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from benchmarks.race.job import ADAMW, NO_LABEL, Clock, Job, count_labels
 from hf_flashpipe.distributed.ranks import count_ranks, own_rank
 from hf_flashpipe.models.exactness.check import find_family
-from hf_flashpipe.models.placeholders import keep_only
+from hf_flashpipe.models.placeholders import Skipped, keep_only
 from hf_flashpipe.planner.cuts.partition import even_partition
 from hf_flashpipe.recipes.padding import pad_rows
 
@@ -26,7 +26,8 @@ class _Stage(nn.Module):
     def forward(self, entering: Tensor) -> Tensor:
         with self.job.autocast():
             inputs = {"inputs_embeds" if own_rank() else "input_ids": entering}
-            return self.model.lm_head(self.model.model(**inputs).last_hidden_state)
+            hidden = self.model.model(**inputs).last_hidden_state
+            return hidden if isinstance(self.model.lm_head, Skipped) else self.model.lm_head(hidden)
 
 
 def _loss(labelled: int, logits: Tensor, targets: Tensor) -> Tensor:

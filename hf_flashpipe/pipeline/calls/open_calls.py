@@ -156,7 +156,10 @@ class OpenCalls:
     def _finish_calls(
         self, pipeline: Pipeline, calls: Mapping[int, Exports], by_rank: Sequence[_Reached], batches: Sequence[int]
     ) -> None:
-        runner, placement, held = pipeline.runner, pipeline.settings.placement, gradients.HeldGradients()
+        numbers = sorted({number for theirs in by_rank for number in theirs.norms}, reverse=True)
+        if not self._calls.keys() >= set(numbers):  # a script's writes are found only now
+            raise FlashPipeError(_CHANGED)
+        placement, held = pipeline.settings.placement, gradients.HeldGradients()
         holders, count = placement.ranks(placement.chunks - 1), len(set(batches))
         # Where the stages of a pipeline compute one loss, the head's holder has all of its gradient, and alone has that
         # of a penalty on its weights.
@@ -166,19 +169,12 @@ class OpenCalls:
         head = pipeline.model.get_submodule(Family.of(pipeline.model).head)
         held |= {head.get_parameter(name): gradient for name, gradient in of_the_head.items()}
 
-        numbers = sorted({number for theirs in by_rank for number in theirs.norms}, reverse=True)
-        looked_up: dict[Tensor, Tensor] = {
-            weight: torch.cat(
-                [weight.new_zeros(1, dtype=torch.long), *(self._calls[n].batch.looked_up[weight] for n in numbers)]
-            ).unique()
-            for weight in (pipeline.cut.tied_parameters if pipeline.cut.can_sync_rows_sparsely else [])
-        }
         with self.head.paused(), gradients.holding_gradients(pipeline.model.parameters(), held):
             for number in numbers:
                 reached = [theirs.norms.get(number, {}).keys() for theirs in by_rank]
                 self._calls[number].backward(calls.get(number, {}), reached)
             with pipeline.running():
-                runner.sum_gradients(looked_up)
+                pipeline.runner.sum_gradients(_looked_up(pipeline, [self._calls[number] for number in numbers]))
         gradients.release({weight: held.pop(weight) for weight in list(held) if weight.requires_grad}, 1 / count)
 
     def _free_dropped_calls(self) -> None:
@@ -186,6 +182,15 @@ class OpenCalls:
         if self._calls:
             wanted = set[int]().union(*gather_objects(set(self._in_a_graph)))
             self._calls = {number: call for number, call in self._calls.items() if number in wanted}
+
+
+def _looked_up(pipeline: Pipeline, calls: Sequence[BackboneCall]) -> dict[Tensor, Tensor]:
+    """The rows of a tied embedding that any of the calls has used. Row 0 is added, so that no transfer is empty."""
+    if not pipeline.cut.can_sync_rows_sparsely:
+        return {}
+    [table] = pipeline.cut.tied_parameters
+    rows = [call.batch.looked_up[table] for call in calls]
+    return {table: torch.cat([table.new_zeros(1, dtype=torch.long), *rows]).unique()}
 
 
 def _by_batch(by_rank: Sequence[Any], batches: Sequence[int]) -> list[list[Any]]:

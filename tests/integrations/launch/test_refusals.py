@@ -41,6 +41,13 @@ def run_a_backward_after_an_update(script, model):
     late.sum().backward()
 
 
+@refused("weights have changed since the call")
+def write_between_a_call_and_its_backward(script, model):
+    logits = script.accelerator.prepare(model)(script.batch["input_ids"]).logits
+    model.model.norm.weight.data.mul_(2)
+    logits.sum().backward()
+
+
 @refused("no hook or retain_grad on the hidden states")
 def keep_the_gradient_of_a_hidden_state(script, model):
     outputs = script.accelerator.prepare(model)(script.batch["input_ids"], output_hidden_states=True)
