@@ -44,6 +44,7 @@ def launched(function, *args, **plugin):
     """The ranks must be of their own, as a launch changes a process for good. Only the first call's plugin counts."""
     if launch_cutter() is None:
         take_over(FlashPipePlugin(**{"partition": "even", "num_microbatches": 3, "timeout_seconds": 30} | plugin))
+    _load_onto_numbered_cpus()
     gc.collect()  # the models of earlier scripts
     try:
         return function(*args)
