@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 from unittest import mock
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoMode
 
 from benchmarks.measure import peak_bytes
 from hf_flashpipe import FlashPipeError, FlashPipePlugin, FlashPipeTrainer
+from hf_flashpipe.commands.plan import run_plan
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.pipeline.calls.backbone import BackboneCall
 from hf_flashpipe.pipeline.pipeline import Pipeline
@@ -19,7 +21,7 @@ from hf_flashpipe.planner.profile import Workload
 from tests.integrations.launch.backbone_idioms import entropy
 from tests.models.exactness.architectures import tiny_whole
 from tests.pipelines import accelerator_for, stage_and_whole, with_lora
-from tests.tiny import assert_same_gradients, assert_same_weights, ragged_batch, rows, tiny_model
+from tests.tiny import assert_same_gradients, assert_same_weights, ragged_batch, rows, tiny_config, tiny_model
 
 
 def unlabelled(seed=0):
@@ -266,16 +268,16 @@ def test_our_trainer_runs_a_loss_that_reads_logits_as_the_stock_one_does(case, p
         torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4)
 
 
-def plan_for(reads):
-    accelerator = accelerator_for(partition="profile", num_microbatches=4)
-    accelerator.cutter.workload = Workload(8, 32, reads=reads)
-    plan = Pipeline.of(accelerator.prepare(tiny_model(vocab_size=8000, num_hidden_layers=6))).plan
-    return [stage.memory.weights for stage in plan.stages], sum("layers" in name for name in plan.stages[1].modules)
-
-
-def test_the_plan_counts_a_copy_of_the_head_on_every_stage_and_not_its_time_on_the_last(ranks):
-    (alone, few), (copied, more) = (ranks(2).run(plan_for, reads)[0] for reads in (None, "logits"))
-    assert sum(copied) - sum(alone) == 8000 * 32 * 4 and few < more
+def test_the_plan_counts_a_copy_of_the_head_on_every_stage_and_not_its_time_on_the_last(tmp_path, capsys):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128, "num_hidden_layers": 12}
+    tiny_config(vocab_size=32_000, **sizes).save_pretrained(tmp_path)
+    weights, last_layers = [], []
+    for reads in ("", "--reads logits"):
+        run_plan([str(tmp_path), *f"--workers 2 --num_stages 2 --device a100-80gb --json {reads}".split()])
+        stages = json.loads(capsys.readouterr().out)["stages"]
+        weights.append(sum(stage["memory"]["weights"] for stage in stages))
+        last_layers.append(sum("layers" in name for name in stages[1]["modules"]))
+    assert weights[1] - weights[0] == 32_000 * 512 * 4 and last_layers[0] < last_layers[1] == 6
 
 
 def predicted_and_measured_peak(device_memory):
