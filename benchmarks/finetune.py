@@ -41,6 +41,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--processes", type=int, default=torch.cuda.device_count() or 2)
     parser.add_argument("--rows", type=int, default=16, help="per step, on all processes together")
+    parser.add_argument("--length", type=int, help="join the file's rows, end to end, into rows of so many tokens")
     parser.add_argument("--steps", type=int, default=1, help="timed in each run")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each contender")
     parser.add_argument("--rows_per_pass", type=int, default=1, help="for TRL, DDP and FSDP2; give their fastest")
@@ -55,7 +56,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(argv)
     if arguments.processes < 2:
         parser.error("a pipeline needs --processes 2 or more")
-    if arguments.rows % (arguments.processes * math.lcm(arguments.rows_per_pass, arguments.rows_per_microbatch)):
+    shared = [entry.name for entry in entries.PEERS[1:] if entry.processes == "all" or DEVICE.type == "cuda"]
+    sharers = arguments.processes if set(arguments.only or shared) & set(shared) else 1
+    if arguments.rows % (sharers * math.lcm(arguments.rows_per_pass, arguments.rows_per_microbatch)):
         parser.error("--rows must share out evenly over the processes, in whole passes and micro-batches")
     return arguments
 
@@ -112,6 +115,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                     arguments.json.write_text(json.dumps(rows, indent=1), "utf-8")
 
     agreed = print_table(results, jobs)
+    if arguments.steps > 1:
+        for entry, runs in results.items():
+            print(f"Losses, {entry.heat}, {entry.name}: {' '.join(f'{loss:.4f}' for loss in runs[0].losses)}")
     if (ours := results.get(entries.PEERS[0])) and all(run.seconds for run in ours):
         print_share_of_limit(job, ours, arguments.processes)
         print(f"Its last step, under {ours[-1].note}")

@@ -24,6 +24,7 @@ _KERNEL_TESTS = (
     "tests/kernels/test_attention.py",
     "tests/kernels/test_candidates.py",
     "tests/kernels/test_loss.py",
+    "tests/kernels/test_slice_attention.py",
     "tests/models/test_attention.py",
     "tests/runtime/layers/test_fused_lora.py",
     "tests/runtime/layers/test_embedding.py",
@@ -33,12 +34,13 @@ _PROBE_SECONDS = 40
 _REHEARSED_SHARE = 6  # the interpreter is slow, so a rehearsal runs one test in so many
 # The share of the time limit by which each step must end. What one leaves over, the next has.
 _DEADLINES = {
-    "kernels": 0.25,
-    "nccl": 0.32,
-    "schedules": 0.43,
-    "model": 0.49,
-    "recipe": 0.64,
-    "speed": 0.81,
+    "kernels": 0.22,
+    "nccl": 0.28,
+    "schedules": 0.38,
+    "model": 0.43,
+    "recipe": 0.56,
+    "long_row": 0.69,
+    "speed": 0.83,
     "attention": 0.94,
     "specialised": 1,
 }
@@ -99,6 +101,8 @@ class _Check:
         self._step("model", [["-m", "benchmarks.random_llama", model, *["--toy"] * self.rehearse]])
         toy = "data.max_length=64 training.per_device_train_batch_size=4"
         self._benchmark("recipe", ["lora_recipe", model, "--backend", backend], toy)
+        long_row = ["data.max_length=32768", "training.per_device_train_batch_size=1"]
+        self._benchmark("long_row", ["lora_recipe", model, "--backend", backend, *long_row], "data.max_length=1024")
         self._benchmark("speed", ["lora_speed", model], "--tokens 64")
         attention = ["attention", "--tokens", "8192", "--cases", "dense"]
         contenders = ["sdpa", "sdpa-flash", "sdpa-cudnn", "varlen", "flex", "flash-attn", "split", "atomic"]

@@ -50,6 +50,7 @@ def _train(model: Path, folder: str, overrides: Sequence[str]) -> list[dict[str,
     row = {
         "rank": own_rank(),
         "loss": round(trainer.state.log_history[-1]["train_loss"], 4),
+        "slice_tokens": pipeline.plan.slice_tokens,
         "planned_gib": round(planned / GIB, 4),
         "measured_gib": round(measured / GIB, 4),
         "reserved_gib": round(torch.cuda.max_memory_reserved() / GIB, 4) if on_gpu else None,

@@ -33,10 +33,12 @@ _OTHER_PLANS: dict[str, dict[str, Any]] = {
     "zero_bubble_v": {"schedule": "zero_bubble_v"},
     "data parallel": {"num_stages": 1, "replicas": "auto"},
 }
-_WIDTHS = (28, 11, 13, 11, 10, 6, 6, 13, 13, 6)
+_TIMES, _SIZES = ("predicted s", "measured s", "spread", "error"), ("predicted MiB", "measured MiB", "error")
+COLUMNS = ("plan", "layers", "micro-batches", *_TIMES, *_SIZES)
+WIDTHS = (28, 11, 13, 11, 10, 6, 6, 13, 13, 6)
 
 
-class _Run:
+class Run:
     """Making one takes two steps, the second with the optimizer's state in place, and notes their peak."""
 
     def __init__(self, name: str, workload: Workload, settings: dict[str, Any]) -> None:
@@ -86,12 +88,12 @@ class _Run:
         sizes = (", ".join(f"{size / 2**20:.0f}" for size in row) for row in (predicted, self.peaks))
         if own_rank() == 0:
             cut = "-".join(f"{count:g}" for count in self.counts)
-            print_row([label, cut, plan.num_microbatches, *times, *sizes, f"{memory_error:+.1%}"], _WIDTHS)
+            print_row([label, cut, plan.num_microbatches, *times, *sizes, f"{memory_error:+.1%}"], WIDTHS)
         return abs(time_error), abs(memory_error)
 
 
 def _compare(name: str, workload: Workload, steps: int, cache: str) -> None:
-    def run_in_turns(runs: dict[str, _Run]) -> None:
+    def run_in_turns(runs: dict[str, Run]) -> None:
         for _ in range(steps):
             for run in runs.values():
                 run.step()
@@ -108,11 +110,11 @@ def _compare(name: str, workload: Workload, steps: int, cache: str) -> None:
 
     errors: list[tuple[float, float]] = []
     profile_afresh()
-    cuts = {"chosen": _Run(name, workload, {})}
+    cuts = {"chosen": Run(name, workload, {})}
     (first, last), microbatches = cuts["chosen"].counts, cuts["chosen"].plan.num_microbatches
     for label, move in (("one layer later", -1), ("one layer earlier", 1)):
         if first + move and last - move:
-            cuts[label] = _Run(
+            cuts[label] = Run(
                 name, workload, {"partition": [first + move, last - move], "num_microbatches": microbatches}
             )
     run_in_turns(cuts)
@@ -120,7 +122,7 @@ def _compare(name: str, workload: Workload, steps: int, cache: str) -> None:
     cuts.clear()
     for label, settings in _OTHER_PLANS.items():
         profile_afresh()
-        run_in_turns({label: _Run(name, workload, settings)})
+        run_in_turns({label: Run(name, workload, settings)})
 
     if own_rank() == 0:
         time_errors, memory_errors = zip(*errors, strict=True)
@@ -140,8 +142,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--tokens", type=int, default=96, help="per row")
     parser.add_argument("--steps", type=int, default=5, help="that are timed, per plan")
     arguments = parser.parse_args(argv)
-    times, sizes = ("predicted s", "measured s", "spread", "error"), ("predicted MiB", "measured MiB", "error")
-    print_row(["plan", "layers", "micro-batches", *times, *sizes], _WIDTHS)
+    print_row(COLUMNS, WIDTHS)
     with tempfile.TemporaryDirectory() as cache:
         workload = Workload(arguments.rows, arguments.tokens)
         run_on_processes(2, _compare, arguments.model, workload, arguments.steps, cache)

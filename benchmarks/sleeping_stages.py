@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import count_ranks, gather_objects, own_rank
 from hf_flashpipe.planner.costs import Recomputation
-from hf_flashpipe.planner.simulator import ChunkTimes
-from hf_flashpipe.runtime.batch import Batch, Score, StepOptions
+from hf_flashpipe.planner.simulator import ChunkTimes, Size
+from hf_flashpipe.runtime.batch import Batch, Score, StepOptions, Unscored
 from hf_flashpipe.runtime.layers.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.runtime.pipedream import PipeDreamRunner
 from hf_flashpipe.runtime.runner import Runner
@@ -37,17 +37,17 @@ class _SleepingGradient(WeightGradient):
 
 class _Sleep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunk: "SleepingChunk") -> Tensor:
-        ctx.chunk = chunk
-        _sleep(chunk.times.forward)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, chunk: "SleepingChunk", size: Size | None) -> Tensor:
+        ctx.chunk, ctx.times = chunk, chunk.times.for_slice(size) if size else chunk.times
+        _sleep(ctx.times.forward)
         return hidden.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        chunk, times = ctx.chunk, ctx.chunk.times
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        chunk, times = ctx.chunk, ctx.times
         _sleep(times.backward - times.weight_backward)
         chunk.router.route(_SleepingGradient(chunk.weight, gradient, gradient, times.weight_backward))
-        return gradient, None, None
+        return gradient, None, None, None
 
 
 class SleepingChunk:
@@ -61,20 +61,21 @@ class SleepingChunk:
     def head_parameters(self) -> list[Tensor]:
         return []
 
-    def empty_input(self, microbatch: None) -> Tensor:
+    def empty_input(self, microbatch: Size | None) -> Tensor:
         return torch.zeros(_ACTIVATION)
 
     empty_output = empty_input
 
-    def forward(self, microbatch: None, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
-        return _Sleep.apply(torch.zeros(_ACTIVATION) if activation is None else activation, self.weight, self)
+    def forward(self, microbatch: Size | None, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
+        hidden = torch.zeros(_ACTIVATION) if activation is None else activation
+        return _Sleep.apply(hidden, self.weight, self, microbatch)
 
     def compile_layers(self, router: WeightGradientRouter | None = None, /, **options: Any) -> None:
         """It has none."""
 
 
-class _NoLoss:
-    def score(self, head: nn.Module, output: Tensor, microbatch: None, autocast: torch.autocast) -> Score:
+class _NoLoss(Unscored):
+    def score(self, head: nn.Module, output: Tensor, microbatch: Any, autocast: torch.autocast) -> Score:
         return Score(torch.zeros(()), torch.zeros_like(output))
 
 
@@ -97,8 +98,9 @@ def emulate(
     deferrals: Deferrals = (),
     vertical_sync: bool = False,
     recompute: bool = False,
+    slices: Sequence[Size] = (),
 ) -> float:
-    """Collective: the slowest rank's mean step. `times` are by chunk. Transfers are real, and tiny."""
+    """Collective: the slowest rank's mean step. The arguments are `simulate`'s. Transfers are real, and tiny."""
     schedule, stages = SCHEDULES[name], count_ranks()
     network = Network(schedule.placement([1] * stages), torch.device("cpu"))
     last = network.placement.chunks - 1
@@ -109,8 +111,11 @@ def emulate(
         else PipeDreamRunner(schedule, chunks, network, vertical_sync)
     )
     most_deferred = deferrals[own_rank()] if deferrals else None
+    recompute |= any(times[number].rerun for number in chunks)
     options = StepOptions([Recomputation()] * (last + 1), recompute, most_deferred=most_deferred)
-    batch = Batch([None] * microbatches, _NoLoss(), options=options)
+    chains = (len(slices),) * microbatches if slices else ()
+    sizes: list[Size | None] = [*slices] or [None]
+    batch = Batch(sizes * microbatches, _NoLoss(), chains=chains, options=options)
     optimizer = torch.optim.SGD(runner.parameters())
     runner.use(optimizer)
     for chunk in chunks.values():

@@ -5,6 +5,7 @@ from hf_flashpipe.errors import FlashPipeError
 MAX_WORKERS = 4096
 MAX_BATCH_ROWS = 16_384
 MAX_LENGTH = 2**24  # tokens in a row
+MAX_SLICES = 16_384  # in a step
 MAX_TURNS = 20_000  # in a chat
 MAX_ROW_CHARACTERS = 4_000_000  # about a million tokens, for which a tokenizer takes hundreds of megabytes
 MAX_YAML_BYTES = 500_000

@@ -104,6 +104,13 @@ def test_a_plan_is_emulated_and_takes_no_less_than_its_work(checkpoints, capsys)
     assert 0 < float(capsys.readouterr().out.split("|")[-2].strip(" %")) < 100
 
 
+def test_a_plan_with_slices_is_emulated_slice_by_slice(capsys):
+    sizes = "--device rtx-4090 --lora 16 --stages 2 --rows 1 --tokens 2048 --schedules 1f1b --slowdowns 1"
+    planned_step.main(sizes.split())
+    planned, emulated = (float(cell) for cell in capsys.readouterr().out.splitlines()[-1].split("|")[3:5])
+    assert emulated >= 0.9 * planned > 0
+
+
 def test_peak_memory_counts_the_weights_that_are_loaded(checkpoints):
     pretrained = Pretrained(checkpoints[False])
     model = pretrained.empty_model()

@@ -24,11 +24,11 @@ def plain_job(arguments: argparse.Namespace, folder: str) -> Job:
     settings = DataSettings(arguments.data, prompt=arguments.prompt, completion=arguments.completion)
     vocabulary, size = AutoConfig.from_pretrained(arguments.model).vocab_size, arguments.rows
     tokens = load_corpus(settings, load_tokenizer(arguments.model), vocabulary, Context()).parts["train"].tokens
-    if len(tokens) < size * arguments.steps:
-        raise SystemExit(f"{arguments.data} has {len(tokens)} rows, too few for {arguments.steps} steps of {size}.")
-    rows = [
-        {key: list(tokens[index][key]) for key in ("input_ids", "labels")} for index in range(size * arguments.steps)
-    ]
+    rows = [{key: list(row[key]) for key in ("input_ids", "labels")} for row in tokens]
+    rows = _recut(rows, arguments.length) if arguments.length else rows
+    if len(rows) < size * arguments.steps:
+        raise SystemExit(f"{arguments.data} has {len(rows)} rows, too few for {arguments.steps} steps of {size}.")
+    rows = rows[: size * arguments.steps]
     warm_up = [_row({key: values[-_WARM_UP_TOKENS:] for key, values in row.items()}) for row in rows[:size]]
     batches = [warm_up, *(rows[start : start + size] for start in range(0, len(rows), size))]
     sizes = arguments.rows_per_pass, arguments.rows_per_microbatch
@@ -44,19 +44,15 @@ def _row(row: Row) -> Row:
     return {"input_ids": row["input_ids"], "labels": [NO_LABEL, *row["labels"][1:]]}
 
 
-def with_equal_rows(job: Job) -> Job:
+def _recut(rows: Sequence[Row], length: int) -> list[Row]:
     """The same tokens, end to end, cut into rows of one length."""
+    joined = {key: [value for row in rows for value in row[key]] for key in rows[0]}
+    starts = range(0, count_tokens(rows) - length + 1, length)
+    return [_row({key: values[start : start + length] for key, values in joined.items()}) for start in starts]
 
-    def recut(rows: Sequence[Row]) -> list[Row]:
-        joined, length = (
-            {key: [n for row in rows for n in row[key]] for key in rows[0]},
-            count_tokens(rows) // len(rows),
-        )
-        return [
-            _row({key: ids[n * length : (n + 1) * length] for key, ids in joined.items()}) for n in range(len(rows))
-        ]
 
-    return replace(job, batches=list(map(recut, job.batches)))
+def with_equal_rows(job: Job) -> Job:
+    return replace(job, batches=[_recut(rows, count_tokens(rows) // len(rows))[: len(rows)] for rows in job.batches])
 
 
 def untied(job: Job, folder: str) -> Job:

@@ -12,6 +12,7 @@ import torch
 from hf_flashpipe.commands.plan_arguments import parse_plan_arguments
 from hf_flashpipe.commands.plan_recipe import ASSUMED_LENGTH, PlannedRecipe
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.models.weights.quantization import TYPES, bitsandbytes_config, bytes_per_weight, stored_settings
@@ -101,7 +102,10 @@ def _read_model(arguments: Namespace) -> tuple[Shape, float | None]:
     size = size or (_quantized_size(arguments.quantization) if arguments.quantization else None)
     if size and not arguments.lora:
         raise FlashPipeError("Quantized weights can't be trained themselves. Add --lora.")
-    shape = shape_of(pretrained.empty_model(quantized=False))
+    model = pretrained.empty_model(quantized=False)
+    shape = shape_of(model)
+    if (note := Family.of(model).slicing_note) and arguments.slice_tokens != "none":
+        print(note, file=sys.stderr)
     if size and any(layer.experts for layer in shape.layers):
         print("bitsandbytes can't quantize fused experts, so they are planned at their full size.", file=sys.stderr)
     return shape, size
@@ -140,6 +144,11 @@ def _job(arguments: Namespace, settings: Settings, shape: Shape | None) -> Job:
             f"--recompute is selective, but no layer in {arguments.profile} has `selective_saved_bytes`. Add that key, "
             "or choose another mode."
         )
+    if settings.slice_tokens and not shape and not (profile.slicer and profile.tokens):
+        raise FlashPipeError(
+            f"--slice_tokens is set, but {arguments.profile} needs `slicer` and `tokens` to say what a slice costs. "
+            "Add those keys, or leave the flag out."
+        )
     for flag in ("max_length", "longest_row", "batch_size", "optim", "optimizer_states", "gradient_accumulation"):
         if profile.tokens is None and getattr(arguments, flag) is not None:
             raise FlashPipeError(
@@ -163,7 +172,9 @@ def _plugin(arguments: Namespace) -> FlashPipePlugin:
     if stages != "auto" and replicas == "equal" and workers % stages:
         raise FlashPipeError(f"{workers} workers can't be shared equally by {stages} stages. Use --replicas auto.")
     names = ("num_stages", "num_microbatches", "schedule", "partition", "recompute", "num_chunks", "vertical_sync")
-    fields = {name: getattr(arguments, name) for name in (*names, "dtype", "shard_optimizer", "tied_weight")}
+    fields = {
+        name: getattr(arguments, name) for name in (*names, "dtype", "shard_optimizer", "tied_weight", "slice_tokens")
+    }
     return FlashPipePlugin(**fields, replicas=None if replicas == "equal" else replicas)
 
 
@@ -178,5 +189,6 @@ def _describe(arguments: Namespace, job: Job) -> str:
         link += f", in nodes of {arguments.workers_per_node} over {arguments.node_link or 'ethernet-100g'}"
     subject = f"{name}{method}, on {arguments.workers} x {arguments.device or 'worker'} over {link}"
     if workload := job.workload:
-        subject += f": {workload.documents * job.batches} rows of {workload.document_length:,} tokens a step"
+        rows = workload.documents * job.batches
+        subject += f": {rows} row{'s' * (rows > 1)} of {workload.document_length:,} tokens a step"
     return subject

@@ -26,7 +26,7 @@ def _parser(kind: object, *words: str) -> Callable[[str], Any]:
         try:
             return text if text in words else checked(kind, value, "it", strict=False, show=lambda _: text)
         except FlashPipeError as error:
-            raise argparse.ArgumentTypeError(error) from None
+            raise argparse.ArgumentTypeError(f"{error} Or give {' or '.join(words)}." if words else error) from None
 
     return parse
 
@@ -75,6 +75,7 @@ def parse_plan_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--num_stages", type=_parser(Count, "auto"), default="auto")
     add("--replicas", type=_parser(Counts, "auto", "equal"), default="auto", help="auto, equal, or like 3,1")
     add("--num_microbatches", type=_parser(Count, "auto"), default="auto")
+    add("--slice_tokens", type=_parser(Count, "auto", "none"), default="auto", help="auto, none, or like 2048")
     add("--schedule", choices=[*SCHEDULES, "auto"], default=DEFAULT_SCHEDULE.name)
     add(
         "--partition",

@@ -60,6 +60,7 @@ class PlannedRecipe:
             "layer_kernels": "compiled" if compiles else "liger" if has_liger else "stock",
             "optim": setting("optim") if setting("optim") in OPTIMIZERS else None,
             "dtype": plugin.dtype,
+            "slice_tokens": plugin.slice_tokens or "none",
             "tied_weight": recipe.tied_weight,
             "memory": plugin.device_memory,
             "replicas": plugin.replicas or "equal",

@@ -10,6 +10,7 @@ from hf_flashpipe.kernels import ops
 from hf_flashpipe.kernels.backends.choice import choose_backend, takes_the_fastest, triton_is_interpreted
 from hf_flashpipe.kernels.backends.interface import Scoring
 from hf_flashpipe.kernels.mask import Mask, build_mask
+from hf_flashpipe.kernels.slice_attention import SliceAttention, SliceMask
 from hf_flashpipe.torch_private import assert_on_device
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -86,7 +87,7 @@ def masked_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Mask,
+    mask: Mask | SliceMask,
     *,
     scale: float | None = None,
     softcap: float | None = None,
@@ -100,10 +101,7 @@ def masked_attention(
     A checkpoint that doesn't recompute attention gives `keep`.
     """
     _check_shapes(query, key, value)
-    masked = (mask.keys_of_query.shape[0], mask.keys_of_query.shape[2], mask.queries_of_key.shape[2])
-    given = (query.shape[0], query.shape[2], key.shape[2])
-    if masked != given:
-        raise FlashPipeError(f"The mask is for (batch, queries, keys) = {masked}, but the inputs are {given}.")
+    _check_mask(mask, query, key)
     if not 0 <= dropout_p < 1:
         raise FlashPipeError(f"dropout_p is {dropout_p}. It must be at least 0 and less than 1.")
     if softcap is not None and softcap <= 0:
@@ -129,8 +127,11 @@ def masked_attention(
         dropout_p=float(dropout_p),
         seed=torch.randint(2**62, (), device=query.device) if dropout_p else None,
     )
-    arguments = (*inputs, *mask, *scoring, "fastest" if backend == "triton" and is_timed else backend, sinks)
-    output, _ = ops.attention(*arguments) if keep is None else ops.KeptAttention.apply(keep, *arguments)
+    if isinstance(mask, SliceMask):
+        output = SliceAttention.apply(mask, scoring, backend, keep, *inputs, sinks)
+    else:
+        arguments = (*inputs, *mask, *scoring, "fastest" if backend == "triton" and is_timed else backend, sinks)
+        output, _ = ops.attention(*arguments) if keep is None else ops.KeptAttention.apply(keep, *arguments)
     output = output.to(dtype)
     return output if value_dim == output.shape[3] else output[..., :value_dim]
 
@@ -154,6 +155,16 @@ def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
         return
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
     raise FlashPipeError(f"query, key and value have shapes {shapes}. {problem}.")
+
+
+def _check_mask(mask: Mask | SliceMask, query: Tensor, key: Tensor) -> None:
+    if isinstance(mask, SliceMask):
+        own = mask.reach.stop - mask.reach.start
+        masked = (query.shape[0], own, own)
+    else:
+        masked = (mask.keys_of_query.shape[0], mask.keys_of_query.shape[2], mask.queries_of_key.shape[2])
+    if masked != (given := (query.shape[0], query.shape[2], key.shape[2])):
+        raise FlashPipeError(f"The mask is for (batch, queries, keys) = {masked}, but the inputs are {given}.")
 
 
 def _result_dtype(query: Tensor, key: Tensor, value: Tensor) -> torch.dtype:

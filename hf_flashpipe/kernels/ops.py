@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Keep = Callable[[Callable[[], tuple[Tensor, ...]]], tuple[Tensor, ...]]  # gives a function's results, perhaps old ones
 
 
-def _log_base(backend: str) -> float:
+def log_base(backend: str) -> float:
     """Of its log-sum-exp."""
     return math.e if backend == "torch" else 2.0
 
@@ -67,7 +67,7 @@ def attention(
     with torch.autocast(query.device.type, enabled=False):
         output, log_sum_exp = _run("forward", backend, (query, key, value), mask, scoring)
         if sinks is not None:
-            add_sinks_(output, log_sum_exp, sinks, _log_base(backend))
+            add_sinks_(output, log_sum_exp, sinks, log_base(backend))
     return output, log_sum_exp
 
 
@@ -112,7 +112,7 @@ def _backward(ctx: Any, output_grad: Tensor, _: Tensor) -> tuple[Tensor | None, 
     mask = [*ranges, ctx.whole_rows]
     scoring = Scoring(ctx.scale, ctx.softcap, ctx.dropout_p, seed)
     grads = attention_backward([output_grad, query, key, value, output, log_sum_exp], *mask, *scoring, ctx.backend)
-    base = _log_base(ctx.backend)
+    base = log_base(ctx.backend)
     sinks_grad = None if sinks is None else sinks_gradient(output_grad, output, log_sum_exp, sinks, base)
     return *grads, *[None] * (len(mask) + len(scoring) + 1), sinks_grad
 

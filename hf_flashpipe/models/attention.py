@@ -14,6 +14,7 @@ from hf_flashpipe.kernels.backends.choice import choose_backend
 from hf_flashpipe.models.masks import MaskSpec, describe_tokens
 from hf_flashpipe.models.transformers_private import require_replaceable_attention
 from hf_flashpipe.patches.transformers import around_attention_check
+from hf_flashpipe.runtime.layers.context import running_slice
 from hf_flashpipe.runtime.layers.recompute import is_selective, keep_attention
 
 NAME = "flashpipe"
@@ -76,23 +77,27 @@ def attention_forward(
             len(query), queries, keys, device=query.device, q_offset=keys - queries, attention_mask=mask_spec
         )
         mask_spec.window = sliding_window and sliding_window - (not causal)  # a layer always counts the query's own key
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout, "sinks": s_aux}
+    if running_slice() is not None:
+        return _attend_in_slice(module, query, key, value, mask_spec.window, options), None
     is_plain = causal and mask_spec.documents is None and not (dropout or softcap or s_aux is not None)
     if is_plain and _decodes_on_a_cpu(query, value):
         return _decode(query, key, value, mask_spec.bias_of_one_query(query.dtype), scaling), None
     mask = mask_spec.mask(causal, kwargs.get("position_ids"), kwargs.get("cu_seq_lens_q"))
     keep = keep_attention if not torch.compiler.is_compiling() and is_selective() else None
-    output = masked_attention(
-        query,
-        key,
-        value,
-        mask.to(query.device),
-        scale=scaling,
-        softcap=softcap,
-        dropout_p=dropout,
-        sinks=s_aux,
-        keep=keep,
-    )
-    return output.transpose(1, 2), None
+    return masked_attention(query, key, value, mask.to(query.device), **options, keep=keep).transpose(1, 2), None
+
+
+@torch.compiler.disable
+def _attend_in_slice(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
+) -> Tensor:
+    """The layer's own mask describes the slice alone, so only its window counts."""
+    running = running_slice()
+    assert running is not None
+    mask = running.microbatch.slice.mask_for(module, window, running.context)
+    keep = keep_attention if is_selective() else None
+    return masked_attention(query, key, value, mask, **options, keep=keep).transpose(1, 2)
 
 
 def _decodes_on_a_cpu(query: Tensor, value: Tensor) -> bool:

@@ -1,10 +1,10 @@
-"""From an ordinary padded batch to micro-batches of whole documents."""
+"""From an ordinary padded batch to micro-batches of documents, or of slices of them."""
 
 import functools
 import itertools
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.balancing import BalancingLoss
 from hf_flashpipe.models.masks import MaskSpec, find_documents
+from hf_flashpipe.models.slices.places import Slice, cut_rows
 from hf_flashpipe.models.unpacking import Unpacking
+from hf_flashpipe.planner.slices import Chain
 
 NO_LABEL = -100
 
@@ -23,7 +25,7 @@ _IMPLIED = ("cu_seq_lens_k", "max_length_q", "max_length_k")  # by cu_seq_lens_q
 
 @dataclass(frozen=True)
 class Microbatch:
-    """Documents end to end in one row."""
+    """Documents end to end in one row. In a slice, the first and the last may be only parts of theirs."""
 
     input_ids: Tensor  # (1, tokens)
     position_ids: Tensor  # (1, tokens)
@@ -40,6 +42,8 @@ class Microbatch:
     host_rows: Sequence[int]
     host_label_counts: Sequence[int]
     unpacking: Unpacking | None = None  # for a model that needs a row for each document
+    slice: Slice | None = None
+    chain_rows: Tensor | None = None  # in a slice: `rows`, for all the documents of its chain
     # What depends on the whole batch.
     rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)  # by the module that each stands for
     balancing: BalancingLoss | None = None
@@ -135,13 +139,38 @@ class Documents:
         values = torch.stack([tokens.input_ids, tokens.position_ids, tokens.targets, tokens.is_real])
         return zlib.crc32(values.numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
 
+    def in_one_piece(self, members: list[int]) -> Chain:
+        return Chain(members, (sum(self.lengths[index] for index in members),))
+
     def pack(
-        self, members: list[list[int]], weights: Tensor | float, device: torch.device, *, in_rows: bool = False
+        self, chains: Sequence[Chain], weights: Tensor | float, device: torch.device, *, in_rows: bool = False
     ) -> list[Microbatch]:
-        """One micro-batch for each list of document indices. `weights` are by row, or one for all."""
+        """`weights` are by row, or one for all."""
         documents, rows = self.tokens.split(self.lengths), torch.tensor(self.rows)
-        weights = torch.as_tensor(weights).float()
-        return [_pack([documents[index] for index in own], rows[own], weights, device, in_rows) for own in members]
+        pack = functools.partial(_pack, weights=torch.as_tensor(weights).float(), device=device, in_rows=in_rows)
+        microbatches = []
+        for members, sizes in chains:
+            own = [documents[index] for index in members]
+            if len(sizes) == 1:
+                microbatches.append(pack(own, rows[members]))
+            else:
+                microbatches += _pack_slices(pack, own, rows[members], sizes, device)
+        return microbatches
+
+
+def _pack_slices(
+    pack: Callable[[list[Tokens], Tensor], Microbatch],
+    documents: list[Tokens],
+    rows: Tensor,
+    sizes: Sequence[int],
+    device: torch.device,
+) -> Iterator[Microbatch]:
+    tokens, chain_rows = Tokens.join(documents), rows.to(device)
+    numbers = torch.repeat_interleave(torch.tensor([len(document.input_ids) for document in documents]))
+    places = cut_rows(numbers[None], tokens.is_real.bool()[None], sizes, device)
+    for place, own in zip(places, tokens.split(list(sizes)), strict=True):
+        present, lengths = numbers[place.start : place.stop].unique_consecutive(return_counts=True)
+        yield replace(pack(own.split(lengths.tolist()), rows[present]), slice=place, chain_rows=chain_rows)
 
 
 def _pack(documents: list[Tokens], rows: Tensor, weights: Tensor, device: torch.device, in_rows: bool) -> Microbatch:

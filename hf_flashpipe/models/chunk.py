@@ -23,9 +23,11 @@ from hf_flashpipe.models.padded_rows import (
     recording_inputs,
 )
 from hf_flashpipe.models.placeholders import ChunkEnded, Entrance, Exit, placeholder, placeholders_beside, substituting
+from hf_flashpipe.models.slices.recurrence import carry_states
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.runtime.activations import Activation, Exports
 from hf_flashpipe.runtime.layers.compiled_linear import route_when_compiled
+from hf_flashpipe.runtime.layers.context import running_slice
 from hf_flashpipe.runtime.layers.embedding import AddingRowsInPlace
 from hf_flashpipe.runtime.layers.linear import WeightGradientRouter
 from hf_flashpipe.runtime.layers.patching import unwrap_forwards, wrap_forward
@@ -60,6 +62,7 @@ class ModelChunk:
         self._layers = [model.get_submodule(family.layers[index]) for index, _ in self._pieces]
         self._forwards: list[Callable[..., Tensor]] = [layer.forward for layer in self._layers]
         self._selective = [functools.partial(selectively_recomputed, forward) for forward in self._forwards]
+        self._for_slices = self._forwards
         self._compiled = False
         self._running = Recomputation()  # the family's forward can't hand it to the layers
         for index, layer in enumerate(self._layers):
@@ -76,6 +79,8 @@ class ModelChunk:
             compiler = functools.partial(torch.compile, **{"dynamic": True, **options})
             selectively = allowing_side_effects(compiler(_selectively_traced))
             self._selective = [functools.partial(selectively, forward) for forward in self._forwards]
+            # A slice's attention stays outside the graphs.
+            self._for_slices = [compiler(forward, fullgraph=False) for forward in self._forwards]
             self._forwards = list(map(compiler, self._forwards))
         self._compiled = True
 
@@ -207,10 +212,16 @@ class ModelChunk:
         # transformers' own checkpointing, where the user turned it on, acts in training mode only.
         is_on, is_on_here = (getattr(module, "gradient_checkpointing", False) for module in (self._decoder, layer))
         checkpoints_itself, is_exempt = is_on_here and layer.training, is_on and not is_on_here  # by every_n_layers
+        is_slice = running_slice() is not None
+        if is_slice and not self._family.packs:
+            carry_states(layer)
+        forward = (self._for_slices if is_slice else self._forwards)[index]
         if checkpoints_itself or is_exempt or not torch.is_grad_enabled() or index >= sum(self._running):
-            return self._forwards[index](*args, **kwargs)
+            return forward(*args, **kwargs)
         if index < self._running.layers:
-            return recomputed(self._forwards[index], *args, **kwargs)
+            return recomputed(forward, *args, **kwargs)
+        if is_slice:
+            return selectively_recomputed(forward, *args, **kwargs)
         return self._selective[index](*args, **kwargs)
 
 

@@ -47,6 +47,7 @@ class Family:
     decodes_with_a_cache: bool = True  # on each stage, which a recurrent layer may rule out
     keeps_attention: bool = False  # its own, where flashpipe attention would not give the same
     balancing_fault: str | None = None  # why its routers' balancing loss can't be had
+    slicing_fault: str | None = None  # why its documents must stay whole
     halves: tuple[tuple[Half, Half], ...] = ()  # by layer, if a cut between them is exact
     predicts_tokens: bool = True  # or has another head, such as a classifier's
     output_class: type[ModelOutput] = BaseModelOutputWithPast  # of the backbone
@@ -86,6 +87,12 @@ class Family:
         places: dict[str, tuple[int, int | None]] = {name: (index, None) for index, name in enumerate(self.layers)}
         return places | {half.name: (n, side) for n, both in enumerate(self.halves) for side, half in enumerate(both)}
 
+    @property
+    def slicing_note(self) -> str:
+        return (
+            f"Documents stay whole, as slices would not be exact: {self.slicing_fault}." if self.slicing_fault else ""
+        )
+
     def notes(self) -> list[str]:
         """What the user should know of how the model is run."""
         unused = ", ".join(self.non_text_modules)
@@ -93,6 +100,7 @@ class Family:
             f"Text never reaches {unused}: those weights are kept and saved, but not trained.": bool(unused),
             "This model's layers can't tell packed documents apart, so each gets a row of its own.": not self.packs,
             "It keeps its own attention, as flashpipe's would not compute the same.": self.keeps_attention,
+            self.slicing_note: bool(self.slicing_fault),
         }
         return [note for note, applies in cases.items() if applies]
 

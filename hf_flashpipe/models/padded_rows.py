@@ -14,12 +14,14 @@ from transformers import PreTrainedModel
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.batches import require_known_tokens
 from hf_flashpipe.models.families import Family
-from hf_flashpipe.models.masks import MaskSpec
+from hf_flashpipe.models.masks import MaskSpec, find_documents
+from hf_flashpipe.models.slices.places import Slice, cut_rows
 
 LAST_HIDDEN_STATE = ("last_hidden_state", 0)
 HIDDEN_STATES, ROUTER_LOGITS = "hidden_states", "router_logits"
 
 _PER_TOKEN = ("attention_mask", "position_ids")
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # of packed documents
 # A model's forward passes these on with its other keywords, and the layers have no use for them.
 _NOT_FOR_THE_LAYERS = ("use_cache", "return_dict", "labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
 
@@ -33,6 +35,7 @@ class PaddedRows:
     extras: tuple[str, ...] = ()  # the fields that the caller wants besides the last hidden state
     rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)
     noise: float = 0.0  # the most that is added to each value of the embeddings
+    slice: Slice | None = None
 
     @classmethod
     def of_call(cls, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Self:
@@ -85,23 +88,57 @@ class PaddedRows:
         tensors = [self.input_ids, *(self.arguments[name] for name in _PER_TOKEN if name in self.arguments)]
         return zlib.crc32(torch.stack([tensor.long() for tensor in tensors]).numpy().tobytes(), len(self.extras))
 
-    def microbatches(self, count: int, family: Family, device: torch.device) -> list[Self]:
-        """At most `count`. An argument that isn't given by token, such as cu_seq_lens_q, keeps the rows together."""
-        tensors = {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
-        rows, tokens = self.input_ids.shape
-        if any(tensor.shape != (rows, tokens) for tensor in tensors.values()):
-            return [self.to(device)]
+    def chains(self, count: int, sizes: Sequence[int], family: Family, device: torch.device) -> list[list[Self]]:
+        """At most `count`, each with some of the rows, in micro-batches of so many columns."""
+        if len(sizes) > 1:
+            return [part._slices(sizes, device) for part in self._in_parts(count, family)]
+        return [[part._with_fastest_mask(family, device).to(device)] for part in self._in_parts(count, family)]
+
+    def obstacle_to_slices(self, family: Family, learns_positions: bool) -> str | None:
+        others = [name for name, value in self._tensors.items() if name not in _PER_TOKEN]
+        if unknown := [name for name in others if not family.packs or name not in (*_BOUNDARIES, "seq_idx")]:
+            return f"a slice can't honour the argument {unknown[0]}"
+        if learns_positions and "position_ids" not in self.arguments and self.real_tokens < self.input_ids.numel():
+            return "this model may count its positions from the padding. Give position_ids"
+        return None
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.arguments.items() if isinstance(value, Tensor)}
+
+    def _in_parts(self, count: int, family: Family) -> list[Self]:
+        """An argument that isn't given by token, such as cu_seq_lens_q, keeps the rows together."""
+        rows = len(self.input_ids)
+        if any(tensor.shape != self.input_ids.shape for tensor in self._tensors.values()):
+            return [self]
         most = rows if family.packs else max(1, rows // 2)  # recurrent layers don't mask the padding of a lone row
-        found = []
-        for own in torch.arange(rows).tensor_split(min(count, most)):
-            arguments = {**self.arguments, **{name: tensor[own] for name, tensor in tensors.items()}}
-            part = replace(self, input_ids=self.input_ids[own], arguments=arguments)
-            if part.real_tokens == len(own) * tokens and "position_ids" not in arguments and family.packs:
-                arguments["attention_mask"] = MaskSpec.of_whole_rows(
-                    len(own), tokens, device
-                )  # for the fastest kernels
-            found.append(part.to(device))
-        return found
+        return [self._part(own) for own in torch.arange(rows).tensor_split(min(count, most))]
+
+    def _part(self, index: Any) -> Self:
+        arguments = {**self.arguments, **{name: tensor[index] for name, tensor in self._tensors.items()}}
+        return replace(self, input_ids=self.input_ids[index], arguments=arguments)
+
+    def _with_fastest_mask(self, family: Family, device: torch.device) -> Self:
+        has_plain_rows = self.real_tokens == self.input_ids.numel() and self._tensors.keys() <= {"attention_mask"}
+        if not (has_plain_rows and family.packs):
+            return self
+        rows, tokens = self.input_ids.shape
+        return replace(
+            self, arguments={**self.arguments, "attention_mask": MaskSpec.of_whole_rows(rows, tokens, device)}
+        )
+
+    def _slices(self, sizes: Sequence[int], device: torch.device) -> list[Self]:
+        given, shape = self.arguments, self.input_ids.shape
+        real = given.get("attention_mask", torch.ones(shape)) != 0
+        positions = given.get("position_ids", torch.arange(shape[1]).expand(shape))
+        documents = find_documents(real, positions, given.get("cu_seq_lens_q"))
+        assert documents is not None
+        by_token = {name: value for name, value in given.items() if name not in _BOUNDARIES}
+        whole = replace(self, arguments=by_token | {"position_ids": positions})
+        return [
+            replace(whole._part((..., slice(place.start, place.stop))).to(device), slice=place)
+            for place in cut_rows(documents, real, sizes, device)
+        ]
 
     def to(self, device: torch.device) -> Self:
         def copied(value: Any) -> Any:

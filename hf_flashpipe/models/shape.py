@@ -1,6 +1,7 @@
 """A model's dimensions, as the planner's estimates take them."""
 
 import itertools
+import math
 import re
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
 from hf_flashpipe.models.balancing import experts_per_token
 from hf_flashpipe.models.families import Family, Half
-from hf_flashpipe.planner.estimate import LayerShape, Shape
+from hf_flashpipe.planner.estimate import Heads, LayerShape, Shape
 
 _ADAPTER = re.compile(r"lora_|modules_to_save")
 _MIXER = re.compile(r"attn|attention|mixer|mamba|conv")
@@ -40,6 +41,8 @@ def shape_of(model: PreTrainedModel) -> Shape:
         logits_per_chunk=LOGITS_PER_CHUNK,
         caps_logits=family.caps_logits,
         halves=tuple((first.name, second.name) for first, second in family.halves),
+        packs=family.packs,
+        takes_slices=family.slicing_fault is None,
     )
 
 
@@ -110,7 +113,15 @@ def _layer_shape(layer: nn.Module, kind: str, config: PreTrainedConfig, is_atten
         experts=max(map(len, stacks.values()), default=0),
         experts_per_token=per_token,
         is_attention=is_attention,
+        heads=Heads(heads, key_heads, getattr(config, "qk_head_dim", None) or head_dim),
+        state_values=sum(map(_count_state, modules.values())),
     )
+
+
+def _count_state(mixer: nn.Module) -> int:
+    """Of a gated delta rule or a state space model. A convolution's is small beside those."""
+    kinds = (("num_v_heads", "head_k_dim", "head_v_dim"), ("intermediate_size", "ssm_state_size"))
+    return max(math.prod(getattr(mixer, name, 0) for name in names) for names in kinds)
 
 
 def _features(module: nn.Module) -> tuple[int, int] | None:

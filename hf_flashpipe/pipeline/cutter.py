@@ -214,6 +214,7 @@ class Cutter:
         self._settle_layer_kernels(model)  # before the profile, which copies these layers
         if as_trained is not model:
             LayerKernels.of(model).apply_to(as_trained, self.device)
+            Family.of(model).attach_to(as_trained)
         asked, family = self.settings.recompute, Family.of(model)
         for whole in dict.fromkeys((model, as_trained)):
             self._use_fp8(whole.get_submodule(family.layers[0].rpartition(".")[0]))

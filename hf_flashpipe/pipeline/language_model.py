@@ -27,7 +27,9 @@ from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
 from hf_flashpipe.models.shape import position_limit, shape_of
 from hf_flashpipe.models.transformers_private import count_layers_across_stages
+from hf_flashpipe.pipeline.notices import say_once
 from hf_flashpipe.planner.microbatches import balance
+from hf_flashpipe.planner.slices import Chain, require_few_slices
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.cut_model import BatchSplitter
 
@@ -43,7 +45,7 @@ class CutLanguageModel:
         self.arguments = list(inspect.signature(model.forward).parameters)
         family, held = Family.of(model), {name for modules in chunks.values() for name in modules}
         self._embedding = family.embedding
-        self._shape = shape_of(model)
+        self._slicer = shape_of(model).slicer(on_cpu=device.type == "cpu")
         self._has_dropout = False
         self._config = model.config.get_text_config()
         self._rotaries = rotaries_that_follow_the_batch(model)
@@ -103,10 +105,7 @@ class CutLanguageModel:
         self._require_learned_positions(int(documents.tokens.position_ids.max()) + 1)
         objective.reports |= sharing.gives_own_loss or objective.measures
         objective.start(self.model, documents, given, self.device)
-        groups, lengths = objective.groups(), documents.lengths
-        costs = [sum(self._shape.document_cost(lengths[index]) for index in group) for group in groups]
-        shares = balance(costs, min(len(groups), splitter.count(len(lengths), sum(lengths))))
-        members = [[index for group in share for index in groups[group]] for share in shares]
+        chains = self._deal(documents, objective.groups(), splitter)
         labels = torch.stack([count.sum() for count in objective.counts().split(documents.batch_rows)]).double()
         divisors = sharing.divisors(labels, counts)
         by_batch = 1 / divisors.where(divisors > 0, 1) / len(batches)
@@ -114,7 +113,7 @@ class CutLanguageModel:
         tables = self._rotary_tables(documents.positions)
         microbatches = [
             replace(one, rotary_tables=tables, balancing=balancing, noise=self._noise(noise_alpha, documents, one))
-            for one in documents.pack(members, weights, self.device, in_rows=not Family.of(self.model).packs)
+            for one in documents.pack(chains, weights, self.device, in_rows=not Family.of(self.model).packs)
         ]
         first_row = sum(documents.batch_rows[: sharing.index])
 
@@ -147,6 +146,7 @@ class CutLanguageModel:
             has_a_mean=count is not None or bool(divisors.any()),
             auxiliary_loss=balancing,
             conclude=conclude if objective.reports else None,
+            chains=_if_sliced([len(chain.sizes) for chain in chains]),
         )
         return replace(batch, scaled=scaled)
 
@@ -156,9 +156,12 @@ class CutLanguageModel:
         self._require_learned_positions(max(one.positions for one in batches))
         ids = torch.cat([one.input_ids.flatten() for one in batches])
         each = -(-splitter.count(sum(len(one.input_ids) for one in batches), len(ids)) // len(batches))
-        microbatches, origins = list[PaddedRows](), list[int]()
+        slice_tokens = splitter.slice_tokens([one.input_ids.shape[1] for one in batches for _ in one.input_ids])
+        microbatches, origins, chains = list[PaddedRows](), list[int](), list[int]()
         for index, one in enumerate(batches):
-            parts = one.microbatches(each, Family.of(self.model), self.device)
+            own = one.chains(each, self._slices_of(one, slice_tokens), Family.of(self.model), self.device)
+            parts = [part for chain in own for part in chain]
+            chains += map(len, own)
             tables = self._rotary_tables(one.positions)
             noise = self._noise_alpha / (one.input_ids.shape[1] * self._config.hidden_size) ** 0.5
             microbatches += [replace(part, rotary_tables=tables, noise=noise) for part in parts]
@@ -170,8 +173,29 @@ class CutLanguageModel:
             seed=draw_seed() if self.is_random else None,
             tokens=sum(one.real_tokens for one in batches),
             looked_up=self._looked_up(ids),
+            chains=_if_sliced(chains),
         )
         return batch, origins
+
+    def _deal(self, documents: Documents, groups: list[list[int]], splitter: BatchSplitter) -> list[Chain]:
+        lengths = documents.lengths
+        count, slice_tokens = splitter.count(len(lengths), sum(lengths)), splitter.slice_tokens(lengths)
+        if slice_tokens and max(lengths) > slice_tokens:
+            return self._slicer.deal(lengths, groups, count, slice_tokens)
+        costs = [sum(self._slicer.cost(lengths[index]) for index in group) for group in groups]
+        shares = balance(costs, min(len(groups), count))
+        return [documents.in_one_piece([index for group in share for index in groups[group]]) for share in shares]
+
+    def _slices_of(self, rows: PaddedRows, slice_tokens: int | None) -> tuple[int, ...]:
+        """Their columns."""
+        tokens = rows.input_ids.shape[1]
+        if not slice_tokens or tokens <= slice_tokens:
+            return (tokens,)
+        if obstacle := rows.obstacle_to_slices(Family.of(self.model), self._position_limit is not None):
+            say_once(f"these rows stay whole, as {obstacle}.")
+            return (tokens,)
+        require_few_slices(rows.input_ids.numel(), slice_tokens)
+        return self._slicer.cut([tokens], slice_tokens)
 
     def _require_learned_positions(self, positions: int) -> None:
         if self._position_limit is not None and positions > self._position_limit:
@@ -195,3 +219,7 @@ class CutLanguageModel:
 
     def _looked_up(self, ids: Tensor) -> dict[Tensor, Tensor]:
         return {self.tied_parameters[0]: ids.long().unique().to(self.device)} if self.can_sync_rows_sparsely else {}
+
+
+def _if_sliced(chains: Sequence[int]) -> tuple[int, ...]:
+    return tuple(chains) if max(chains) > 1 else ()

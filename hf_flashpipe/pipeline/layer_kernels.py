@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
 
 from hf_flashpipe.console import report
 from hf_flashpipe.distributed.ranks import own_rank
-from hf_flashpipe.models.exactness.layer_kernels import exact_kernels
+from hf_flashpipe.models.exactness.layer_kernels import exact_kernels, fault_in_slices
+from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.models.layer_kernels.hub import fix_hub_kernels
 from hf_flashpipe.models.placeholders import whole_again
@@ -34,6 +36,7 @@ def settle_layer_kernels(
     kept = exact_kernels(model, wanted, device, half=half)
     if kept.names and kept.names != LayerKernels.of(model).names and own_rank() == 0:
         report(f"flashpipe layer kernels, checked against the model's own: {', '.join(kept.names)}")
+    replace(Family.of(model), slicing_fault=fault_in_slices(model, kept, device, half=half)).attach_to(model)
     kept.apply_to(model, device)
     fix_hub_kernels(model)
     vars(model)[_SETTLED_FOR] = request

@@ -74,7 +74,9 @@ class Pipeline:
         own = self.plan.stages[self.network.own_chunks[0]]
         self.expectation = Expectation(own.peak_bytes, own.device_bytes, self.plan.recompute)
         sharing = BatchPerProcess() if batch_per_process else BatchPerPipeline(self.network, self.settings.pipelines)
-        self.splitter = BatchSplitter(self.network, sharing, batch_planner.count_microbatches)
+        self.splitter = BatchSplitter(
+            self.network, sharing, batch_planner.count_microbatches, batch_planner.choose_slice_tokens
+        )
         vars(self.model)["flashpipe_pipeline"] = self
         self.wrapped: nn.Module = self.model  # in its PeftModel, if it has one
         self.name = gather_objects(uuid.uuid4().hex)[0]

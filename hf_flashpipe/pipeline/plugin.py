@@ -28,6 +28,7 @@ from hf_flashpipe.validation import (
 )
 
 _COUNT_OR_AUTO = must_be('a positive whole number or "auto"')
+_SLICE_TOKENS = must_be('"auto", "none" or a positive whole number')
 _PARTITION = must_be(
     '"profile", "even", a plan file, or a list of layers per stage, each at least 0.5, like [19, 11] or [18.5, 11.5]'
 )
@@ -50,7 +51,8 @@ class FlashPipePlugin:
 
     Args:
         num_stages: by default one per process. With fewer, the other processes become replicas. Or "auto".
-        num_microbatches: per pipeline and step, and never more than the step's documents. "auto" follows each batch.
+        num_microbatches: per pipeline and step. Only slices make more than the step's documents. "auto" follows each
+            batch.
         schedule: a name in `SCHEDULES`; by default a plan file's, else "1f1b". "auto" is the fastest that flushes.
         vertical_sync: with "pipedream", gives a batch the same weight version on every stage.
         partition: "profile", "even", a list of layers per stage, which may end in .5, or the path of a plan file.
@@ -69,6 +71,8 @@ class FlashPipePlugin:
         tied_weight: "both" end stages train a tied embedding, or the "last" alone, which sends far less. The first
             stage then has no gradient for it, and its copy is whole only after a drain. Recipes default to "last".
         fp8: whether the layers' linear products run in float8, through torchao. "emulate" does so on any device.
+        slice_tokens: the most tokens of a document that pass through a stage together, or "none" to keep it whole.
+            "auto" slices where that is faster, or makes the batch fit.
     """
 
     num_stages: Annotated[Count | Literal["auto"] | None, _COUNT_OR_AUTO] = None
@@ -88,6 +92,7 @@ class FlashPipePlugin:
     shard_optimizer: StrictBool = True
     tied_weight: Annotated[str | None, one_of("both", "last", None)] = None
     fp8: Annotated[StrictBool | Literal["emulate"], must_be('true, false or "emulate"')] = False
+    slice_tokens: Annotated[Count | Literal["auto", "none"] | None, _SLICE_TOKENS] = "auto"
 
     def __post_init__(self) -> None:
         check_fields(self, "flashpipe.")
@@ -101,6 +106,11 @@ class FlashPipePlugin:
         if self.tied_weight and not SCHEDULES.get(self.schedule, DEFAULT_SCHEDULE).flushes:
             raise FlashPipeError(
                 f"flashpipe.tied_weight is set, but under {self.schedule} the first stage trains it. Leave it out."
+            )
+        if isinstance(self.slice_tokens, int) and not SCHEDULES.get(self.schedule, DEFAULT_SCHEDULE).flushes:
+            raise FlashPipeError(
+                f"flashpipe.slice_tokens is {self.slice_tokens}, but slices need a flush, which the {self.schedule} "
+                "schedule lacks. Use 1f1b, or leave it out."
             )
         if not isinstance(self.replicas, str | None) and self.num_stages not in (None, "auto", len(self.replicas)):
             raise FlashPipeError(

@@ -15,6 +15,7 @@ from hf_flashpipe.planner.job import Job
 from hf_flashpipe.planner.microbatches import fastest_microbatches
 from hf_flashpipe.planner.plan import Plan
 from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.planner.slices import LEAST_SLICE_TOKENS, SHORT_DOCUMENT
 from hf_flashpipe.schedules.catalogue import DEFAULT_CHUNKS, DEFAULT_SCHEDULE, SCHEDULES, Schedule
 from hf_flashpipe.schedules.placement import Placement
 
@@ -45,6 +46,8 @@ class Settings:
     shards_optimizer: bool
     syncs_tied_rows_sparsely: bool
     fp8: bool | Literal["emulate"]
+    slice_tokens: int | None
+    open_slices: bool
 
     @classmethod
     def resolve(cls, plugin: FlashPipePlugin, processes: int) -> Self:
@@ -88,6 +91,8 @@ class Settings:
             shards_optimizer=plugin.shard_optimizer,
             syncs_tied_rows_sparsely=plugin.tied_weight == "last",
             fp8=plugin.fp8,
+            slice_tokens=plugin.slice_tokens if isinstance(plugin.slice_tokens, int) else None,
+            open_slices=plugin.slice_tokens == "auto",
         )
 
     @property
@@ -115,6 +120,8 @@ class Settings:
             vertical_sync=self.vertical_sync,
             shards_optimizer=self.shards_optimizer,
             syncs_tied_rows_sparsely=self.syncs_tied_rows_sparsely,
+            slice_tokens=self.slice_tokens,
+            chooses_slices=self.open_slices,
         )
 
     def count_microbatches(self, documents: int, tokens: int | None, *, on_cpu: bool) -> int:
@@ -133,6 +140,14 @@ class Settings:
         if schedule.double_buffered or schedule.shape != "straight":
             each = max(each, placement.chunks)
         return min(each * turns, documents)
+
+    def guess_slice_tokens(self, tokens: int, longest: int, *, on_cpu: bool) -> int | None:
+        """For a model that was not timed: a document is cut if it is far longer than a micro-batch should be."""
+        turns = max(self.placement.replicas)
+        tokens = max(tokens, longest * turns)
+        count = self.count_microbatches(tokens, tokens, on_cpu=on_cpu)
+        size = max(LEAST_SLICE_TOKENS[on_cpu], 2 ** math.ceil(math.log2(tokens / count)))
+        return size if longest >= max(2 * size, SHORT_DOCUMENT * LEAST_SLICE_TOKENS[on_cpu]) else None
 
 
 def _read_plan(path: str) -> Plan:

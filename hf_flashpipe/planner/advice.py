@@ -32,7 +32,14 @@ def explain_misfit(
     resident = memory.weights + memory.gradients + memory.optimizer + memory.stashed
 
     changes = list(_changed_settings(job))[:1]
-    changes = changes or [*_changed_precision(job, fewer_bits), *_changed_resources(job, other_jobs or {})]
+    if not changes:
+        changes = [
+            *_changed_precision(job, fewer_bits),
+            *_changed_batch(job),
+            *_changed_resources(job, other_jobs or {}),
+        ]
+    elif "slice_tokens" in changes[0]:
+        changes += _changed_batch(job)
     needed = max(fit.memory.total for fit in closest.fits) / USABLE_SHARE
     changes.append(f"use devices with {format_bytes(math.ceil(needed * 1.005))}")  # so that rounding can't fall short
     return (
@@ -58,6 +65,7 @@ def _changed_settings(job: Job) -> Iterator[str]:
     freed: dict[str, dict[str, Any]] = {
         'set recompute to "auto"': {"recompute": "auto"},
         'set num_microbatches to "auto"': {"num_microbatches": None},
+        'set slice_tokens to "auto"': {"chooses_slices": True},
         'set partition to "profile"': {"partition": None},
         "use the 1f1b schedule": {"schedule": DEFAULT_SCHEDULE.name, "vertical_sync": False},
         "set shard_optimizer to true": {"shards_optimizer": True},
@@ -65,6 +73,8 @@ def _changed_settings(job: Job) -> Iterator[str]:
     }
     if job.num_stages == workers or job.replicas == (1,) * workers:
         freed.popitem()
+    if not replace(job, chooses_slices=True).slice_choices():
+        del freed['set slice_tokens to "auto"']
     if isinstance(job.partition, tuple):  # a list holds for one placement only
         freed = {text: change for text, change in freed.items() if not {"schedule", "replicas"} & set(change)}
     freed = {text: change for text, change in freed.items() if replace(job, **change) != job}
@@ -82,8 +92,11 @@ def _changed_precision(job: Job, jobs: Mapping[str, Job] | None) -> Iterator[str
     yield from (f"{text}, at {steps[text]:.3g} s a step" for text in sorted(steps, key=steps.__getitem__))
 
 
-def _changed_resources(job: Job, other_jobs: Mapping[str, Job]) -> Iterator[str]:
+def _changed_batch(job: Job) -> Iterator[str]:
     if workload := job.workload:
+        # A stage holds the keys of the next long row before it is done with the last.
+        if job.slice_tokens and workload.documents > 1 and _fits(replace(job, workload=replace(workload, documents=1))):
+            yield "take one row at a time, and accumulate the gradients"
 
         def at(length: int) -> Job:
             mean = min(length, workload.document_length)
@@ -94,6 +107,8 @@ def _changed_resources(job: Job, other_jobs: Mapping[str, Job]) -> Iterator[str]
             too_long = bisect.bisect_left(lengths, True, key=lambda length: not _fits(at(length)))
             yield f"shorten the documents to {lengths[too_long - 1]:,} tokens"
 
+
+def _changed_resources(job: Job, other_jobs: Mapping[str, Job]) -> Iterator[str]:
     def on(workers: int) -> Job:
         memory = job.cluster.least_memory(range(job.cluster.workers))
         cluster = Cluster.uniform(job.cluster.profiles[0], workers, memory, Link(1e9))  # links have no say in memory

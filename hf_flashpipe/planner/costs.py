@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
 from hf_flashpipe.planner.profile import Layer, Profile, Stretch, Workload
+from hf_flashpipe.planner.slices import Chains, keeps_a_window
 
 _COPIES_IN_A_LOSS = 4  # of its input: that itself, its log-softmax, and the gradients of both
 
@@ -62,6 +63,12 @@ class ChunkCost:
     embedding_gradient_bytes: int  # a backward's own, before it is added to an earlier one
     deferred_bytes: int
 
+    attention: float = 0.0  # the part of `forward` that grows with the keys that are seen
+    attention_backward: float = 0.0
+    # For the longest chain of slices: from its first forward on, and from its first backward on.
+    key_bytes: int = 0
+    key_gradient_bytes: int = 0
+
     @property
     def layers(self) -> int:
         return self.levels[-1].layers
@@ -107,8 +114,9 @@ class CostTable:
     Spans count units, of which a layer has one, or two where it may be cut in half.
     """
 
-    def __init__(self, typical: Profile, largest: Profile, units_per_layer: int = 1) -> None:
+    def __init__(self, typical: Profile, largest: Profile, units_per_layer: int = 1, chains: Chains = ()) -> None:
         self._typical = typical
+        self._chains = chains
         self._largest = largest
         self._has_selective = largest.has_selective
         self._units_per_layer = units_per_layer
@@ -137,8 +145,10 @@ class CostTable:
         profile, is_first, is_last = self._largest, span.start == 0, span.stop == len(self._kinds)
         stretch = Stretch(span.start / self._units_per_layer, span.stop / self._units_per_layer)
         timed, timed_layers = self._typical.parts(stretch), self._typical.layers_in(stretch)
-        parts, layers = profile.parts(stretch), profile.layers_in(stretch)
+        layers = profile.layers_in(stretch)
         embedding, head = profile.embedding * is_first, profile.head * is_last
+        carried = [_carried(layer, self._chains) for layer in layers]
+        parts = (*embedding, *(layers := tuple(one.layer for one in carried)), *head)
 
         earlier = Stretch(stretch.start - 1 / self._units_per_layer, stretch.start)
         before = (embedding or layers[:1])[-1] if is_first else profile.layers_in(earlier)[0]
@@ -170,7 +180,7 @@ class CostTable:
             embedding_bytes=sum(part.trained for part in profile.embedding) * (is_first or (is_last and profile.tied)),
             largest_bytes=max(part.trained for part in parts),
             tied=profile.embedding[0] if profile.tied else None,
-            input_bytes=received + layers[-1].output_bytes * is_last,
+            input_bytes=received + layers[-1].output_bytes * (is_last and not self._chains),
             buffer_bytes=2 * (received + sent),
             kept=tuple(whole - level.freed_bytes for level in levels),
             loss_bytes=max((part.working_bytes for part in head), default=0),
@@ -178,7 +188,30 @@ class CostTable:
             backward_end=layers[0].saved + working,
             embedding_gradient_bytes=max((part.working_bytes for part in embedding), default=0),
             deferred_bytes=sum(layer.deferred_bytes for layer in layers),
+            attention=sum(layer.attention_ms for layer in timed_layers) / 1000,
+            attention_backward=sum(layer.attention_backward_ms for layer in timed_layers) / 1000,
+            key_bytes=sum(one.key_bytes for one in carried),
+            key_gradient_bytes=sum(one.gradient_bytes for one in carried),
         )
+
+
+class _Carried(NamedTuple):
+    layer: Layer  # without what it now saves here
+    key_bytes: int = 0
+    gradient_bytes: int = 0
+
+
+def _carried(layer: Layer, chains: Chains) -> _Carried:
+    """What a layer holds for the longest chain."""
+    if not chains:
+        return _Carried(layer)
+    sizes = max((chain for chain in chains if len(chain) > 1), key=sum)
+    tokens, states = sum(sizes), len(sizes) * layer.state_bytes
+    if layer.window and keeps_a_window(layer.window, tokens):
+        tails, seen = sum(min(size, layer.window) for size in sizes), layer.window + max(sizes)
+        return _Carried(layer, tails * layer.key_bytes, seen * (layer.key_bytes + 2 * layer.key_gradient_bytes))
+    lighter = replace(layer, saved_bytes=max(0, layer.saved - max(sizes) * layer.key_bytes))
+    return _Carried(lighter, tokens * layer.key_bytes + states, tokens * layer.key_gradient_bytes)
 
 
 def units_of(profile: Profile, units_per_layer: int) -> Sequence[Layer]:

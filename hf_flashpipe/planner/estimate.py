@@ -1,20 +1,39 @@
 """A language model's profile from its dimensions and a device's peak rates, with no weights and no device."""
 
-import functools
 import itertools
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from hf_flashpipe.planner.hardware import Device
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
+from hf_flashpipe.planner.slices import LEAST_SLICE_TOKENS, AttentionCost, Slicer, count_pairs
 
 LAYER_KERNELS = ("liger", "compiled", "stock")
 
 _FLOAT32 = 4
 _LAUNCH_MS = 0.6  # to queue one pass of a layer from Python, which a fast device then waits for
 _ATTENTION_EFFICIENCY = 0.7  # beside that of a matrix product
+_ATTENTION_BACKWARD = 2.5  # times its forward
+# Over a step, the time of attention's arithmetic beside a linear layer's: 1.2 to 2.5, by the device and the method.
+_ATTENTION_WEIGHT = 1.7
+_SLICE_SIZES = (256, 512, 1024, 2048)
 _LOGIT_PASSES = 6  # by the head's products and the loss
 _UPDATE_PASSES = 12  # over a trainable weight's size, by scaling, clipping and a fused AdamW
+
+
+class Heads(NamedTuple):
+    """As the attention kernel gets them. Latent attention has expanded its keys by then."""
+
+    queries: int = 0
+    keys: int = 0
+    dim: int = 0
+
+    @property
+    def kept_values(self) -> int:
+        """For each token: its key and its value."""
+        return 2 * self.keys * self.dim
 
 
 @dataclass(frozen=True)
@@ -33,6 +52,8 @@ class LayerShape:
     experts_per_token: int = 0
     attention: "LayerShape | None" = None  # its first half, if it may be cut there
     is_attention: bool = False  # whether this is such a half
+    heads: Heads = Heads()  # noqa: RUF009
+    state_values: int = 0  # in a recurrent layer's state
 
     @property
     def fuses_projections(self) -> bool:
@@ -42,6 +63,15 @@ class LayerShape:
     def active_linears(self) -> tuple[tuple[int, int], ...]:
         """Those that one token goes through."""
         return self.linears + self.expert_linears * self.experts_per_token
+
+    def carried(self, compute_size: int) -> dict[str, Any]:
+        """The fields of its `Layer` that say what it keeps for later slices."""
+        return {
+            "window": self.window,
+            "key_bytes": self.heads.kept_values * compute_size,
+            "key_gradient_bytes": self.heads.kept_values * _FLOAT32,
+            "state_bytes": self.state_values * _FLOAT32,
+        }
 
 
 @dataclass(frozen=True)
@@ -57,15 +87,16 @@ class Shape:
     logits_per_chunk: int
     caps_logits: bool = False
     halves: tuple[tuple[str, ...], ...] = ()  # their names, by layer
+    packs: bool = True  # whether documents can share a row
+    takes_slices: bool = True
 
-    @functools.cached_property
-    def _attention_share(self) -> float:
-        products = sum(count_weights(layer.active_linears) for layer in self.layers)
-        return sum(layer.query_width for layer in self.layers) / max(1, products)
-
-    def document_cost(self, length: int) -> float:
-        """Proportional to the layers' arithmetic on it."""
-        return length + self._attention_share * length**2
+    def slicer(self, *, on_cpu: bool) -> Slicer:
+        products = sum(count_weights(layer.active_linears) for layer in self.layers) + self.hidden * self.vocabulary
+        widths = Counter[int | None]()
+        for layer in self.layers:
+            widths[layer.window] += layer.query_width
+        costs = (AttentionCost(2 * _ATTENTION_WEIGHT * width / products, window) for window, width in widths.items())
+        return Slicer(tuple(costs), LEAST_SLICE_TOKENS[on_cpu], self.packs)
 
 
 def count_weights(linears: tuple[tuple[int, int], ...]) -> int:
@@ -88,7 +119,9 @@ class Method:
 def estimate_profile(shape: Shape, method: Method, device: Device, workload: Workload) -> Profile:
     """At micro-batches from a part of a document up to the whole batch."""
     length = workload.document_length
-    sizes = sorted({max(1, length // 8), *(length << power for power in range(workload.documents.bit_length() + 1))})
+    # A slice is a part too, and may be so short that the device waits for its kernels to be launched.
+    parts = {max(1, length // 8), *(size for size in _SLICE_SIZES if size < length)}
+    sizes = sorted({*parts, *(length << power for power in range(workload.documents.bit_length() + 1))})
     first, *longer = (
         _Estimate(shape, method, device, tokens, min(tokens, length), workload.labelled_share).profile()
         for tokens in sizes
@@ -122,6 +155,7 @@ class _Estimate:
             cast_ratio=min(1.0, self.method.compute_size / self.method.weight_size),
             tokens=self.tokens,
             trained_size=self.method.weight_size if self._is_full else _FLOAT32,
+            slicer=shape.slicer(on_cpu=False) if shape.takes_slices else None,
         )
 
     def _with_halves(self, shape: LayerShape) -> Layer:
@@ -153,8 +187,8 @@ class _Estimate:
         product_ms += self._memory_ms(weights * (quantized + computed) if quantized else 0) + self._memory_ms(
             2 * copied_bytes
         )
-        seen = self.length / 2 if shape.window is None else min(self.length / 2, shape.window)
-        attention_ms = self._arithmetic_ms(4 * tokens * seen * shape.query_width) / _ATTENTION_EFFICIENCY
+        pair_ms = self._arithmetic_ms(4 * shape.query_width) / _ATTENTION_EFFICIENCY
+        attention_ms = pair_ms * count_pairs(self.length, shape.window) * tokens / self.length
         # An adapter reads the input and writes the output once. Compiled, it reads two outputs to add them.
         adapter_ms = self._memory_ms(tokens * computed * (inputs + outputs * (4 if is_compiled else 1)) * bool(rank))
         costly_ms = product_ms + attention_ms + adapter_ms
@@ -162,7 +196,8 @@ class _Estimate:
         launch_ms = _LAUNCH_MS * (2 if rank else 1) / (1 + shape.is_attention)
         forward_ms = max(launch_ms, costly_ms + other_ms)
         weight_ms = max(product_ms, self._memory_ms(2 * stored * (weights + experts))) * self._is_full
-        backward_ms = max(launch_ms, product_ms + 2.5 * attention_ms + 2 * adapter_ms + 1.5 * other_ms) + weight_ms
+        attention_backward_ms = _ATTENTION_BACKWARD * attention_ms
+        backward_ms = max(launch_ms, product_ms + attention_backward_ms + 2 * adapter_ms + 1.5 * other_ms) + weight_ms
         # The key's, value's and up projection's gradients are widened too, though they made no cast of their own.
         backward_ms += 1.5 * self._memory_ms(tokens * (3 - shape.is_attention) * self._input_cast_bytes(shape))
         backward_ms += self._memory_ms(2 * deferred_bytes) * is_compiled
@@ -185,6 +220,11 @@ class _Estimate:
             + 2 * (copied_bytes or self._cast_bytes(experts)),
             cast_bytes=cast_bytes * (not is_compiled),
             cast_ms=2 * self._cast_ms(cast_weights) * (not is_compiled),
+            attention_ms=attention_ms,
+            attention_backward_ms=attention_backward_ms,
+            pair_ms=pair_ms,
+            pair_backward_ms=_ATTENTION_BACKWARD * pair_ms,
+            **shape.carried(computed),
         )
 
     # The next six are for one token in one layer.

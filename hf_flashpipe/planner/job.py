@@ -8,10 +8,13 @@ from typing import Literal
 from hf_flashpipe.planner.cuts.partition import even_partition
 from hf_flashpipe.planner.hardware import Cluster
 from hf_flashpipe.planner.profile import Stretch, Workload
+from hf_flashpipe.planner.slices import Chains, Slicer
 from hf_flashpipe.schedules.catalogue import AUTO_SCHEDULES, DEFAULT_CHUNKS, DEFAULT_SCHEDULE, SCHEDULES, Schedule
 
 _GRANULES = 16
 _MICROBATCHES_PER_WORKER = 4  # where the batch is unknown: GPipe's rule of thumb for a small bubble
+_MOST_SLICES = 2048  # in a step, where the planner chooses
+_FOR_MEMORY = 4  # slices may be this many times shorter than their least, if nothing else fits
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Option:
 
     schedule: Schedule
     replicas: tuple[int, ...] | None  # None: chosen together with the cut
-    microbatches: int  # of all the step's batches together
+    microbatches: int  # of all the step's batches together. A chain of slices counts as one
     recompute: str
 
 
@@ -42,6 +45,9 @@ class Job:
     shards_optimizer: bool = True
     syncs_tied_rows_sparsely: bool = False
     cuts_layers: bool = False  # whether a cut that is searched for may fall inside a layer
+    slice_tokens: int | None = None
+    chooses_slices: bool = False  # whether the search sets `slice_tokens`
+    chains: Chains = ()  # of a real batch, for which memory must suffice in place of the workload's
 
     @property
     def units_per_layer(self) -> int:
@@ -55,6 +61,38 @@ class Job:
 
     def in_units(self, cut: Iterable[range | Stretch]) -> list[range]:
         return [range(*(round(end * self.units_per_layer) for end in (span.start, span.stop))) for span in cut]
+
+    @property
+    def slicer(self) -> Slicer | None:
+        flushes = self.schedule == "auto" or SCHEDULES[self.schedule].flushes
+        return self.cluster.profiles[0].slicer if self.workload and flushes else None
+
+    def slice_choices(self) -> list[int]:
+        """For `slice_tokens`, the largest first."""
+        if not (self.chooses_slices and self.slicer and self.workload):
+            return []
+        longest = max(self.workload.document_length, self.workload.longest_document)
+        tokens = max(longest, self.workload.documents * self.batches * self.workload.document_length)
+        least = max(self.slicer.least_tokens / _FOR_MEMORY, tokens / _MOST_SLICES)
+        return [size for power in reversed(range(longest.bit_length())) if least <= (size := 2**power) <= longest / 1.5]
+
+    def typical_slices(self) -> tuple[int, ...]:
+        """Those of a document of the mean length, if it is cut."""
+        if self.chains or not (self.slicer and self.workload and self.slice_tokens):
+            return ()
+        is_cut = self.workload.document_length > self.slice_tokens
+        return self.slicer.cut([self.workload.document_length], self.slice_tokens) if is_cut else ()
+
+    def largest_chains(self, microbatches: int) -> Chains:
+        """Of a step that has the longest document, if that is cut."""
+        if self.chains or not (self.slicer and self.workload and self.slice_tokens):
+            return self.chains
+        mean, documents = self.workload.document_length, self.workload.documents * self.batches
+        lengths = [max(mean, self.workload.longest_document), *[mean] * (documents - 1)]
+        if lengths[0] <= self.slice_tokens:
+            return ()
+        dealt = self.slicer.deal(lengths, [[index] for index in range(documents)], microbatches, self.slice_tokens)
+        return tuple(chain.sizes for chain in dealt)
 
     def options(self) -> Iterator[Option]:
         for schedule in AUTO_SCHEDULES if self.schedule == "auto" else (SCHEDULES[self.schedule],):
@@ -88,13 +126,15 @@ class Job:
             allowed = (takes_unequal or len(set(replicas)) == 1) and not is_pointless
             if allowed and schedule.placement(replicas, self.chunks).chunks <= self.cluster.layers:
                 yield replicas
-        has_room = self.num_stages not in (1, workers) and workers > 2
+        has_room = self.num_stages not in (1, workers) and workers > 2 and not self.slice_tokens
         if self.replicas == "auto" and takes_unequal and has_room and (self.num_stages or not self.partition):
             yield None
 
     def _microbatch_choices(self, schedule: Schedule, replicas: tuple[int, ...] | None) -> list[int]:
         """Most first. Each replica gets the same number where it can."""
         documents = self.workload.documents * self.batches if self.workload else math.inf
+        if self.typical_slices():  # each is a chain
+            return [int(documents)]
         if self.num_microbatches:
             too_few = self.num_microbatches < schedule.least_microbatches(len(replicas) if replicas else 1)
             return [] if too_few else [int(min(self.num_microbatches * self.batches, documents))]

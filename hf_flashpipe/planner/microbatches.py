@@ -18,12 +18,16 @@ def fastest_microbatches(tokens: int, stages: int, *, on_cpu: bool) -> int:
     return max(round(fastest), math.ceil(tokens / _MAX_TOKENS), 1)
 
 
-def balance(costs: Sequence[float], microbatches: int) -> list[list[int]]:
-    """Indices per micro-batch. Costliest first, each goes to the cheapest micro-batch so far."""
-    members: list[list[int]] = [[] for _ in range(microbatches)]
-    totals = [(0.0, index) for index in range(microbatches)]
+def balance(costs: Sequence[float], microbatches: int, chains: Sequence[tuple[float, int]] = ()) -> list[list[int]]:
+    """Indices per micro-batch. Costliest first, each goes to the cheapest micro-batch so far.
+
+    `chains` follow those in the result. Each has a cost already, which so many micro-batches share.
+    """
+    bins = [(0.0, 1)] * microbatches + list(chains)
+    members: list[list[int]] = [[] for _ in bins]
+    totals = sorted((cost / count, index) for index, (cost, count) in enumerate(bins))
     for item in sorted(range(len(costs)), key=lambda index: -costs[index]):
         total, cheapest = totals[0]
         members[cheapest].append(item)
-        heapq.heapreplace(totals, (total + costs[item], cheapest))
+        heapq.heapreplace(totals, (total + costs[item] / bins[cheapest][1], cheapest))
     return members

@@ -45,6 +45,8 @@ class StagePlan(Record):
     selective_layers: Size = field(default=0, metadata=IF_USED)  # after the `recomputed_layers`
     # The most weight gradients that its rank puts off, where memory allows fewer than the schedule would like.
     most_deferred: Size | None = field(default=None, metadata={"exclude_if": lambda most: most is None})
+    # Whether it keeps only a slice's input, though `Plan.recompute` doesn't ask for that.
+    recomputes_stage: StrictBool = field(default=False, metadata=IF_USED)
 
     def __post_init__(self) -> None:
         if not self.modules:
@@ -81,6 +83,15 @@ class OtherBatch(Record):
 
 
 @dataclass(frozen=True)
+class OtherSlices(Record):
+    """The slices of a batch that has as many tokens as so many of its longest document. Both sizes are rounded."""
+
+    documents: Count
+    longest_document: Count
+    slice_tokens: Count | None
+
+
+@dataclass(frozen=True)
 class Plan(Record):
     """How a model is cut and run, and what to expect of that. docs/plan-files.md describes each field."""
 
@@ -99,6 +110,8 @@ class Plan(Record):
     data_parallel: Baseline | None = None
     traffic: Traffic | None = None
     other_batches: tuple[OtherBatch, ...] = field(default=(), metadata=IF_USED)  # that the run came upon
+    slice_tokens: Count | None = field(default=None, metadata=IF_USED)  # None: documents stay whole
+    other_slices: tuple[OtherSlices, ...] = field(default=(), metadata=IF_USED)
 
     def __post_init__(self) -> None:
         if not self.stages:

@@ -4,6 +4,8 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from hf_flashpipe.planner.costs import CallerCost, ChunkCost, CostTable, Recomputation, Weights
 from hf_flashpipe.planner.hardware import USABLE_SHARE
@@ -11,7 +13,8 @@ from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.memory import RankMemory, Update
 from hf_flashpipe.planner.plan import Memory
 from hf_flashpipe.planner.profile import Profile, Stretch, Workload
-from hf_flashpipe.planner.simulator import ChunkTimes, Timeline, simulate
+from hf_flashpipe.planner.simulator import ChunkTimes, Size, Timeline, simulate
+from hf_flashpipe.planner.slices import Chains, count_pairs
 from hf_flashpipe.schedules.catalogue import Schedule
 from hf_flashpipe.schedules.placement import Placement, Worker
 
@@ -39,6 +42,7 @@ class Fit:
     memory: Memory
     device_bytes: int | None
     most_deferred: int | None = None
+    whole_stages: bool = False  # whether only a chunk's input is kept
 
     @property
     def excess(self) -> float:
@@ -53,6 +57,10 @@ class Predictor:
         self.job = job
         self.option = option
         self.cluster = job.cluster
+        self.slices = job.typical_slices()
+        self.count = option.microbatches * max(1, len(self.slices))  # of the step's micro-batches
+        self._chains = job.largest_chains(option.microbatches)
+        self._sizes = tuple(size for chain in self._chains for size in chain)
         self._by_profile = {profile: self._cost_table(profile) for profile in set(job.cluster.profiles)}
         self.tables = list(self._by_profile.values())
         self.caller = CallerCost.of(job.cluster.profiles[0], job.workload)
@@ -73,14 +81,16 @@ class Predictor:
         # With several chunks on a rank, memory depends on the others, so it is fitted afterwards.
         if place.device_bytes is None or len(place.worker.chunks) > 1:
             level, keeps_casts = cost.level_for(self.option.recompute), self.option.schedule.flushes
+            whole_stages = self.option.recompute == "stage"
         else:
             fit = self.fit((cost,), place, deferring=False)
             if fit.excess > 0:
                 return math.inf
-            [level], keeps_casts = fit.levels, fit.keeps_casts
+            [level], keeps_casts, whole_stages = fit.levels, fit.keeps_casts, fit.whole_stages
 
-        times, share = self.times(cost, level, keeps_casts, ranks), -(-self.option.microbatches // len(ranks))
-        reruns = 0 if cost.is_last else times.rerun
+        times = self.times(cost, level, ranks, keeps_casts=keeps_casts, whole_stages=whole_stages)
+        share = -(-self.option.microbatches // len(ranks)) * max(1, len(self.slices))
+        reruns = 0 if cost.is_last and not self.slices else times.rerun
         busy = share * (times.forward + times.backward + reruns) + times.exposed_sync + times.update
         for boundary, size in ((ranks.start, cost.received_bytes), (ranks.stop, cost.sent_bytes)):
             if 0 < boundary < self.cluster.workers:
@@ -99,21 +109,35 @@ class Predictor:
         broadcast = self.cluster.link(ranks).all_reduce_seconds(weights.trainable_bytes, len(ranks)) / 2
         return seconds * (1 - _OPTIMIZER_SHARE + _OPTIMIZER_SHARE / update.shards) + broadcast
 
-    def times(self, cost: ChunkCost, level: int, keeps_casts: bool, ranks: range) -> ChunkTimes:
+    def times(self, cost: ChunkCost, level: int, ranks: range, *, keeps_casts: bool, whole_stages: bool) -> ChunkTimes:
         """Without what depends on other chunks."""
         weights, sync, cast = cost.weights, 0.0, 0.0 if keeps_casts else cost.cast / 2  # in each pass over the layers
-        backward = cost.backward + cost.recompute[level] + cast * (1 + cost.levels[level].layers / cost.layers)
+        recomputed = cost.levels[level].layers / cost.layers
+        backward = cost.backward + cost.recompute[level] + cast * (1 + recomputed)
         if len(ranks) > 1:
             sync = self.cluster.link(ranks).all_reduce_seconds(weights.trainable_bytes - weights.tied_bytes, len(ranks))
         return ChunkTimes(
             cost.forward + cast,
             backward,
             cost.weight_backward,
-            rerun=cost.rerun + cast if self.option.recompute == "stage" else 0.0,
+            rerun=cost.rerun + cast if whole_stages else 0.0,
             sync=sync,
             sync_tail=sync / cost.layers if self.cluster.overlaps else sync,
             update=self.update_seconds(weights, ranks),
+            attention=cost.attention,
+            attention_backward=cost.attention_backward + recomputed * cost.attention,
         )
+
+    @functools.cached_property
+    def slice_sizes(self) -> list[Size]:
+        if not (self.slices and (slicer := self.job.slicer)):
+            return []
+        count, bounds = len(self.slices), [0, *accumulate(self.slices)]
+        done = [slicer.attention_cost(bound) for bound in bounds]
+        return [
+            Size(count * size / bounds[-1], count * (after - before) / (done[-1] or 1))
+            for size, (before, after) in zip(self.slices, pairwise(done), strict=True)
+        ]
 
     def _table(self, ranks: range) -> CostTable:
         """Replicas take turns, so the slowest sets the pace."""
@@ -122,11 +146,12 @@ class Predictor:
 
     def _cost_table(self, profile: Profile) -> CostTable:
         if (workload := self.job.workload) is None:
-            return _costs_at(profile, None, None, self.job.units_per_layer, False)
+            return _fixed_costs(profile, self.job.units_per_layer)
         documents = workload.documents * self.job.batches / self.option.microbatches
         largest = max(math.ceil(documents) * workload.document_length, workload.longest_document)
-        tokens = documents * workload.document_length
-        return _costs_at(profile, tokens, largest, self.job.units_per_layer, bool(workload.reads))
+        size = _Microbatch(documents / max(1, len(self.slices)), workload.document_length, bool(self.slices))
+        largest = max(self._sizes, default=largest)
+        return _costs_at(profile, size, largest, self._chains, self.job.units_per_layer, bool(workload.reads))
 
     def _place(self, ranks: range, placement: Placement | None) -> Place:
         """Without a placement, only the 1F1B family is asked for, whose order depends on the workers ahead alone."""
@@ -135,7 +160,7 @@ class Predictor:
             worker = Worker(0, 1, (0,), range(0), warmup=-(-(self.cluster.workers - ranks.start) // len(ranks)) - 1)
             lag = schedule.lags(worker.warmup + 1, self.job.vertical_sync)[0]  # a guess, as the stages are still open
         else:
-            worker = placement.worker(ranks.start, 0)
+            worker = replace(placement, chains=tuple(map(len, self._chains))).worker(ranks.start, 0)
             lag = schedule.lags(placement.chunks, self.job.vertical_sync)[worker.chunks[0]]
         worker = replace(worker, microbatches=range(-(-microbatches * (lag + 1) // len(ranks))))
         return Place(ranks, worker, lag + 1, self.cluster.least_memory(ranks))
@@ -157,23 +182,28 @@ class Predictor:
         mode, schedule, limit = self.option.recompute, self.option.schedule, USABLE_SHARE * (device_bytes or math.inf)
         fewest = 0 if schedule.splits_backward else None
         memory = RankMemory(
-            schedule, worker, costs, self._update(replicas), versions, replicas > 1, fewest, self.caller
+            schedule, worker, costs, self._update(replicas), versions, replicas > 1, fewest, self.caller, self._sizes
         )
-        levels = tuple(cost.level_for(mode) for cost in costs)
-        if mode == "auto" or (mode == "stage" and self.caller.working_bytes):
-            levels = memory.least_recomputation(limit, mode == "stage")
-        peak, casts = memory.peak(levels, mode == "stage"), sum(cost.cast_bytes for cost in costs)
+        levels, whole_stages = tuple(cost.level_for(mode) for cost in costs), mode == "stage"
+        if mode == "auto" or (whole_stages and self.caller.working_bytes):
+            levels = memory.least_recomputation(limit, whole_stages)
+        # All of a chain is alive at once, so even the inputs of every layer can be too much.
+        if self._chains and mode in ("auto", "layer") and memory.peak(levels).total > limit:
+            whole_stages = True
+            levels = memory.least_recomputation(limit, whole_stages) if mode == "auto" else levels
+        peak, casts = memory.peak(levels, whole_stages), sum(cost.cast_bytes for cost in costs)
         # Without a flush, a step's forwards and backwards use different versions of the weights.
-        if mode == "auto" and schedule.flushes and peak.total <= limit < peak.total + casts:
+        if mode == "auto" and schedule.flushes and not whole_stages and peak.total <= limit < peak.total + casts:
             roomy = memory.least_recomputation(limit - casts)  # which may take less time than casting would
             added = sum(cost.recompute[b] - cost.recompute[a] for cost, a, b in zip(costs, levels, roomy, strict=True))
             if added < sum(cost.cast for cost in costs) and memory.peak(roomy).total + casts <= limit:
                 levels, peak = roomy, memory.peak(roomy)
         keeps_casts = schedule.flushes and peak.total + casts <= limit
         if deferring and schedule.splits_backward:
-            memory = memory.most_deferral(levels, mode == "stage", limit - casts * keeps_casts)
-            peak = memory.peak(levels, mode == "stage")
-        return Fit(levels, keeps_casts, replace(peak, casts=casts * keeps_casts), device_bytes, memory.most_deferred)
+            memory = memory.most_deferral(levels, whole_stages, limit - casts * keeps_casts)
+            peak = memory.peak(levels, whole_stages)
+        peak = replace(peak, casts=casts * keeps_casts)
+        return Fit(levels, keeps_casts, peak, device_bytes, memory.most_deferred, whole_stages)
 
 
 @dataclass(frozen=True)
@@ -223,8 +253,11 @@ class Prediction:
         for chunk, (cost, level) in enumerate(zip(self.costs, self.levels, strict=True)):
             ranks, after = placement.ranks(chunk), placement.ranks(min(chunk + 1, placement.chunks - 1))
             transfer = cluster.link(ranks, after).transfer_seconds(cost.sent_bytes) if ranks != after else 0.0
-            keeps_casts = self.fits[placement.stage_of[chunk]].keeps_casts
-            times.append(replace(self.predictor.times(cost, level, keeps_casts, ranks), transfer=transfer))
+            fit = self.fits[placement.stage_of[chunk]]
+            own_times = self.predictor.times(
+                cost, level, ranks, keeps_casts=fit.keeps_casts, whole_stages=fit.whole_stages
+            )
+            times.append(replace(own_times, transfer=transfer))
 
         caller, everyone = self.predictor.caller, range(cluster.workers)
         if caller.working_bytes:  # the head's gradient goes to its holder, and its new values come back
@@ -253,16 +286,20 @@ class Prediction:
     @functools.cached_property
     def timeline(self) -> Timeline:
         placement, microbatches, times = self.placement, self.predictor.option.microbatches, self.times
-        if microbatches * placement.chunks > _MOST_SIMULATED:  # copies of a pipeline run alike, so one stands for all
+        slices = self.predictor.slice_sizes
+        each = placement.chunks * max(1, len(slices))
+        if microbatches * each > _MOST_SIMULATED:  # copies of a pipeline run alike, so one stands for all
             copies = math.gcd(*placement.replicas)
             placement = replace(placement, replicas=tuple(count // copies for count in placement.replicas))
             microbatches = -(-microbatches // copies)
-        if microbatches * placement.chunks > _MOST_SIMULATED and (most := max(placement.replicas)) > 1:
+        if microbatches * each > _MOST_SIMULATED and (most := max(placement.replicas)) > 1:
             # Approximate: a chunk with fewer replicas than the most is taken as a slower one with as many.
             times = [own.slowed(most / len(placement.ranks(chunk))) for chunk, own in enumerate(times)]
             placement, microbatches = replace(placement, replicas=(1,) * placement.stages), -(-microbatches // most)
         deferrals = tuple(fit.most_deferred for fit in self.fits)
-        return simulate(self.schedule, placement, microbatches, times, self.predictor.job.vertical_sync, deferrals)
+        return simulate(
+            self.schedule, placement, microbatches, times, self.predictor.job.vertical_sync, deferrals, slices
+        )
 
     @property
     def step_seconds(self) -> float:
@@ -273,13 +310,14 @@ class Prediction:
         """A lower bound that needs no simulation: each stage must be reached, do its work, and be left."""
         schedule, reach, leave, least = self.schedule, 0.0, 0.0, 0.0
         for own, replicas in zip(self.times_by_stage, self.placement.replicas, strict=True):
-            work = self.predictor.option.microbatches // replicas * sum(times.forward + times.backward for times in own)
+            work = self.predictor.count // replicas * sum(times.forward + times.backward for times in own)
             if not schedule.flushes:
                 least = max(least, work)
                 continue
             least = max(least, reach + work + max(leave, min(times.exposed_sync for times in own)))
-            reach += own[0].forward + own[0].transfer
-            leave += 0.0 if schedule.splits_backward else own[0].backward
+            ends = own[0].for_slice(self.predictor.slice_sizes[0]) if self.predictor.slices else own[0]
+            reach += ends.forward + ends.transfer
+            leave += 0.0 if schedule.splits_backward else ends.backward
         return least + schedule.flushes * self.update_seconds
 
     @property
@@ -294,13 +332,25 @@ class Prediction:
         return max(sum(times.update for times in own) for own in self.times_by_stage)
 
 
+class _Microbatch(NamedTuple):
+    """The mean one."""
+
+    documents: float  # less than 1 in a slice
+    document_length: int
+    is_slice: bool
+
+
+@functools.lru_cache(maxsize=64)
+def _fixed_costs(profile: Profile, units_per_layer: int) -> CostTable:
+    return CostTable(profile, profile, units_per_layer)
+
+
 @functools.lru_cache(maxsize=64)
 def _costs_at(
-    profile: Profile, tokens: float | None, most_tokens: int | None, units_per_layer: int, has_idle_head: bool
+    profile: Profile, mean: _Microbatch, most_tokens: int, chains: Chains, units_per_layer: int, has_idle_head: bool
 ) -> CostTable:
-    if tokens is None or most_tokens is None:
-        return CostTable(profile, profile, units_per_layer)
-    typical, largest = profile.at(tokens), profile.at(most_tokens)
+    typical, largest = profile.at(mean.documents * mean.document_length), profile.at(most_tokens)
+    typical = typical.attending(lambda window: mean.documents * count_pairs(mean.document_length, window))
     if has_idle_head:
-        return CostTable(typical.with_idle_head(), largest.with_idle_head(), units_per_layer)
-    return CostTable(typical, largest, units_per_layer)
+        typical, largest = typical.with_idle_head(), largest.with_idle_head()
+    return CostTable(typical.with_late_loss() if mean.is_slice else typical, largest, units_per_layer, chains)

@@ -1,7 +1,7 @@
 """What each part of a model costs on one device. It is measured, estimated, or read from a file."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
 from pathlib import Path
@@ -12,6 +12,7 @@ from pydantic import StrictBool
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.planner.optimizers import OPTIMIZERS, OptimizerState
+from hf_flashpipe.planner.slices import Slicer
 from hf_flashpipe.planner.stored import IF_USED, read_record
 from hf_flashpipe.validation import Amount, Count, Record, Size, one_of
 
@@ -99,6 +100,16 @@ class Layer(Record):
     cast_bytes: Size = field(default=0, metadata=IF_USED)
     cast_ms: Amount = field(default=0.0, metadata=IF_USED)
     halves: tuple["Layer", ...] = field(default=(), metadata=IF_USED)  # each by itself, if it may be cut in two
+    # The parts of its two passes that are attention, and what each takes for one pair of a query and a key.
+    attention_ms: Amount = field(default=0.0, metadata=IF_USED)
+    attention_backward_ms: Amount = field(default=0.0, metadata=IF_USED)
+    pair_ms: Amount = field(default=0.0, metadata=IF_USED)
+    pair_backward_ms: Amount = field(default=0.0, metadata=IF_USED)
+    window: Count | None = field(default=None, metadata=IF_USED)
+    # What it keeps for later slices: a token's key and value, their gradient's sums, and a slice's recurrent state.
+    key_bytes: Size = field(default=0, metadata=IF_USED)
+    key_gradient_bytes: Size = field(default=0, metadata=IF_USED)
+    state_bytes: Size = field(default=0, metadata=IF_USED)
 
     def __post_init__(self) -> None:
         if len(self.halves) not in (0, 2):
@@ -132,6 +143,21 @@ class Layer(Record):
             rest["selective_saved_bytes"] += self.output_bytes
         return replace(self, halves=(first, replace(self, **rest)))
 
+    def attending(self, count_pairs: Callable[[int | None], float]) -> Self:
+        """With at least as many pairs as `count_pairs` gives for its window. A profile's documents may be shorter."""
+        pairs = count_pairs(self.window)
+        forward = max(0.0, pairs * self.pair_ms - self.attention_ms)
+        backward = max(0.0, pairs * self.pair_backward_ms - self.attention_backward_ms)
+        return replace(
+            self,
+            forward_ms=self.forward_ms + forward,
+            backward_ms=self.backward_ms + backward,
+            recompute_ms=self.recompute_ms and self.recompute_ms + forward,
+            attention_ms=self.attention_ms + forward,
+            attention_backward_ms=self.attention_backward_ms + backward,
+            halves=tuple(half.attending(count_pairs) for half in self.halves),
+        )
+
     def named(self, name: str, halves: Sequence[str] = ()) -> Self:
         named = (replace(half, name=own) for half, own in zip(self.halves, halves or ("", ""), strict=False))
         return replace(self, name=name, halves=tuple(named))
@@ -152,6 +178,7 @@ class Profile(Record):
     tokens: Count | None = None  # of the micro-batch
     longer: tuple["Profile", ...] = ()  # the same at more tokens, in rising order
     trained_size: Count = field(default=4, metadata={"exclude_if": lambda size: size == 4})  # a trained weight's bytes
+    slicer: Slicer | None = field(default=None, metadata=IF_USED)  # None if documents must stay whole
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -200,6 +227,14 @@ class Profile(Record):
         }
         return replace(self, head=(*self.head[:-1], *(replace(head, **idle) for head in self.head[-1:])))  # type: ignore[arg-type]
 
+    def attending(self, count_pairs: Callable[[int | None], float]) -> "Profile":
+        return replace(self, layers=tuple(layer.attending(count_pairs) for layer in self.layers))
+
+    def with_late_loss(self) -> "Profile":
+        """As slices have it: the head and the loss run at the start of the backward."""
+        late = (replace(head, forward_ms=0, backward_ms=head.forward_ms + head.backward_ms) for head in self.head[-1:])
+        return replace(self, head=(*self.head[:-1], *late))
+
     def at(self, tokens: float) -> "Profile":
         """On the line through the two nearest lengths, or from a lone length to zero."""
         assert self.tokens is not None
@@ -237,9 +272,11 @@ def mean_profile(profiles: Sequence[Profile]) -> Profile:
 
 _TIMES = [field.name for field in fields(Layer) if field.name.endswith("_ms")]
 _PER_STEP = ("name", "parameter_bytes", "trainable_bytes", "update_ms", "chunk_tokens", "cast_bytes", "halves")
-_PER_MICROBATCH = [field.name for field in fields(Layer) if field.name not in _PER_STEP]
+_CARRIED = ("key_bytes", "key_gradient_bytes", "state_bytes")
+_RATES = ("pair_ms", "pair_backward_ms", "window", *_CARRIED)
+_PER_MICROBATCH = [field.name for field in fields(Layer) if field.name not in (*_PER_STEP, *_RATES)]
 _SIZES = ("parameter_bytes", "trainable_bytes", "cast_bytes", "saved_bytes", "selective_saved_bytes", "deferred_bytes")
-_ADDITIVE = (*_TIMES, *_SIZES)
+_ADDITIVE = (*_TIMES, *_SIZES, *_CARRIED)
 
 
 def _between(low: Layer | None, high: Layer, low_tokens: int, high_tokens: int, tokens: float) -> Layer:

@@ -13,10 +13,14 @@ from hf_flashpipe.planner.hardware import USABLE_SHARE
 from hf_flashpipe.planner.job import Job, Option
 from hf_flashpipe.planner.prediction import Prediction, Predictor
 from hf_flashpipe.planner.profile import Workload
+from hf_flashpipe.planner.slices import SHORT_DOCUMENT
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE
 
 _MARGIN = 1.02  # by which "auto" must gain before it leaves 1F1B or equal replicas
 _HALVES_MARGIN = 1.01  # and a cut inside a layer
+_SLICES_MARGIN = 1.05  # and slices, which only our own attention kernels take
+_SHORTER_MARGIN = 1.01  # and shorter slices
+_LEAST_BUBBLE = 0.1  # below which slices are not tried for speed
 _HOPELESS = 1.1  # an option whose ideal time is this far behind is not tried
 _LARGER_MARGIN = 1.03  # nor larger micro-batches this far behind smaller ones, as they need more memory too
 _FINALISTS = 3
@@ -27,20 +31,72 @@ _MOST_SIMULATED, _MOST_FITTED = 20_000, 2_000  # micro-batches times chunks; chu
 
 def search(job: Job) -> Prediction:
     """The fastest way to run the job that fits. If none does, the one that comes closest."""
-    closest, whole = leanest(job), _fastest(replace(job, cuts_layers=False), math.inf)
-    if not _may_cut_layers(job):
-        return whole or closest
-    # Halves double the places to cut, so they are tried only on the best layout and on the longest, which gains most.
-    layouts = dict.fromkeys([whole.placement.replicas, closest.placement.replicas] if whole else [job.replicas])
-    best = whole.step_seconds if whole else math.inf
-    found = (_fastest(replace(job, cuts_layers=True, replicas=replicas), best) for replicas in layouts)
-    halved = min(filter(None, found), key=_score, default=None)
-    is_worth_it = halved and not (whole and _score(whole) <= _score(halved) * _HALVES_MARGIN)
-    return (halved if is_worth_it else whole) or closest
+    if not job.chooses_slices:
+        closest = leanest(job)
+        return _fastest_of_any_cut(job, math.inf) or closest
+    closest, whole = leanest(job), _fastest_of_any_cut(replace(job, slice_tokens=None), math.inf)
+    whole = whole or (closest if closest.excess <= 0 and not closest.predictor.job.slice_tokens else None)
+    if whole is None:
+        return (closest.excess <= 0 and _fastest_in_slices(job, job.slice_choices(), math.inf)) or closest
+    bound = whole.step_seconds / _SLICES_MARGIN
+    sliced = _fastest_in_slices(job, _sizes_for_speed(whole), bound)
+    return sliced if sliced and sliced.step_seconds < bound else whole
 
 
 def leanest(job: Job) -> Prediction:
     """The way that needs the least memory: the longest pipeline, the smallest micro-batches, and the cut to match."""
+    if not job.chooses_slices:
+        return _leanest_of_any_cut(job)
+    found = []
+    # The shortest slices are not always the leanest, as each has a recurrent layer's state.
+    for size in (None, *job.slice_choices()[-1::-2][:2]):
+        found.append(_leanest_of_any_cut(replace(job, slice_tokens=size)))
+        if found[-1].excess <= 0:
+            break
+    return min(found, key=lambda prediction: prediction.excess)
+
+
+def _sizes_for_speed(whole: Prediction) -> list[int]:
+    """A number of micro-batches that the user has given is the most that they may make."""
+    job = whole.predictor.job
+    if not (job.slicer and job.workload) or whole.timeline.bubble < _LEAST_BUBBLE:
+        return []
+    if job.workload.document_length < SHORT_DOCUMENT * job.slicer.least_tokens:
+        return []
+    sizes = (size for size in job.slice_choices() if size >= job.slicer.least_tokens)
+    counts = {size: len(replace(job, slice_tokens=size).typical_slices()) for size in sizes}
+    most = (job.num_microbatches or math.inf) / job.workload.documents
+    return [size for size, count in counts.items() if 1 < count <= most]
+
+
+def _fastest_in_slices(job: Job, sizes: Sequence[int], below: float) -> Prediction | None:
+    """From the longest slices down, for as long as that gains."""
+    best = None
+    for size in sizes:
+        if best and job.slicer and size < job.slicer.least_tokens:
+            break
+        found = _fastest_of_any_cut(replace(job, slice_tokens=size), best.step_seconds if best else below)
+        if best and not (found and _score(found) * _SHORTER_MARGIN < _score(best)):
+            break
+        best = found
+    return best
+
+
+def _fastest_of_any_cut(job: Job, best: float) -> Prediction | None:
+    whole = _fastest(replace(job, cuts_layers=False), best)
+    if not _may_cut_layers(job):
+        return whole
+    # Halves double the places to cut, so they are tried only on the best layout and on the longest, which gains most.
+    longest = _leanest_option(job).replicas or job.replicas
+    layouts = dict.fromkeys([whole.placement.replicas, longest] if whole else [job.replicas])
+    best = whole.step_seconds if whole else best
+    found = (_fastest(replace(job, cuts_layers=True, replicas=replicas), best) for replicas in layouts)
+    halved = min(filter(None, found), key=_score, default=None)
+    is_worth_it = halved and not (whole and _score(whole) <= _score(halved) * _HALVES_MARGIN)
+    return halved if is_worth_it else whole
+
+
+def _leanest_of_any_cut(job: Job) -> Prediction:
     whole = _leanest(replace(job, cuts_layers=False))
     if whole.excess <= 0 or whole.placement.stages == 1 or not _may_cut_layers(job):
         return whole
@@ -73,14 +129,18 @@ def _fastest(job: Job, best: float) -> Prediction | None:
     return min(map(_refined, finalists) if job.workload else finalists, key=_score, default=None)
 
 
-def _leanest(job: Job) -> Prediction:
+def _leanest_option(job: Job) -> Option:
     options = [option for option in job.options() if option.replicas and _allowed_cut(job, option) != []]
     if not options:
         raise FlashPipeError(
             f"The {job.schedule} schedule can't run {job.cluster.layers} layers on {job.cluster.workers} workers with "
             "these settings. Use the 1f1b schedule, or leave the stages, replicas and micro-batches to the planner."
         )
-    option = max(options, key=lambda one: (len(one.replicas or ()), one.microbatches, one.recompute == "stage"))
+    return max(options, key=lambda one: (len(one.replicas or ()), one.microbatches, one.recompute == "stage"))
+
+
+def _leanest(job: Job) -> Prediction:
+    option = _leanest_option(job)
     assert option.replicas is not None
     predictor, placement = Predictor(job, option), option.schedule.placement(option.replicas, job.chunks)
     if cut := _allowed_cut(job, option):
@@ -110,7 +170,7 @@ def partitioner(predictor: Predictor, cut: Sequence[range] | None = None) -> Par
     job, option = predictor.job, predictor.option
     workers = job.cluster.workers
     by_device = (table.layer_seconds for table in predictor.tables)
-    work = [option.microbatches * min(seconds) for seconds in zip(*by_device, strict=True)]
+    work = [predictor.count * min(seconds) for seconds in zip(*by_device, strict=True)]
     longest = _most_layers(job)
     if option.replicas is None:
 
@@ -164,10 +224,10 @@ def _promise(predictor: Predictor) -> float:
     option, schedule, workers = predictor.option, predictor.option.schedule, predictor.cluster.workers
     seconds = min(table.seconds for table in predictor.tables)
     if option.replicas is None or not schedule.flushes:
-        return seconds * option.microbatches / workers
+        return seconds * predictor.count / workers
     placement = schedule.placement(option.replicas, predictor.job.chunks)
     bubble = (placement.stages - 1) / placement.chunks / (3 if schedule.splits_backward else 1)
-    return seconds * (option.microbatches / workers + bubble)
+    return seconds * (predictor.count / workers + bubble)
 
 
 def _score(prediction: Prediction) -> float:
@@ -181,7 +241,7 @@ def _refined(prediction: Prediction, until_it_fits: bool = False) -> Prediction:
     if prediction.predictor.job.partition is not None:
         return prediction
     placement = prediction.placement
-    size = prediction.predictor.option.microbatches * placement.chunks
+    size = prediction.predictor.count * placement.chunks
     simulations, fittings = _MOST_SIMULATED // size, _MOST_FITTED // placement.chunks
     neighbours = _neighbours(prediction)
     for _ in range(fittings):

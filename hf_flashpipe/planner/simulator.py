@@ -25,6 +25,13 @@ from hf_flashpipe.schedules.program import Program, Window
 from hf_flashpipe.schedules.stream import Stream
 
 
+class Size(NamedTuple):
+    """Of a slice's work, over that of the mean one."""
+
+    tokens: float
+    attention: float
+
+
 @dataclass(frozen=True)
 class ChunkTimes:
     """In seconds."""
@@ -38,6 +45,8 @@ class ChunkTimes:
     sync_tail: float = 0.0  # the part of that which can't start until the last backward has ended
     tied_sync: float = 0.0
     update: float = 0.0
+    attention: float = 0.0  # the part of `forward` that grows with the keys that are seen
+    attention_backward: float = 0.0  # and of `backward`
 
     @property
     def exposed_sync(self) -> float:
@@ -46,8 +55,17 @@ class ChunkTimes:
 
     def slowed(self, factor: float) -> "ChunkTimes":
         """In all that it does for each micro-batch."""
-        names = ("forward", "backward", "weight_backward", "rerun", "transfer")
+        names = ("forward", "backward", "weight_backward", "rerun", "transfer", "attention", "attention_backward")
         return replace(self, **{name: factor * getattr(self, name) for name in names})
+
+    def for_slice(self, size: Size) -> "ChunkTimes":
+        even, more = self.slowed(size.tokens), size.attention - size.tokens
+        return replace(
+            even,
+            forward=even.forward + more * self.attention,
+            backward=even.backward + more * self.attention_backward,
+            rerun=self.rerun and even.rerun + more * self.attention,
+        )
 
 
 class Span(NamedTuple):
@@ -80,8 +98,12 @@ def simulate(
     times: Sequence[ChunkTimes],
     vertical_sync: bool = False,
     deferrals: Deferrals = (),
+    slices: Sequence[Size] = (),
 ) -> Timeline:
-    run = _Run(placement, times)
+    """With `slices`, each of the `microbatches` is cut into a chain of them."""
+    if slices:
+        placement, microbatches = replace(placement, chains=(len(slices),) * microbatches), len(slices) * microbatches
+    run = _Run(placement, times, slices)
     if schedule.flushes:
         run.call(_program(schedule, placement, Window.step(placement.chunks, microbatches), deferrals), flush=True)
         return Timeline(max(run.clocks), tuple(run.spans), placement)
@@ -107,8 +129,9 @@ _KINDS = {Forward: "forward", Backward: "backward", InputBackward: "backward", W
 class _Run:
     """Each rank is a generator that yields the rank that it must wait for."""
 
-    def __init__(self, placement: Placement, times: Sequence[ChunkTimes]) -> None:
+    def __init__(self, placement: Placement, times: Sequence[ChunkTimes], slices: Sequence[Size]) -> None:
         self.placement, self.times = placement, times
+        self._by_slice = [[own.for_slice(size) for size in slices] or [own] for own in times]
         self.clocks = [0.0] * placement.workers
         self.spans: list[Span] = []
 
@@ -154,7 +177,7 @@ class _Run:
                 syncing.add(action.chunk)
                 self._extend_sync(action.chunk, self.clocks[rank], self.clocks[rank])
             elif isinstance(action, Compute):
-                times = self.times[action.chunk]
+                times = self._times_of(action.chunk, action.microbatch)
                 if times.rerun and isinstance(action, Backward | InputBackward) and action not in at_once:
                     self._spend(rank, "recompute", action.microbatch, times.rerun)
                 if transfer := incoming.pop(action, None):
@@ -164,12 +187,16 @@ class _Run:
                 if action.chunk in syncing or action is closing.get(action.chunk):
                     self._extend_sync(action.chunk, start, self.clocks[rank])
 
+    def _times_of(self, chunk: int, microbatch: int) -> ChunkTimes:
+        own = self._by_slice[chunk]
+        return own[microbatch % len(own)]
+
     def _await(self, rank: int, transfer: Send | Receive, peer: int) -> Iterator[int]:
         """A transfer starts once both its ends are posted."""
         target = transfer.target
         while target not in self._sent or target not in self._received:
             yield peer
-        seconds = self.times[min(transfer.source.chunk, target.chunk)].transfer
+        seconds = self._times_of(min(transfer.source.chunk, target.chunk), target.microbatch).transfer
         self.clocks[rank] = max(self.clocks[rank], max(self._sent[target], self._received[target]) + seconds)
 
     def _extend_sync(self, chunk: int, start: float, end: float) -> None:

@@ -15,7 +15,8 @@ def summarize(prediction: Prediction, basis: str) -> Plan:
     job, option, placement = prediction.predictor.job, prediction.predictor.option, prediction.placement
     stages = []
     for chunk, (span, times) in enumerate(zip(prediction.stretches, prediction.times, strict=True)):
-        fit, reruns = prediction.fits[placement.stage_of[chunk]], times.rerun * (chunk < placement.chunks - 1)
+        fit = prediction.fits[placement.stage_of[chunk]]
+        reruns = times.rerun * (chunk < placement.chunks - 1 or bool(prediction.predictor.slices))
         stages.append(
             StagePlan(
                 modules=tuple(part.name for part in job.cluster.profiles[0].parts(span)),
@@ -25,6 +26,7 @@ def summarize(prediction: Prediction, basis: str) -> Plan:
                 recomputed_layers=prediction.recomputed[chunk].layers,
                 selective_layers=prediction.recomputed[chunk].selective,
                 most_deferred=fit.most_deferred,
+                recomputes_stage=fit.whole_stages and option.recompute != "stage",
                 memory=fit.memory,
                 device_bytes=fit.device_bytes,
             )
@@ -33,7 +35,8 @@ def summarize(prediction: Prediction, basis: str) -> Plan:
         tuple(stages),
         prediction.step_seconds,
         schedule=option.schedule.name,
-        num_microbatches=option.microbatches // job.batches,
+        num_microbatches=prediction.predictor.count // job.batches,
+        slice_tokens=job.slice_tokens if job.slicer else None,
         batches=job.batches,
         recompute=option.recompute,
         bubble=prediction.timeline.bubble,
@@ -46,7 +49,7 @@ def summarize(prediction: Prediction, basis: str) -> Plan:
 
 
 def even_split(prediction: Prediction) -> Prediction:
-    """1F1B on equal stages, with its own best micro-batches. Where memory counts, every layer is checkpointed.
+    """1F1B on equal stages and whole documents. Where memory counts, every layer is checkpointed.
 
     It has the plan's stages if those are a pipeline of equal replicas, and otherwise as many as there can be.
     """
@@ -57,14 +60,15 @@ def even_split(prediction: Prediction) -> Prediction:
         replicas = (workers // stages,) * stages
     recompute = "layer" if job.recompute == "auto" and None not in job.cluster.memory else job.recompute
     even = replace(job, num_stages=None, replicas=replicas, partition="even", recompute=recompute, cuts_layers=False)
-    return search(replace(even, schedule=DEFAULT_SCHEDULE.name))
+    return search(replace(even, schedule=DEFAULT_SCHEDULE.name, slice_tokens=None, chooses_slices=False))
 
 
 def _data_parallel(job: Job) -> Job:
     """On the same batches. It has no use for more micro-batches than memory asks for, so they are its own choice."""
     microbatches = None if job.workload else job.num_microbatches
     free = replace(job, schedule=DEFAULT_SCHEDULE.name, partition=None, recompute="auto", num_microbatches=microbatches)
-    return replace(free, cuts_layers=False, num_stages=1, replicas=(job.cluster.workers,))
+    whole = replace(free, slice_tokens=None, chooses_slices=False)
+    return replace(whole, cuts_layers=False, num_stages=1, replicas=(job.cluster.workers,))
 
 
 def _baseline(prediction: Prediction) -> Baseline:
@@ -79,7 +83,7 @@ def _traffic(prediction: Prediction) -> Traffic:
     crossings = (
         costs[chunk] for chunk in range(placement.chunks - 1) if placement.ranks(chunk) != placement.ranks(chunk + 1)
     )
-    pipeline = 2 * prediction.predictor.option.microbatches * sum(cost.sent_bytes for cost in crossings)
+    pipeline = 2 * prediction.predictor.count * sum(cost.sent_bytes for cost in crossings)
     held = [
         Weights.of(tuple(costs[chunk] for chunk in placement.chunks_of(placement.ranks(stage).start)))
         for stage in range(placement.stages)

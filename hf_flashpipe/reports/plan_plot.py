@@ -20,6 +20,7 @@ _TIME_COLOURS = {
 }
 _MEMORY_COLOURS = ("#0072B2", "#56B4E9", "#999999", "#CC79A7", "#E69F00", "#009E73", "#937860")
 _MOST_LABELS = 32
+_LEAST_NUMBERED = 0.012  # of the step
 
 
 def plot_plan(plan: Plan, timeline: Timeline, title: str, path: Path) -> None:
@@ -56,11 +57,25 @@ def _draw_time(axes: Any, plan: Plan, timeline: Timeline) -> None:
                     own, (rank - 0.4, 0.8), color=colour, edgecolor="white", linewidth=outline, label=label
                 )
 
+    if placement.chains:
+        _number_slices(axes, timeline)
+
     ranks = range(0, placement.workers, -(-placement.workers // _MOST_LABELS))
     axes.set_yticks(ranks, [f"stage {' + '.join(map(str, placement.chunks_of(rank)))}" for rank in ranks])
     axes.set(xlabel="seconds", xlim=(0, None), ylim=(placement.workers - 0.5, -0.5))
-    step = f"{plan.schedule}, {plan.num_microbatches} micro-batches: {timeline.step_seconds:.3g} s a step"
+    slices = f" of up to {plan.slice_tokens:,} tokens" if placement.chains else ""
+    step = f"{plan.schedule}, {plan.num_microbatches} micro-batches{slices}: {timeline.step_seconds:.3g} s a step"
     axes.set_title(f"{step}, {timeline.bubble:.0%} idle", loc="left")
+
+
+def _number_slices(axes: Any, timeline: Timeline) -> None:
+    """By their place in their document, wherever a bar has room, which shows that the backwards run in reverse."""
+    for span in timeline.spans:
+        if span.kind in ("forward", "backward") and span.end - span.start > _LEAST_NUMBERED * timeline.step_seconds:
+            assert span.microbatch is not None
+            number = timeline.placement.chain_of(span.microbatch).index(span.microbatch) + 1
+            colour = "white" if span.kind == "backward" else "black"
+            axes.text((span.start + span.end) / 2, span.rank, number, ha="center", va="center", size=6, color=colour)
 
 
 def _draw_memory(axes: Any, plan: Plan, timeline: Timeline) -> None:

@@ -54,7 +54,8 @@ def format_forecast(plan: Plan) -> str:
 def format_settings(plan: Plan) -> str:
     each = f" in each of {plan.batches} pipelines" * (plan.batches > 1)
     microbatches = plan.num_microbatches or "auto"
-    return f"schedule {plan.schedule}, micro-batches {microbatches}{each}, recompute {plan.recompute}"
+    slices = f", slices of up to {plan.slice_tokens:,} tokens" if plan.slice_tokens else ""
+    return f"schedule {plan.schedule}, micro-batches {microbatches}{each}{slices}, recompute {plan.recompute}"
 
 
 def format_outcome(plan: Plan, step_seconds: float, peak_bytes: Sequence[int | None]) -> str:
@@ -85,7 +86,7 @@ def _describe_recomputation(plan: Plan, stage: StagePlan) -> str:
     count = stage.recomputed_layers
     if count is None or plan.recompute == "stage":
         return {"auto": "as needed", "layer": "every layer"}.get(plan.recompute, plan.recompute)
-    whole = [f"{count} layer{'s' * (count > 1)}"] * bool(count)
+    whole = ["stage"] * stage.recomputes_stage + [f"{count} layer{'s' * (count > 1)}"] * bool(count)
     return ", ".join(whole + [f"{stage.selective_layers} selective"] * bool(stage.selective_layers)) or "none"
 
 

@@ -36,11 +36,19 @@ class Objective(Protocol):
         """It adds to the gradients of `head` itself. `autocast` is for its forward, and must not reach its backward."""
 
 
+class SliceObjective(Objective, Protocol):
+    def preview(self, head: nn.Module, output: Tensor, microbatch: Any, autocast: torch.autocast) -> None:
+        """At the end of a slice's forward. In training it is scored only when all of its chain has come."""
+
+
 class Unscored:
     """The objective of a pass that is run for its auxiliary loss alone."""
 
     def score(self, head: nn.Module, output: Tensor, microbatch: Any, autocast: torch.autocast) -> Score:
         return Score(output.new_zeros(()), None)
+
+    def preview(self, head: nn.Module, output: Tensor, microbatch: Any, autocast: torch.autocast) -> None:
+        """It has no use for slices either."""
 
 
 class AuxiliaryLoss(Protocol):
@@ -67,4 +75,5 @@ class Batch:
     conclude: Callable[[Tensor, Tensor | None], dict[str, Any]] | None = None
     # The same batch and loss, but the gradient of each process's or pipeline's part is multiplied by its factor.
     scaled: Callable[[Sequence[float]], "Batch"] | None = None
+    chains: tuple[int, ...] = ()  # as `Placement.chains`
     options: StepOptions = field(default_factory=StepOptions)

@@ -78,6 +78,7 @@ class BatchSplitter:
     network: Network
     sharing: Sharing
     count: Callable[[int, int | None], int]  # of micro-batches, for so many documents and tokens, or rows and None
+    slice_tokens: Callable[[Sequence[int]], int | None]  # for documents of these lengths; None keeps them whole
 
 
 class Chunk(Protocol):

@@ -15,9 +15,10 @@ from hf_flashpipe import trace
 from hf_flashpipe.distributed.network import Network
 from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.runtime.activations import Activation, Exports, Field, differentiable, map_tensors, tensors_of
-from hf_flashpipe.runtime.batch import Batch
+from hf_flashpipe.runtime.batch import Batch, SliceObjective
 from hf_flashpipe.runtime.cut_model import Chunk, ExportingChunk
 from hf_flashpipe.runtime.gradient_sync import GradientSync
+from hf_flashpipe.runtime.layers.context import Context, in_context
 from hf_flashpipe.runtime.layers.linear import WeightGradient, WeightGradientRouter
 from hf_flashpipe.runtime.layers.recompute import recomputing
 from hf_flashpipe.schedules.actions import (
@@ -32,6 +33,7 @@ from hf_flashpipe.schedules.actions import (
     WeightBackward,
     producer,
 )
+from hf_flashpipe.schedules.placement import Placement
 from hf_flashpipe.schedules.program import Program
 
 
@@ -55,6 +57,9 @@ class MicrobatchState:
     exports: Exports = field(default_factory=dict)
     export_edges: dict[int, dict[Field, GradientEdge | None]] = field(default_factory=dict)
     export_gradients: Exports = field(default_factory=dict)
+    # For a slice. Its chain shares the contexts, and each slice lets go of one when it is done with that chunk.
+    contexts: dict[int, Context] = field(default_factory=dict)
+    unscored: Tensor | None = None  # the last chunk's output
 
     def keep_graph(self, chunk: int, output: Activation, exports: Exports) -> None:
         self.outputs[chunk] = _edges_of(output)
@@ -91,13 +96,14 @@ class Executor:
         keep_casts = all(state.batch.options.keep_casts for state in states.values())
         # The caller's autocast must not reach the backward passes.
         with torch.autocast(self.device.type, enabled=False), self.router.casts.keeping(keep_casts):
-            self._run_actions(program.actions[self.network.transport.rank], states)
+            self._run_actions(program.actions[self.network.transport.rank], program.placement, states)
         for sync in self._syncs.values():
             with trace.span("sync", "gradient sync"):
                 sync.wait()
 
-    def _run_actions(self, actions: Sequence[Action], states: Mapping[int, MicrobatchState]) -> None:
-        placement = self.network.placement
+    def _run_actions(
+        self, actions: Sequence[Action], placement: Placement, states: Mapping[int, MicrobatchState]
+    ) -> None:
         following = dict(pairwise(action for action in actions if isinstance(action, Compute)))
         for place, action in enumerate(actions):
             match action:
@@ -139,8 +145,9 @@ class Executor:
         if activation is not None:
             for tensor in differentiable(activation):
                 tensor.requires_grad_(training)
+        context = state.contexts.get(number) if training else state.contexts.pop(number, None)
         with state.weights(), trace.span("compute", action, self._first):
-            with torch.set_grad_enabled(training and not recompute):
+            with torch.set_grad_enabled(training and not recompute), in_context(state.microbatch, context):
                 output, exports = self._run_layers(number, state, activation)
             if training:
                 state.inputs[number] = activation
@@ -154,18 +161,31 @@ class Executor:
                 state.gradients[number] = _at_hand(())
                 return
             assert isinstance(output, Tensor), "an objective scores one tensor"
-            autocast = state.batch.options.autocast(self.device)
-            state.loss, output_grad = state.batch.objective.score(chunk.head, output, state.microbatch, autocast)
-            if output_grad is not None:
-                state.gradients[number] = _at_hand(output_grad)
+            if context is not None:
+                autocast = state.batch.options.autocast(self.device)
+                cast(SliceObjective, state.batch.objective).preview(chunk.head, output, state.microbatch, autocast)
+            if context is None or not training:
+                self._score(number, state, output)
+            elif not recompute:
+                state.unscored = output
+
+    def _score(self, number: int, state: MicrobatchState, output: Tensor) -> None:
+        objective, head, autocast = state.batch.objective, self.chunks[number].head, state.batch.options.autocast
+        assert objective is not None and head is not None
+        state.loss, output_grad = objective.score(head, output, state.microbatch, autocast(self.device))
+        if output_grad is not None:
+            state.gradients[number] = _at_hand(output_grad)
 
     def _backward(self, action: Compute, state: MicrobatchState) -> None:
         number = action.chunk
         activation = state.inputs.pop(number)
-        with state.weights():
+        with state.weights(), in_context(state.microbatch, state.contexts.pop(number, None)):
             if number not in state.outputs:  # before the wait for the gradient, whose time it may fill
-                with recomputing():
-                    state.keep_graph(number, *self._run_layers(number, state, activation))
+                self._rerun(number, state, activation)
+            if state.unscored is not None:
+                with trace.span("compute", f"Loss {self._first + action.microbatch}, stage {number}"):
+                    self._score(number, state, state.unscored)
+                state.unscored = None
             output_grad = self._take_input(action, state)
             with trace.span("compute", action, self._first), self._routing_weight_gradients(action, state):
                 pairs = list(zip(state.outputs.pop(number), tensors_of(output_grad), strict=True))
@@ -175,6 +195,13 @@ class Executor:
                     torch.autograd.backward([edge for edge, _ in trained], [gradient for _, gradient in trained])
         if activation is not None:
             state.gradients[number - 1] = _at_hand(tuple(map(_gradient_of, differentiable(activation))))
+
+    def _rerun(self, number: int, state: MicrobatchState, activation: Activation | None) -> None:
+        with recomputing():
+            output, exports = self._run_layers(number, state, activation)
+        state.keep_graph(number, output, exports)
+        if self.chunks[number].head is not None and number not in state.gradients:
+            state.unscored = cast(Tensor, output)
 
     def _weight_backward(self, action: Compute, state: MicrobatchState) -> None:
         left, sync = state.deferred.pop(action.chunk)[::-1], self._syncs.get(action.chunk)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from hf_flashpipe.runtime.batch import Batch, Unscored
 from hf_flashpipe.runtime.copies import require_like_optimizers
 from hf_flashpipe.runtime.cut_model import Chunk
 from hf_flashpipe.runtime.executor import Executor, MicrobatchState
+from hf_flashpipe.runtime.layers.context import Context
 from hf_flashpipe.runtime.skipped_updates import SkippedUpdates
 from hf_flashpipe.runtime.tied import lend_rows, return_row_gradients, sum_tied_gradient
 from hf_flashpipe.runtime.updates import Updates
@@ -196,8 +198,8 @@ class Runner:
             for parameter in self._trainable_tied():
                 with trace.span("sync", "tied rows"):
                     lend_rows(parameter, batch.looked_up[parameter], self.network)
-        states = self._states(batch)
-        program = verified_program(self.schedule, self.placement, window(self.placement.chunks, len(states)), deferrals)
+        states, placement = self._states(batch), replace(self.placement, chains=batch.chains)
+        program = verified_program(self.schedule, placement, window(placement.chunks, len(states)), deferrals)
         self.executor.run(program, dict(enumerate(states)), self._microbatches_run)
         self.network.transport.finish()
         self._microbatches_run += len(states)
@@ -205,8 +207,8 @@ class Runner:
         return ranks.gather_scalars(self._own_loss(states)).sum()
 
     def _run_pass(self, window: Callable[[int, int], Window], states: Sequence[MicrobatchState]) -> None:
-        schedule, placement = self.schedule.in_two_passes, self.placement
-        program = verified_program(schedule, placement, window(placement.chunks, len(states)))
+        placement = replace(self.placement, chains=states[0].batch.chains if states else ())
+        program = verified_program(self.schedule.in_two_passes, placement, window(placement.chunks, len(states)))
         self.executor.run(program, dict(enumerate(states)), states[0].number if states else 0)
         self.network.transport.finish()
 
@@ -220,12 +222,18 @@ class Runner:
         self._is_stale = self._is_lent
 
     def _states(self, batch: Batch) -> list[MicrobatchState]:
-        return [
+        states = [
             MicrobatchState(
                 batch, microbatch, None if batch.seed is None else batch.seed + index * self.placement.chunks
             )
             for index, microbatch in enumerate(batch.microbatches)
         ]
+        for start, stop in pairwise(accumulate(batch.chains, initial=0)):
+            if stop - start > 1:
+                contexts = {number: Context(torch.is_grad_enabled()) for number in self.executor.chunks}
+                for state in states[start:stop]:
+                    state.contexts = dict(contexts)
+        return states
 
     def _own_loss(self, states: Iterable[MicrobatchState]) -> Tensor:
         losses = (state.loss for state in states if state.loss is not None)

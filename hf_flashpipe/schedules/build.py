@@ -16,7 +16,7 @@ def build_program(schedule: Schedule, placement: Placement, window: Window, defe
     limits = deferrals or (None,) * placement.stages
     workers = (placement.worker(rank, window.forwards[0].stop) for rank in range(placement.workers))
     orders = [
-        [action for action in deferring_at_most(schedule.order(worker), limits[worker.stage]) if action in window]
+        [action for action in deferring_at_most(schedule.actions(worker), limits[worker.stage]) if action in window]
         for worker in workers
     ]
     splitting = (chunk for chunk, stage in enumerate(placement.stage_of) if limits[stage] != 0)

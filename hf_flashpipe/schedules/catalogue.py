@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.schedules import orders
+from hf_flashpipe.schedules import chains, orders
 from hf_flashpipe.schedules.actions import Compute
 from hf_flashpipe.schedules.placement import Placement, Worker
 
@@ -46,6 +46,16 @@ class Schedule:
     def in_two_passes(self) -> "Schedule":
         """On the same placement, for a caller who needs all the forwards' results before any backward can start."""
         return Schedule(self.name, orders.forwards_then_backwards, self.shape, holds_all=True)
+
+    def actions(self, worker: Worker) -> list[Compute]:
+        """Its `order`, as the worker's chains need it."""
+        if not worker.chains:
+            return self.order(worker)
+        if self.holds_all:
+            return chains.as_they_come(self.order, worker)
+        if self.overlaps and worker.has_equal_replicas:
+            return chains.slice_by_slice(self.order, worker)
+        return chains.chain_by_chain(self.order, worker)
 
     def least_microbatches(self, stages: int) -> int:
         return stages if self.double_buffered else 1

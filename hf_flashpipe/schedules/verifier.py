@@ -80,6 +80,9 @@ def _needs(action: Action, program: Program) -> list[Compute | Receive]:
     if not isinstance(action, Forward):
         own = InputBackward if isinstance(action, WeightBackward) else Forward
         needs.append(own(action.chunk, action.microbatch))
+    neighbour = action.microbatch + (-1 if isinstance(action, Forward) else 1)
+    if neighbour in placement.chain_of(action.microbatch) and not isinstance(action, WeightBackward):
+        needs.append(type(action)(action.chunk, neighbour))
     if source := producer(action, placement.chunks, program.split):
         needs.append(source if placement.rank_of(source) == placement.rank_of(action) else Receive(source, action))
     return needs

@@ -163,3 +163,32 @@ def test_replicas_are_planned_with_their_share_of_the_optimizer(plan):
     for flags, copies in (("", 2 / 4), ("--no-shard_optimizer", 2), ("--gradient_accumulation", 1 + 2 / 4)):
         optimizer, weights = states(f"--replicas equal {flags}")
         assert optimizer == pytest.approx(copies * weights)
+
+
+LONG = f"{LLAMA} --workers 4 --num_stages 4 --device rtx-4090 --lora"
+
+
+@pytest.mark.parametrize(("rows", "tokens", "idle"), [(1, 131072, 0.15), (4, 4096, 0.22)])
+def test_long_rows_fit_and_fill_four_small_cards(rows, tokens, idle, plan):
+    found = json.loads(plan(f"{LONG} --batch_size {rows} --max_length {tokens} --json")[1])
+    assert found["bubble"] <= idle and found["num_microbatches"] >= rows * tokens / found["slice_tokens"] > rows
+    assert all(stage["peak_bytes"] <= USABLE_SHARE * stage["device_bytes"] for stage in found["stages"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--batch_size 16 --max_length 1024", "micro-batches 16, recompute auto"),
+        ("--batch_size 1 --max_length 8192 --slice_tokens none", "micro-batches 1, recompute auto"),
+        ("--batch_size 1 --max_length 8192 --slice_tokens 3000", "micro-batches 3, slices of up to 3,000 tokens"),
+        ("--slice_tokens 0", "must be a positive whole number. Or give auto or none"),
+        ("--slice_tokens 512 --schedule pipedream", "slices need a flush"),
+        ("--slice_tokens 1 --max_length 1000000", "more than the limit of 16,384 slices"),
+    ],
+)
+def test_slice_tokens_is_followed_or_refused(flags, expected, plan):
+    assert expected in plan(f"{LONG} {flags}")[1]
+
+
+def test_slices_are_refused_for_a_profile_that_cannot_price_them(plan):
+    assert "needs `slicer` and `tokens`" in plan("--profile profile.json --workers 2 --slice_tokens 64")[1]

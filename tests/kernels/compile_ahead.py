@@ -98,6 +98,16 @@ def compile_launches(arch, dtype, dim, features, lengths=((300, 300),)):
     return list(dict.fromkeys(compiled))
 
 
+def compile_slices(arch, dim):
+    """The kernels that add to the sums of the keys' gradients, with either backward."""
+    with compiling_for(arch) as compiled:
+        query, key, mask = inputs(300, 1000, dim, torch.bfloat16, padded=False)
+        saved, sums = [query, query, key, key, query, torch.zeros(query.shape[:3])], [key.float(), key.float()]
+        for backward in (triton_backend.split_backward, triton_backend.atomic_backward):
+            backward(saved, mask, Scoring(0.1), sums=sums)
+    return compiled[1::2]
+
+
 def compile_specialised(arch, dim, tile):
     forced = {"specialised_forward": Tile(*tile)}
     with compiling_for(arch) as compiled:
@@ -130,6 +140,6 @@ def inputs(queries, keys, dim, dtype, padded):
 
 if __name__ == "__main__":
     case = json.loads(sys.argv[1])
-    others = {"loss": compile_loss, "specialised": compile_specialised}
+    others = {"loss": compile_loss, "specialised": compile_specialised, "slices": compile_slices}
     kernels = others[case[0]](*case[1:]) if case[0] in others else compile_launches(*case)
     print(json.dumps([describe(kernel) for kernel in kernels]))

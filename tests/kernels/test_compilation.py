@@ -85,6 +85,13 @@ def test_it_still_fits_with_padding_soft_capping_and_dropout(arch, dtype, dim):
     assert max(kernel["shared_bytes"] for kernel in compile_launches(arch, dtype, dim, "all")) <= CARDS[arch][0]
 
 
+@pytest.mark.parametrize(("arch", "dim"), sampled([(arch, 128) for arch in CARDS], [(89, 128)]))
+def test_the_kernels_that_add_to_a_slice_s_sums_fit_and_spill_little(arch, dim):
+    kernels = compile_launches("slices", arch, dim)
+    assert len(kernels) == 2 and max(kernel["shared_bytes"] for kernel in kernels) <= CARDS[arch][0]
+    assert max(kernel["spilled_bytes"] for kernel in kernels) <= max(max(known.values()) for known in SPILLS.values())
+
+
 @pytest.mark.exhaustive
 def test_new_lengths_compile_nothing_new():
     lengths = [(300, 300), (17, 17), (64, 64), (48, 1001), (1024, 1024), (4097, 4097)]

@@ -10,7 +10,7 @@ IDS = torch.arange(10, 22).view(2, 6)
 def test_padding_is_dropped_and_labels_are_shifted_within_rows():
     mask = torch.tensor([[0, 0, 1, 1, 1, 0], [1, 0, 1, 1, 0, 0]])
     documents = split_documents({"input_ids": IDS, "attention_mask": mask, "labels": IDS.where(mask > 0, -100)}, 30)
-    [microbatch] = documents.pack([[1, 0]], 0.5, torch.device("cpu"))
+    [microbatch] = documents.pack([documents.in_one_piece([1, 0])], 0.5, torch.device("cpu"))
     assert documents.lengths == [3, 4] and documents.labelled_tokens == 3
     assert microbatch.input_ids.tolist() == [[16, 17, 18, 19, 12, 13, 14]]
     assert microbatch.position_ids.tolist() == [[0, 1, 2, 3, 2, 3, 4]]

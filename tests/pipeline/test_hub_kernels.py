@@ -28,10 +28,10 @@ HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_atte
 
 
 class Repository:
-    def __init__(self, stock, calls, name, error):
+    def __init__(self, stock, calls, name, error, ignored):
         def forward(module, *args, **options):
             calls[name] += 1
-            result = stock.forward(module, *args, **options)
+            result = stock.forward(module, *args, **{key: options[key] for key in options.keys() - ignored})
             return result * (1 + error) if error else result
 
         forward.__wrapped__ = stock.forward  # whose signature it must have
@@ -42,12 +42,12 @@ class Repository:
 
 
 @contextlib.contextmanager
-def hub_with(norm_error=0.0):
+def hub_with(norm_error=0.0, ignored=frozenset()):
     calls, modes = Counter(), (kernels.Mode.TRAINING, kernels.Mode.INFERENCE)
     stocks = {DELTA_RULE: type(modeling_qwen3_5.torch_chunk_gated_delta_rule), NORM: modeling_qwen3_5.Qwen3_5RMSNorm}
     errors, mapping = {DELTA_RULE: 0.0, NORM: norm_error}, {}
     for name, stock in stocks.items():
-        by_mode = {mode: Repository(stock, calls, f"{name} {mode.name}", errors[name]) for mode in modes}
+        by_mode = {mode: Repository(stock, calls, f"{name} {mode.name}", errors[name], ignored) for mode in modes}
         mapping[name] = {"cuda": by_mode}
     with mock.patch("transformers.integrations.hub_kernels.get_kernel_mapping_transformers", lambda: mapping):
         yield calls
@@ -85,6 +85,19 @@ def kernels_of_a_run(source, loader):
 def test_a_hybrid_takes_the_hub_s_kernels_and_keeps_those_that_were_checked(loader, cards, hybrid):
     first, last = cards.run(kernels_of_a_run, hybrid, loader)
     assert first == {f"{DELTA_RULE} TRAINING", f"{NORM} TRAINING"} and last == {f"{NORM} TRAINING"}
+
+
+def with_a_delta_rule_that_ignores(source, ignored):
+    accelerator = accelerator_for(num_microbatches=1)
+    with hub_with(ignored=ignored):
+        stage = accelerator.prepare(accelerator.load_model(source))
+    return stage.flashpipe_family.slicing_fault, len(LayerKernels.of(stage).names)
+
+
+def test_a_kernel_that_cannot_continue_from_a_state_stays_and_documents_stay_whole(cards, hybrid):
+    assert cards.run(with_a_delta_rule_that_ignores, hybrid, set()) == [(None, 2)] * 2
+    [(fault, kept), _] = cards.run(with_a_delta_rule_that_ignores, hybrid, {"initial_state"})
+    assert fault.startswith("with its kernels, a small test model's gradient") and kept == 2
 
 
 def with_a_norm_that_is_wrong_on_the_last_card(source):

@@ -47,7 +47,7 @@ def test_liger_takes_over_each_stage_s_layers(checkpoints, tmp_path):
     assert first == dict.fromkeys(in_a_layer, 3) and last == dict.fromkeys(in_a_layer, 2) | {"norm": 1}
 
 
-def selective_step_with_liger(target, family, config, profiled):
+def selective_step_with_liger(target, family, config, profiled, **plugin):
     """It rotates queries and keys in place, over results that a selective checkpoint keeps."""
 
     def adapted():
@@ -57,7 +57,7 @@ def selective_step_with_liger(target, family, config, profiled):
     whole, batch = adapted(), ragged_batch((4, 3), unlabelled=())
     whole(**batch).loss.backward()
     plugin, args = (
-        FlashPipePlugin(partition="even", recompute="selective"),
+        FlashPipePlugin(partition="even", recompute="selective", **plugin),
         TrainingArguments(target, use_liger_kernel=True),
     )
     with (
@@ -129,3 +129,10 @@ def test_liger_s_own_loss_is_refused(tmp_path):
     options = {"use_liger_kernel": True, "liger_kernel_config": {"fused_linear_cross_entropy": True}}
     with pytest.raises(FlashPipeError, match="fuses its own loss"):
         FlashPipeTrainer("never read", TrainingArguments(tmp_path, **options))
+
+
+@needs_triton
+@interpreted
+def test_its_rotation_in_place_leaves_the_keys_of_earlier_slices_alone(tmp_path):
+    with Ranks(1) as fresh:
+        fresh.run(selective_step_with_liger, tmp_path, "llama", {}, profiled=False, slice_tokens=2)

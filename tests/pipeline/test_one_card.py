@@ -57,6 +57,8 @@ def step_with_a_flush(**plugin):
         *({"schedule": name} for name in FLUSHING),
         *({"recompute": mode} for mode in ("selective", "layer", "stage")),
         {"replicas": [2, 1]},
+        {"slice_tokens": 7, "recompute": "stage"},
+        {"slice_tokens": 20, "schedule": "zero_bubble_v"},
         {"partition": "profile"},
     ],
     ids=str,

@@ -22,7 +22,9 @@ def test_costs_differ_by_less_than_any_document_that_could_move():
 def test_a_long_document_counts_for_more_than_its_tokens():
     lengths = [1000, *[100] * 20]
     assert list(map(len, balance(lengths, 2))) == [6, 15]
-    assert list(map(len, balance(list(map(shape_of(empty_model(tiny_config())).document_cost, lengths)), 2))) == [1, 20]
+    assert list(
+        map(len, balance(list(map(shape_of(empty_model(tiny_config())).slicer(on_cpu=True).cost, lengths)), 2))
+    ) == [1, 20]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from scripts import planned_card
 CONFIGS = Path(__file__).parents[2] / "configs"
 HARDWARE = {
     "llama-3-8b-lora-2x24gb.yaml": (2, "--device rtx-4090"),
+    "llama-3.1-8b-lora-128k-4x24gb.yaml": (4, "--device rtx-4090 --gradient_accumulation"),
     "llama-3-8b-qlora-2x12gb.yaml": (2, "--device rtx-3060"),
     "llama-3-70b-qlora-4x24gb.yaml": (4, "--device rtx-4090"),
     "llama-3-8b-full-4x24gb.yaml": (4, "--device rtx-4090"),
@@ -20,7 +21,7 @@ HARDWARE = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("llama-3-*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("llama-3*.yaml")), ids=lambda path: path.name)
 @pytest.mark.sample(1)
 def test_the_planner_confirms_that_each_llama_recipe_fits_its_cards(path):
     cards, flags = HARDWARE[path.name]

@@ -1,6 +1,6 @@
 """Cuts a mask into rectangles of queries and keys that torch's fused attention can take one at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -18,7 +18,7 @@ _FUSED_KEYS, _THIN_STRIP = 512, 64
 
 @dataclass(frozen=True)
 class Block:
-    """Each query is in at most one block, with all the keys that it sees. Hidden tokens are in none."""
+    """Each query is in at most one block, with all the keys that it sees in a span. Hidden tokens are in none."""
 
     rows: slice
     queries: slice | Tensor
@@ -33,8 +33,11 @@ class Block:
         return tensor[self.rows, :, self.keys]
 
 
-def cut_blocks(mask: Mask, *, strips_only: bool) -> Iterator[Block]:
-    """A block per document where its shape allows, else strips of at most `STRIP` queries."""
+def cut_blocks(mask: Mask, *, strips_only: bool, spans: Sequence[range] = ()) -> Iterator[Block]:
+    """A block per document where its shape allows, else strips of at most `STRIP` queries.
+
+    `spans` divide the keys, which are otherwise one.
+    """
     ranges = mask.keys_of_query.cpu().numpy()
     batch, _, keys = mask.queries_of_key.shape
     if mask.hidden_keys_before is None:
@@ -44,16 +47,19 @@ def cut_blocks(mask: Mask, *, strips_only: bool) -> Iterator[Block]:
 
     alike = (ranges == ranges[0]).all() and (real_keys == real_keys[0]).all()
     for rows in [slice(0, batch)] if alike else [slice(row, row + 1) for row in range(batch)]:
-        yield from _cut_row(rows, ranges[rows.start], real_keys[rows.start], strips_only, mask.keys_of_query.device)
+        for span in spans or [range(keys)]:
+            own_keys = span.start + np.flatnonzero(real_keys[rows.start, span.start : span.stop])
+            yield from _cut_row(rows, ranges[rows.start], own_keys, strips_only, mask.keys_of_query.device)
 
 
 def _cut_row(
-    rows: slice, ranges: np.ndarray, real_keys: np.ndarray, strips_only: bool, device: torch.device
+    rows: slice, ranges: np.ndarray, keys: np.ndarray, strips_only: bool, device: torch.device
 ) -> Iterator[Block]:
-    queries, keys = np.flatnonzero(ranges[0] < ranges[1]), np.flatnonzero(real_keys)
+    ranges = np.searchsorted(keys, ranges)  # counted in real keys, so that no range has holes
+    queries = np.flatnonzero(ranges[0] < ranges[1])
     if not len(queries):
         return
-    start, end = np.searchsorted(keys, ranges[:, queries])  # counted in real keys, so that no range has holes
+    start, end = ranges[:, queries]
 
     def block(low: int, high: int, *, causal: bool = False, masked: bool = False) -> Block:
         visible = None

@@ -4,16 +4,18 @@ On a CPU each block goes through torch's fused attention. That has neither dropo
 or on another device, the scores of one strip at a time are spelled out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_flashpipe.kernels.backends.blocks import Block, cut_blocks
-from hf_flashpipe.kernels.backends.interface import Saved, Scoring, empty_heads, empty_per_query
+from hf_flashpipe.kernels.backends.interface import Saved, Scoring, Sums, empty_heads, empty_per_query
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.torch_private import fused_cpu_attention, fused_cpu_attention_backward
+
+_SPAN = 2048  # the earlier keys that a slice reads at a time, which bounds what is widened
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor]:
@@ -45,6 +47,53 @@ def backward(saved: Saved, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor
     return query_grad.total().to(dtype), key_grad.total().to(dtype), value_grad.total().to(dtype)
 
 
+def slice_forward(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    """As `forward`, where the queries follow many keys. Most of those need no mask, so they are taken apart."""
+    dtype, method, query = query.dtype, _choose_method(query, scoring), _widen(query)
+    output, log_sum_exp = empty_heads(query).zero_(), empty_per_query(query).fill_(-torch.inf)
+    for block in _slice_blocks(mask, method):
+        keys = (_widen(block.of_keys(tensor)) for tensor in (key, value))
+        part, part_log_sum_exp = method.forward(block, block.of_queries(query), *keys)
+        total = torch.logaddexp(block.of_queries(log_sum_exp), part_log_sum_exp)
+        weight = (part_log_sum_exp - total).exp_()[..., None]
+        output[block.rows, :, block.queries] = block.of_queries(output).lerp_(part, weight)
+        log_sum_exp[block.rows, :, block.queries] = total
+    return output.to(dtype), log_sum_exp.masked_fill_(log_sum_exp.isneginf(), 0)
+
+
+def slice_backward(saved: Saved, mask: Mask, scoring: Scoring, sums: Sums) -> Tensor:
+    """The queries' gradient. Those of the keys and the values are added to `sums`."""
+    output_grad, query, key, value, output, log_sum_exp = saved
+    dtype, method = query.dtype, _choose_method(query, scoring)
+    output_grad, query, output = map(_widen, (output_grad, query, output))
+    query_grad = _Sum(empty_heads, query)
+    for block in _slice_blocks(mask, method):
+        query_part, *parts = method.backward(
+            block,
+            *map(block.of_queries, (output_grad, query)),
+            *(_widen(block.of_keys(tensor)) for tensor in (key, value)),
+            *map(block.of_queries, (output, log_sum_exp)),
+        )
+        query_grad.add(block.rows, block.queries, query_part)
+        for total, part in zip(sums, parts, strict=True):
+            _add(total, block.rows, block.keys, part)
+    return query_grad.total().to(dtype)
+
+
+def _slice_blocks(mask: Mask, method: "_Fused | _Spelled") -> Iterator[Block]:
+    keys = mask.queries_of_key.shape[2]
+    earlier = keys - mask.keys_of_query.shape[2]
+    spans = [range(start, min(start + _SPAN, earlier)) for start in range(0, earlier, _SPAN)]
+    return cut_blocks(mask, strips_only=isinstance(method, _Spelled), spans=[*spans, range(earlier, keys)])
+
+
+def _add(total: Tensor, rows: slice, tokens: slice | Tensor, part: Tensor) -> None:
+    if isinstance(tokens, slice):
+        total[rows, :, tokens].add_(part)
+    else:
+        total[rows].index_add_(2, tokens, part)
+
+
 class _Sum:
     """Adds up the blocks' results. Dense attention is one block, whose result is taken without a copy."""
 
@@ -56,10 +105,8 @@ class _Sum:
     def add(self, rows: slice, tokens: slice | Tensor, part: Tensor) -> None:
         if self._tensor is None and (part.shape, part.stride()) == (self._layout.shape, self._layout.stride()):
             self._tensor = part
-        elif isinstance(tokens, slice):
-            self.total()[rows, :, tokens].add_(part)
         else:
-            self.total()[rows].index_add_(2, tokens, part)
+            _add(self.total(), rows, tokens, part)
 
     def total(self) -> Tensor:
         if self._tensor is None:

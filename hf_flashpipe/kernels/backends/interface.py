@@ -9,6 +9,7 @@ from torch import Tensor
 
 LOG2_E = math.log2(math.e)  # every kernel but the torch path's keeps its log-sum-exp in base 2
 Saved = Sequence[Tensor]  # for a backward: the output's gradient, query, key, value, the output and its log-sum-exp
+Sums = Sequence[Tensor]  # of the key's and the value's gradient, in at least float32, which a backward adds to
 
 
 class Scoring(NamedTuple):

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.kernels.backends.interface import Saved, Scoring, empty_heads, empty_per_query, token_by_token
+from hf_flashpipe.kernels.backends.interface import Saved, Scoring, Sums, empty_heads, empty_per_query, token_by_token
 from hf_flashpipe.kernels.choices import choices_for
 from hf_flashpipe.kernels.mask import Mask
 from hf_flashpipe.kernels.tiles import Tile, Tiles, architecture_of, choose_tiles, smaller_tiles
@@ -100,7 +100,7 @@ def specialised_forward(
 
 
 def split_backward(
-    saved: Saved, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED
+    saved: Saved, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED, sums: Sums | None = None
 ) -> tuple[Tensor, ...]:
     saved = _addressable_heads(saved)
     output_grad, query, key, value, output, log_sum_exp = saved
@@ -113,11 +113,11 @@ def split_backward(
 
     with _on_device_of(query):
         _fit_and_launch("query_gradient", launch, query, scoring, forced)
-        return query_grad, *_walk_by_keys(saved, deltas, None, mask, scoring, forced)
+        return query_grad, *_walk_by_keys(saved, deltas, None, sums, mask, scoring, forced)
 
 
 def atomic_backward(
-    saved: Saved, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED
+    saved: Saved, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile] = _UNFORCED, sums: Sums | None = None
 ) -> tuple[Tensor, ...]:
     saved = _addressable_heads(saved)
     output_grad, query, _, _, output, _ = saved
@@ -137,22 +137,29 @@ def atomic_backward(
             PADDED_DIM=_padded(dim),
             OUTER=_DELTAS_PER_PROGRAM,
         )
-        key_grad, value_grad = _walk_by_keys(saved, deltas, query_sums, mask, scoring, forced)
+        key_grad, value_grad = _walk_by_keys(saved, deltas, query_sums, sums, mask, scoring, forced)
     return torch.mul(query_sums, scoring.scale, out=empty_heads(query)), key_grad, value_grad
 
 
 def _walk_by_keys(
-    saved: Saved, deltas: Tensor, query_sums: Tensor | None, mask: Mask, scoring: Scoring, forced: Mapping[str, Tile]
+    saved: Saved,
+    deltas: Tensor,
+    query_sums: Tensor | None,
+    sums: Sums | None,
+    mask: Mask,
+    scoring: Scoring,
+    forced: Mapping[str, Tile],
 ) -> tuple[Tensor, Tensor]:
-    """The gradients of the keys and the values. That of the queries is added to `query_sums`, if they are given."""
+    """The gradients of the keys and the values. Gradients are added to `query_sums` and `sums`, where given."""
     output_grad, query, key, value, _, log_sum_exp = saved
-    key_grad, value_grad = empty_heads(key), empty_heads(value)
-    sums = [None, None] if query_sums is None else [query_sums, query_sums.stride()[:3]]
+    key_grad, value_grad = sums or (empty_heads(key), empty_heads(value))
+    of_queries = [None, None] if query_sums is None else [query_sums, query_sums.stride()[:3]]
 
     def launch(tile: Tile) -> None:
         heads = [query, key, value, output_grad, key_grad, value_grad]
-        rest = [*sums, log_sum_exp, deltas, mask.queries_of_key, mask.hidden_queries_before]
-        _launch(key_value_gradient_kernel, tile, key, heads, [*rest, *_describe(tile, query, output_grad)], scoring)
+        rest = [*of_queries, log_sum_exp, deltas, mask.queries_of_key, mask.hidden_queries_before]
+        rest += _describe(tile, query, output_grad)
+        _launch(key_value_gradient_kernel, tile, key, heads, rest, scoring, ADDS=sums is not None)
 
     _fit_and_launch("key_value_gradient" if query_sums is None else "all_gradients", launch, query, scoring, forced)
     return key_grad, value_grad

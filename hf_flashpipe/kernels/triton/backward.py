@@ -239,8 +239,12 @@ def key_value_gradient_kernel(
     PADDED_DIM: tl.constexpr,
     OUTER: tl.constexpr,
     INNER: tl.constexpr,
+    ADDS: tl.constexpr = False,
 ) -> None:
-    """Given `query_sums`, it adds the queries' gradient to them, without its scale."""
+    """Given `query_sums`, it adds the queries' gradient to them, without its scale.
+
+    With ADDS, `key_grads` and `value_grads` are sums too, which later slices of the document have begun.
+    """
     row, key_head, first_key = locate_program(key_length, heads // group, OUTER, LAST_FIRST=False)
     positions = first_key + tl.arange(0, OUTER)
     start, end = load_ranges(queries_of_key, row, positions, key_length)
@@ -279,5 +283,9 @@ def key_value_gradient_kernel(
 
     key_grads = select_head(key_grads, key_grad_strides, row, key_head)
     value_grads = select_head(value_grads, value_grad_strides, row, key_head)
-    store_tile(key_grads, key_grad_strides, first_key, key_length, grads[0] * scale, DIM)
-    store_tile(value_grads, value_grad_strides, first_key, key_length, grads[1], DIM)
+    if ADDS:  # atomic adds take no registers to load into. Each sum has one writer, so they keep their order
+        add_tile(key_grads, key_grad_strides, first_key, positions < key_length, grads[0] * scale, DIM)
+        add_tile(value_grads, value_grad_strides, first_key, positions < key_length, grads[1], DIM)
+    else:
+        store_tile(key_grads, key_grad_strides, first_key, key_length, grads[0] * scale, DIM)
+        store_tile(value_grads, value_grad_strides, first_key, key_length, grads[1], DIM)

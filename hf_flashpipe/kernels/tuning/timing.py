@@ -27,9 +27,9 @@ def _finish(device: torch.device) -> None:
 
 
 def median_seconds(
-    works: Mapping[str, Callable[[], object]], rounds: int, device: torch.device = DEVICE
+    works: Mapping[str, Callable[[], object]], rounds: int, device: torch.device = DEVICE, least_seconds: float = 0.01
 ) -> dict[str, float]:
     """The contenders take turns, so that a drifting clock or a noisy neighbour hits all alike. Warm them up first."""
-    calls = {name: max(1, min(100, int(0.01 / _seconds(work, 1, device)))) for name, work in works.items()}
+    calls = {name: max(1, min(100, int(least_seconds / _seconds(work, 1, device)))) for name, work in works.items()}
     times = [{name: _seconds(work, calls[name], device) for name, work in works.items()} for _ in range(rounds)]
     return {name: statistics.median(turn[name] for turn in times) for name in works}

@@ -64,7 +64,13 @@ def _key(kind: type[PreTrainedModel], config: PreTrainedConfig) -> tuple[type, s
 
 def _caution(family: Family) -> tuple[bool, ...]:
     way = family.keeps_attention, family.needs_padding_mask, not family.packs
-    return *way, not family.halves, not family.decodes_with_a_cache, family.balancing_fault is not None
+    return (
+        *way,
+        not family.halves,
+        not family.decodes_with_a_cache,
+        bool(family.balancing_fault),
+        bool(family.slicing_fault),
+    )
 
 
 def _refuse_by_config(config: PreTrainedConfig) -> None:
@@ -89,6 +95,7 @@ def _check(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
     for way, halves in itertools.product(_WAYS, dict.fromkeys((trial(0).family.halves, ()))):
         if (found := fault(family := replace(trial(0).family, **way, halves=halves))) is None:
             family = replace(family, decodes_with_a_cache=family.packs or _decodes_exactly(trial(0), family))
+            family = replace(family, slicing_fault=fault(family, in_slices=True))
             return replace(family, balancing_fault=fault(family, output_router_logits=True) if family.routers else None)
     raise Uncuttable(found)
 
@@ -100,10 +107,11 @@ def _decodes_exactly(trial: Trial, family: Family) -> bool:
         return False
 
 
-def _fault(trial: Trial, family: Family, **arguments: Any) -> str | None:
+def _fault(trial: Trial, family: Family, in_slices: bool = False, **arguments: Any) -> str | None:
     """What differs, if anything does."""
     try:
-        whole, cut = trial.run_whole(**arguments), trial.run_cut(trial.copy_to_cut(family), **arguments)
+        whole = trial.run_whole(**arguments) if arguments else trial.exact
+        cut = (trial.run_in_slices if in_slices else trial.run_cut)(trial.copy_to_cut(family), **arguments)
     except Exception as error:  # a family's forward may raise anything
         return f"a tiny copy fails when it is cut ({describe(error)})"
     if not abs(cut.loss - whole.loss) <= _TOLERANCE * whole.loss:

@@ -53,6 +53,16 @@ def exact_kernels(model: PreTrainedModel, wanted: LayerKernels, device: torch.de
     return wanted.only([name for name in wanted.names if name not in faults])
 
 
+def fault_in_slices(model: PreTrainedModel, kernels: LayerKernels, device: torch.device, *, half: bool) -> str | None:
+    """Collective. The model's check ran its reference code, but a kernel may not continue from a recurrent state."""
+    family, own = Family.of(model), None
+    if not (family.packs or family.slicing_fault) and (kernels.names or device.type != "cpu"):
+        with isolated():
+            own = _Comparison(model, kernels, device, half).find_fault(kernels.names, in_slices=True)
+    found = (f"with its kernels, {fault.description}" for fault in gather_objects(own) if fault)
+    return next(found, family.slicing_fault)
+
+
 class _Comparison:
     def __init__(self, model: PreTrainedModel, wanted: LayerKernels, device: torch.device, half: bool) -> None:
         self._config = model.config
@@ -61,7 +71,7 @@ class _Comparison:
         self._wanted = wanted
         self._device = device
         self._autocast_dtype = torch.bfloat16 if half else None
-        self._fault = functools.cache(self._find_fault)
+        self._fault = functools.cache(self.find_fault)
 
     def find_faults(self) -> tuple[dict[str, str], str | None]:
         """That of each kernel that has one, and that of the model with none of them, if it is gross."""
@@ -76,7 +86,7 @@ class _Comparison:
         bare = self._fault(()) if len(faults) == len(names) else None
         return faults, bare.description if bare and not bare.excess <= _GROSS else None
 
-    def _find_fault(self, names: Sequence[str]) -> _Fault | None:
+    def find_fault(self, names: Sequence[str], in_slices: bool = False) -> _Fault | None:
         try:
             trial, exact, allowed = self._reference
             cut = trial.copy_to_cut(self._family)
@@ -84,7 +94,7 @@ class _Comparison:
                 nn.Module.to(cut, self._device)
                 cast_experts(cut, WeightCasts())
                 self._wanted.only(names).apply_to(cut, self._device)
-                result = trial.run_cut(cut, self._autocast_dtype)
+                result = (trial.run_in_slices if in_slices else trial.run_cut)(cut, self._autocast_dtype)
         except Exception as error:  # a download, a compiler and a kernel may raise anything
             return _Fault(f"a small test model fails with that ({describe(error)})")
         errors = result.errors(exact)

@@ -1,6 +1,7 @@
 """A tiny copy of a model and a batch for it, to be run whole and cut."""
 
 import copy
+import functools
 import inspect
 import itertools
 from dataclasses import dataclass, replace
@@ -25,11 +26,14 @@ from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.planner.cuts.partition import stretches
+from hf_flashpipe.planner.slices import Chain, Slicer
 from hf_flashpipe.runtime.batch import StepOptions
+from hf_flashpipe.runtime.layers.context import Context, in_context
 
 _LENGTHS = (7, 13, 6, 3)
 _TOKENS = 12  # so that they repeat, which ties the scores of a layer that attends to the best few
 _MICROBATCHES = [[0, 2, 3], [1]]  # the first lacks the longest document
+_SLICE_TOKENS = 5
 _NEGLIGIBLE = 1e-3  # of the largest gradient. One that is zero in theory, as a key's bias has, is rounding alone
 
 
@@ -92,6 +96,10 @@ class Trial:
         keep_only(whole, set(family.modules()) - set(family.non_text_modules))
         return cls(whole.train(not family.is_random), family, batch)
 
+    @functools.cached_property
+    def exact(self) -> Result:
+        return self.run_whole()
+
     def run_whole(self, autocast_dtype: torch.dtype | None = None, **arguments: Any) -> Result:
         whole = copy.deepcopy(self.whole)
         with StepOptions(autocast_dtype=autocast_dtype).autocast(whole.device):
@@ -107,6 +115,9 @@ class Trial:
 
     def run_cut(self, model: PreTrainedModel, autocast_dtype: torch.dtype | None = None, **arguments: Any) -> Result:
         return Result.of(model, _run_cut(model, self.batch | arguments, StepOptions(autocast_dtype=autocast_dtype)))
+
+    def run_in_slices(self, model: PreTrainedModel, autocast_dtype: torch.dtype | None = None) -> Result:
+        return Result.of(model, _run_in_slices(model, self.batch, StepOptions(autocast_dtype=autocast_dtype)))
 
     @torch.no_grad()
     def decoding_error(self, model: PreTrainedModel) -> float:
@@ -134,13 +145,10 @@ def _chunks_of(model: PreTrainedModel) -> list[ModelChunk]:
 
 
 def _run_cut(model: PreTrainedModel, inputs: dict[str, Any], options: StepOptions) -> Tensor:
-    family, device, objective, chunks = Family.of(model), model.device, cross_entropy_of(model), _chunks_of(model)
+    device, objective, chunks = model.device, cross_entropy_of(model), _chunks_of(model)
     balancing = BalancingLoss.asked_of(model, inputs)
-    documents, like = split_documents(inputs, model.config.get_text_config().vocab_size), torch.empty(0, device=device)
-    rotaries = rotaries_that_follow_the_batch(model)
-    tables = {name: RotaryTable(model.get_submodule(name), like, documents.positions) for name in rotaries}
-    packed = documents.pack(_MICROBATCHES, 1 / documents.labelled_tokens, device, in_rows=not family.packs)
-    microbatches = [replace(microbatch, rotary_tables=tables, balancing=balancing) for microbatch in packed]
+    chains = [Chain(members, (sum(_LENGTHS[index] for index in members),)) for members in _MICROBATCHES]
+    microbatches = [replace(microbatch, balancing=balancing) for microbatch in _pack(model, inputs, chains)]
 
     loss = torch.zeros((), device=device)
     if balancing:
@@ -158,6 +166,38 @@ def _run_cut(model: PreTrainedModel, inputs: dict[str, Any], options: StepOption
         model.eval()  # in which some reach into all their layers
         chunks[0].forward(replace(microbatches[0], balancing=None), None, Recomputation())
     return loss
+
+
+def _run_in_slices(model: PreTrainedModel, inputs: dict[str, Any], options: StepOptions) -> Tensor:
+    """On one chunk, as the cuts between layers have been checked already."""
+    family, objective, context = Family.of(model), cross_entropy_of(model), Context(has_backward=True)
+    chunk = ModelChunk(model, family.modules(), model.device)
+    others, long = _MICROBATCHES
+    chains = [
+        Chain(long, Slicer(mixes_documents=family.packs).cut([_LENGTHS[index] for index in long], _SLICE_TOKENS)),
+        Chain(others, (sum(_LENGTHS[index] for index in others),)),
+    ]
+    microbatches, outputs, loss = _pack(model, inputs, chains), [], torch.zeros((), device=model.device)
+    for microbatch in microbatches:
+        with in_context(microbatch, context if microbatch.slice else None):
+            outputs.append(_run_chunks([chunk], microbatch, options))
+    for microbatch, output in zip(reversed(microbatches), reversed(outputs), strict=True):
+        assert chunk.head is not None
+        share, gradient = objective.score(chunk.head, output, microbatch, options.autocast(model.device))
+        output.backward(gradient)
+        loss += share
+    return loss
+
+
+def _pack(model: PreTrainedModel, inputs: dict[str, Any], chains: list[Chain]) -> list[Microbatch]:
+    documents, like = (
+        split_documents(inputs, model.config.get_text_config().vocab_size),
+        torch.empty(0, device=model.device),
+    )
+    rotaries = rotaries_that_follow_the_batch(model)
+    tables = {name: RotaryTable(model.get_submodule(name), like, documents.positions) for name in rotaries}
+    packed = documents.pack(chains, 1 / documents.labelled_tokens, model.device, in_rows=not Family.of(model).packs)
+    return [replace(microbatch, rotary_tables=tables) for microbatch in packed]
 
 
 def _run_chunks(chunks: list[ModelChunk], microbatch: Microbatch, options: StepOptions) -> Tensor:

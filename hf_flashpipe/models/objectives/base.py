@@ -45,7 +45,7 @@ class RowObjective(abc.ABC):
         self._sums = torch.zeros(documents.row_count * self.reports, len(RowScores._fields) - 1, device=device)
 
     def groups(self) -> list[list[int]]:
-        """The documents, by index, that must share a micro-batch."""
+        """The documents, by index, that must share a micro-batch, or a chain of them."""
         return [[index] for index in range(len(self._documents.lengths))]
 
     def counts(self) -> Tensor:
@@ -54,6 +54,11 @@ class RowObjective(abc.ABC):
 
     @abc.abstractmethod
     def score(self, head: nn.Module, output: Tensor, microbatch: Microbatch, autocast: torch.autocast) -> Score: ...
+
+    def preview(  # noqa: B027
+        self, head: nn.Module, output: Tensor, microbatch: Microbatch, autocast: torch.autocast
+    ) -> None:
+        """For an objective under which a slice's gradient depends on the other slices."""
 
     def collect(self, rows: slice) -> RowScores:
         """Collective."""

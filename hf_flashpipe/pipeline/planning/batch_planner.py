@@ -1,8 +1,10 @@
 """Decides, batch by batch, what a plan leaves to the data: the micro-batches, and what is kept or recomputed."""
 
 import functools
+import itertools
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,10 +25,11 @@ from hf_flashpipe.planner.cuts.partition import stretches
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES, USABLE_SHARE, Cluster, Link
 from hf_flashpipe.planner.job import Job, Option
-from hf_flashpipe.planner.plan import OtherBatch, Plan
+from hf_flashpipe.planner.plan import OtherBatch, OtherSlices, Plan
 from hf_flashpipe.planner.prediction import Predictor
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
 from hf_flashpipe.planner.search import search
+from hf_flashpipe.planner.slices import LEAST_SLICE_TOKENS, Chains
 from hf_flashpipe.planner.stored import to_json
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.layers.quantized import is_quantized, stored_bytes
@@ -73,6 +76,10 @@ class BatchPlanner:
         """For the batches of all pipelines together. Every rank gets the same answer."""
         return self.settings.count_microbatches(documents, tokens, on_cpu=self.device.type == "cpu")
 
+    def choose_slice_tokens(self, lengths: Sequence[int]) -> int | None:
+        """For the documents of all pipelines together. Every rank gets the same answer."""
+        return None
+
     def memory_use(
         self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None, caller: Caller | None = None
     ) -> MemoryUse:
@@ -83,7 +90,8 @@ class BatchPlanner:
         else:
             recomputed = [Recomputation.of_all(len(stage.modules), mode) for stage in stages]
         keeps_casts = bool(own.memory and own.memory.casts)
-        return MemoryUse(recomputed, keeps_casts, own.peak_bytes, own.device_bytes, own.most_deferred, mode == "stage")
+        whole_stages = mode == "stage" or (own.recomputes_stage and bool(batch.chains))
+        return MemoryUse(recomputed, keeps_casts, own.peak_bytes, own.device_bytes, own.most_deferred, whole_stages)
 
     def save(self, folder: Path) -> None:
         self.plan.save(folder / "plan.json")
@@ -112,6 +120,9 @@ class LanguageModelPlanner(BatchPlanner):
         self._family = family = Family.of(model)
         self._counts = layer_counts(plan, len(family.layers), family.modules, bool(family.halves))
         self._others = {(one.more_documents, one.longer_documents): one.num_microbatches for one in plan.other_batches}
+        self._slices = {(one.documents, one.longest_document): one.slice_tokens for one in plan.other_slices}
+        if planned := plan.workload:
+            self._slices[_size_class(planned.documents, planned.document_length)] = plan.slice_tokens
         self._cached_recomputation = functools.lru_cache(maxsize=1024)(self._recomputation)
         self._has_warned = False
 
@@ -133,18 +144,41 @@ class LanguageModelPlanner(BatchPlanner):
             self._others[more, longer] = self._microbatches(more, longer)
         return min(documents, self._others[more, longer] * self.plan.batches)
 
+    def choose_slice_tokens(self, lengths: Sequence[int]) -> int | None:
+        """A batch is planned for as if all its tokens were in documents like its longest, once a size."""
+        settings, plan, tokens, longest = self.settings, self.plan, sum(lengths), max(lengths)
+        if Family.of(self._model).slicing_fault or not settings.schedule.flushes:
+            return None
+        if not settings.open_slices:
+            return settings.slice_tokens
+        on_cpu = self.device.type == "cpu"
+        if plan.step_seconds is None:
+            return plan.slice_tokens or settings.guess_slice_tokens(tokens, longest, on_cpu=on_cpu)
+        size = _size_class(tokens / longest / plan.batches, longest)
+        if size not in self._slices and self._measured and longest > LEAST_SLICE_TOKENS[on_cpu] / 2:
+            job = self._job_for(self._measured, *size)
+            self._slices[size] = search(job).predictor.job.slice_tokens
+        return self._slices.get(size, plan.slice_tokens)
+
     def memory_use(
         self, batch: Batch, mode: str, autocast_dtype: torch.dtype | None, caller: Caller | None = None
     ) -> MemoryUse:
         planned = super().memory_use(batch, mode, autocast_dtype)
         if not torch.is_grad_enabled():
             return planned
-        tokens = _rounded_up(max(microbatch.input_ids.numel() for microbatch in batch.microbatches))
+        sizes = [_rounded_up(microbatch.input_ids.numel()) for microbatch in batch.microbatches]
+        tokens, in_order = max(sizes), iter(sizes)
+        chains = tuple(tuple(itertools.islice(in_order, count)) for count in batch.chains)
         accumulates = any(parameter.grad is not None for parameter in self._model.parameters())
         workload = self._workload(len(batch.microbatches), tokens, accumulates)
         if caller:
             workload = replace(workload, reads=caller.reads, rows_read=-(-caller.tokens // tokens))
-        method = autocast_dtype, self._sizes(), self._taken_bytes + _rounded_up(caller.held_bytes if caller else 0)
+        method = (
+            autocast_dtype,
+            self._sizes(),
+            self._taken_bytes + _rounded_up(caller.held_bytes if caller else 0),
+            chains,
+        )
         needed = self._cached_recomputation(workload, mode, *method)
         if caller and not needed.fits and mode in ("auto", "layer"):
             needed = self._cached_recomputation(workload, "stage", *method)
@@ -154,6 +188,7 @@ class LanguageModelPlanner(BatchPlanner):
         if self._measured:
             return needed
         return needed._replace(
+            recomputes_stages=needed.recomputes_stages or planned.recomputes_stages,
             recomputed=list(map(Recomputation.at_least, needed.recomputed, planned.recomputed)),
             most_deferred=min(
                 (use.most_deferred for use in (needed, planned) if use.most_deferred is not None), default=None
@@ -164,7 +199,9 @@ class LanguageModelPlanner(BatchPlanner):
         """With the counts that came from the profile, so that the file repeats the run."""
         counts = sorted(item for item in self._others.items() if item[1] != self.plan.num_microbatches)
         others = tuple(OtherBatch(*size, count) for size, count in counts)
-        replace(self.plan, other_batches=others).save(folder / "plan.json")
+        sizes = sorted(size for size, tokens in self._slices.items() if tokens != self.plan.slice_tokens)
+        slices = tuple(OtherSlices(*size, self._slices[size]) for size in sizes)
+        replace(self.plan, other_batches=others, other_slices=slices).save(folder / "plan.json")
         if self._measured:
             (folder / "profile.json").write_text(to_json(self._measured.profiles[0]), "utf-8")
 
@@ -176,15 +213,27 @@ class LanguageModelPlanner(BatchPlanner):
         documents, length = (
             max(1, round(size)) for size in (planned.documents * 2**more, planned.document_length * 2**longer)
         )
-        rows_read = math.ceil(planned.rows_read * 2**more)
+        job = replace(self._job_for(self._measured, documents, length), slice_tokens=None, chooses_slices=False)
+        return search(job).predictor.option.microbatches // self.plan.batches
+
+    def _job_for(self, cluster: Cluster, documents: int, length: int) -> Job:
+        """The plan's, for another batch."""
+        planned = self.plan.workload
+        assert planned
+        rows_read = math.ceil(planned.rows_read * documents / planned.documents)
         workload = replace(
             planned, documents=documents, document_length=length, longest_document=0, rows_read=rows_read
         )
-        job = replace(self._job(self._measured, workload), recompute=self.plan.recompute)
-        return search(job).predictor.option.microbatches // self.plan.batches
+        return replace(self._job(cluster, workload), recompute=self.plan.recompute)
 
     def _recomputation(
-        self, workload: Workload, mode: str, autocast: torch.dtype | None, sizes: _Sizes, taken_bytes: int
+        self,
+        workload: Workload,
+        mode: str,
+        autocast: torch.dtype | None,
+        sizes: _Sizes,
+        taken_bytes: int,
+        chains: Chains,
     ) -> MemoryUse:
         """Each of the workload's documents stands for a micro-batch."""
         placement, schedule = self.settings.placement, self.settings.schedule
@@ -193,13 +242,14 @@ class LanguageModelPlanner(BatchPlanner):
         cluster = Cluster(profiles, memory, (Link(1.0),) * (placement.workers - 1))  # links have no say in memory
         schedule = schedule.in_two_passes if workload.reads else schedule
         option = Option(schedule, placement.replicas, workload.documents, mode)
-        job = replace(self._job(cluster, workload), batches=1)  # the micro-batches are those of all pipelines
+        # The micro-batches are those of all pipelines.
+        job = replace(self._job(cluster, workload), batches=1, slice_tokens=None, chains=chains)
         prediction = Predictor(job, option).predict(placement.replicas, job.in_units(stretches(self._counts)))
 
         fit = prediction.fits[placement.chunks_of(own_rank())[0]]
         use = MemoryUse(prediction.recomputed, fit.keeps_casts, fit.memory.total, fit.device_bytes, fit.most_deferred)
         return use._replace(
-            recomputes_stages=mode == "stage", activation_bytes=fit.memory.activations, fits=fit.excess <= 0
+            recomputes_stages=fit.whole_stages, activation_bytes=fit.memory.activations, fits=fit.excess <= 0
         )
 
     def _warn_of_excess(self, use: MemoryUse, tokens: int, mode: str) -> None:
@@ -273,7 +323,11 @@ class LanguageModelPlanner(BatchPlanner):
         )
 
 
-def _rounded_up(size: int) -> int:
-    """By at most 3%, so that like sizes share an answer."""
-    step = 1 << max(0, size.bit_length() - 6)
+def _size_class(documents: float, length: int) -> tuple[int, int]:
+    return 2 ** max(0, round(math.log2(documents))), _rounded_up(length, bits=4)
+
+
+def _rounded_up(size: int, bits: int = 6) -> int:
+    """By default by at most 3%, so that like sizes share an answer."""
+    step = 1 << max(0, size.bit_length() - bits)
     return -(-size // step) * step

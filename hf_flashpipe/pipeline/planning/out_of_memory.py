@@ -40,7 +40,10 @@ class Expectation:
         if self.recompute == "auto" and not self.recomputes_all and self.device_bytes:
             lowered = int(round(_LOWERED_SHARE * self.device_bytes, -6))
             return f'Set flashpipe.device_memory to {lowered:_}, so that it plans for less, or recompute to "layer".'
-        return f"Raise flashpipe.num_microbatches, shorten the documents (data.max_length), {_LESS_ON_A_STAGE}."
+        return (
+            "Raise flashpipe.num_microbatches, lower flashpipe.slice_tokens, shorten the documents (data.max_length), "
+            f"{_LESS_ON_A_STAGE}."
+        )
 
 
 @contextlib.contextmanager

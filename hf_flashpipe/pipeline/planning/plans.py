@@ -99,6 +99,7 @@ def _plan(cut: Sequence[range | Stretch], settings: Settings, names: Namer) -> P
         tuple(StagePlan(names(span), len(settings.placement.ranks(chunk))) for chunk, span in enumerate(cut)),
         schedule=settings.schedule.name,
         num_microbatches=settings.microbatches,
+        slice_tokens=settings.slice_tokens,
         batches=settings.pipelines,
         recompute="stage" if settings.recompute == "auto" and settings.schedule.holds_all else settings.recompute,
     )
@@ -128,6 +129,7 @@ def _checked_plan(plan: Plan, settings: Settings, layers: int, names: Namer, has
         "schedule": plan.schedule not in (None, fitted.schedule),
         "num_microbatches": plan.num_microbatches not in (None, fitted.num_microbatches),
         "recompute": settings.recompute not in ("auto", plan.recompute),
+        "slice_tokens": not settings.open_slices and plan.slice_tokens != settings.slice_tokens,
     }
     if not (changed := [name for name, differs in changes.items() if differs]):
         return replace(plan, schedule=fitted.schedule, num_microbatches=fitted.num_microbatches)

@@ -20,10 +20,12 @@ from hf_flashpipe.models.families import Family, embedding_weight
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.models.objectives.tokens import cross_entropy_of
 from hf_flashpipe.models.placeholders import keep_only
-from hf_flashpipe.models.shape import layer_types, position_limit
+from hf_flashpipe.models.shape import layer_types, position_limit, shape_of
+from hf_flashpipe.pipeline.profiling.attention import with_attention
 from hf_flashpipe.pipeline.profiling.chunk import ChunkProfiler, measure_in_turns, update_ms_per_byte
 from hf_flashpipe.planner.estimate import chunk_tokens
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
+from hf_flashpipe.planner.slices import LEAST_SLICE_TOKENS, SHORT_DOCUMENT
 from hf_flashpipe.runtime.batch import StepOptions
 from hf_flashpipe.runtime.layers.fused_lora import fuse_lora
 from hf_flashpipe.runtime.layers.quantized import (
@@ -64,7 +66,7 @@ class ModelProfiler:
             LayerKernels.of(self.model).names,
             self._four_bit_settings(),
         )
-        method += self.with_halves, self.splits_backward and self.compiling is not None
+        method += self.with_halves, self.splits_backward and self.compiling is not None, self._family.slicing_fault
         return config, parts, self._family.is_tied(self.model), self._sizes, self._labelled_share, method
 
     def measure(self) -> Profile:
@@ -79,6 +81,10 @@ class ModelProfiler:
             apart = [*rarer, *([name] for name in (*first_stage, *family.after))]
             for parts in ([commonest, *self._timed_head], *([names] for names in apart)):
                 by_name |= self._measure_parts(parts, microbatches)
+            shape, dtype = shape_of(self.model), self.autocast_dtype or self._dtype(embedding_weight(self.model))
+            for alike in (commonest, *rarer) * shape.takes_slices:
+                own = shape.layers[family.layers.index(alike[0])]
+                by_name |= dict.fromkeys(alike, with_attention(by_name[alike[0]], microbatches, own, dtype))
 
         for name in family.non_text_modules:
             size = sum(map(stored_bytes, self.model.get_submodule(name).parameters()))
@@ -110,6 +116,7 @@ class ModelProfiler:
                 trained_size=min(
                     (self._dtype(p).itemsize for p in self.model.parameters() if p.requires_grad), default=4
                 ),
+                slicer=shape.slicer(on_cpu=device.type == "cpu") if shape.takes_slices else None,
             )
             for index, (documents, length) in enumerate(self._sizes)
         )
@@ -197,7 +204,9 @@ class ModelProfiler:
         labels[:, : round(length * (1 - self._labelled_share))] = NO_LABEL
         batch = split_documents({"input_ids": input_ids, "labels": labels}, vocabulary)
         in_rows = not self._family.packs
-        return batch.pack([list(range(documents))], 1 / input_ids.numel(), self.device, in_rows=in_rows)[0]
+        return batch.pack(
+            [batch.in_one_piece(list(range(documents)))], 1 / input_ids.numel(), self.device, in_rows=in_rows
+        )[0]
 
     def _kind(self, name: str) -> object:
         module = self.model.get_submodule(name)
@@ -218,11 +227,16 @@ class ModelProfiler:
 
     @property
     def _sizes(self) -> list[tuple[int, int]]:
-        """As (documents, length): the smallest micro-batch and a larger one, or where that is too slow, a smaller."""
+        """As (documents, length): the smallest micro-batch and a larger one, or where that is too slow, a smaller.
+
+        A slice comes first where it is far shorter than both, as they would not show its fixed cost.
+        """
         most = _MOST_TOKENS.get(self.device.type, _MOST_TOKENS["cpu"])
         length = max(2, min(self.workload.document_length, most, position_limit(self.model) or most))
         documents = min(_MOST_DOCUMENTS, most // length)
-        return [(1, length), (documents, length)] if documents > 1 else [(1, length // 2), (1, length)]
+        sizes = [(1, length), (documents, length)] if documents > 1 else [(1, length // 2), (1, length)]
+        shortest_slice = LEAST_SLICE_TOKENS[self.device.type == "cpu"]
+        return [(1, shortest_slice)] * (length >= SHORT_DOCUMENT * shortest_slice) + sizes
 
     @property
     def _timed_head(self) -> list[list[str]]:

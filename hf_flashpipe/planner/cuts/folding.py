@@ -24,7 +24,7 @@ def folded(predictor: Predictor, replicas: Sequence[int], below: float) -> Predi
     None if that could neither fit nor take less than `below` seconds.
     """
     start = predictor.predict(replicas, _equal_chunks(predictor, 2 * len(replicas)))
-    busy = sum(own.forward + own.backward for own in start.times) * predictor.option.microbatches / sum(replicas)
+    busy = sum(own.forward + own.backward for own in start.times) * predictor.count / sum(replicas)
     filling = sum(own.forward + own.transfer for own in start.times[: len(replicas) - 1])
     closing = start.times[0].exposed_sync + start.update_seconds
     spare = sum(_MOST_GAIN * fit.memory.total - fit.excess for fit in start.fits)
@@ -60,7 +60,8 @@ def _pricing(start: Prediction) -> Price:
         if fit.excess > 0:
             return _MISFIT * (1 + fit.excess / (fit.device_bytes or 1))
         levels = zip(costs, fit.levels, strict=True)
-        times = (predictor.times(cost, level, fit.keeps_casts, places[stage].ranks) for cost, level in levels)
+        how = {"keeps_casts": fit.keeps_casts, "whole_stages": fit.whole_stages}
+        times = (predictor.times(cost, level, places[stage].ranks, **how) for cost, level in levels)
         down, up = ((own.forward + own.backward) / mean for own in times)
         return (down + up + _LOPSIDED * (down - up) ** 2) ** _STEEPNESS
 

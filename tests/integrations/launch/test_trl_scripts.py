@@ -14,6 +14,8 @@ from tests.integrations.launch.launches import launched, never_alone, under_ddp
 from tests.integrations.launch.mock_vllm import MockServer, client_without_vllm
 from tests.integrations.trl.test_dpo import PAIRS
 from tests.integrations.trl.test_sft import saved_tensors
+from tests.pipeline.test_slices import in_slices
+from tests.sweeps import sampled
 from tests.tiny import relative_error, tiny_model, tiny_tokenizer
 
 PROMPTS = [{"prompt": pair["prompt"]} for pair in PAIRS]
@@ -110,6 +112,19 @@ def test_a_script_logs_saves_and_resumes_as_under_ddp(name, weights, models, pro
                 arguments += ["--resume_from_checkpoint", str(tmp_path / side / "checkpoint-2")]
             processes(side, 2).run(launch, run_script, name, arguments)
         assert_same_run(tmp_path / "ours", tmp_path / "ddp", tolerance)
+
+
+def run_in_slices(name, arguments):
+    with in_slices(5):
+        run_script(name, arguments)
+
+
+@pytest.mark.parametrize(("name", "weights"), sampled([("dpo", "lora"), ("grpo", "full")], [("dpo", "lora")]))
+def test_a_script_whose_rows_are_sliced_gives_the_same(name, weights, models, processes, tmp_path):
+    processes("ddp", 2).run(under_ddp, run_script, name, command(name, weights, models, tmp_path / "ddp"))
+    arguments = command(name, weights, models, tmp_path / "ours")
+    processes("sliced", 2).run(launched, run_in_slices, name, arguments, slice_tokens=5)
+    assert_same_run(tmp_path / "ours", tmp_path / "ddp", 2e-4)
 
 
 @pytest.mark.parametrize("weights", ["lora", pytest.param("full", marks=pytest.mark.exhaustive)])

@@ -79,6 +79,10 @@ def outcome_on_rank(folder):
         )
     way = "own attention" if family.keeps_attention else "packed" if family.packs else "a row for each document"
     way += "" if halves else "; cut between layers only"
+    if family.slicing_fault:
+        way += "; no slices"
+    else:
+        train_and_save(folder, (plugin or {}) | {"slice_tokens": 6, "recompute": "stage"})
     if not family.routers:
         return way
     if family.balancing_fault:

@@ -121,7 +121,9 @@ def test_on_a_card_the_check_is_the_same_for_all_ranks_without_tf32_and_names_bo
 def verdicts_that_differ():
     accelerator_for()  # which joins the processes
     config = tiny_config(num_hidden_layers=2, rms_norm_eps=3e-6)  # that no other test has had checked
-    with mock.patch.object(check, "_fault", lambda _, family: "rounding" if own_rank() and family.packs else None):
+    with mock.patch.object(
+        check, "_fault", lambda _, family, **__: "rounding" if own_rank() and family.packs else None
+    ):
         assert find_family(LlamaForCausalLM, config).packs == (own_rank() == 0)
     return agree_on_family(LlamaForCausalLM, config).packs
 

@@ -100,6 +100,7 @@ OTHERS = [
     ("plain", {}, None, {"init_lora_weights": "olora", "target_modules": ["q_proj"]}),
     ("quantized by the user", {"partition": "profile"}, None, None),
     ("stored", {"recompute": "stage"}, None, None),
+    ("plain", {"slice_tokens": 7, "recompute": "stage"}, None, None),
     ("stored from bf16", {}, None, None),
 ]
 

@@ -1,0 +1,1 @@
+"""What a slice of a document takes from the slices before it."""
