@@ -3,6 +3,7 @@
 model: meta-llama/Llama-3.1-8B  # gated: accept its licence on the hub, then run `hf auth login`
 data:
   train: books/  # your own: a folder with a text file for each document. A longer one goes on in the next row
+  row_per_line: false
   max_length: 131072
 lora:
   r: 16
