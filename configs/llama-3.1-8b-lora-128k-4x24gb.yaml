@@ -14,8 +14,7 @@ flashpipe:
 training:
   output_dir: outputs/llama-3.1-8b-lora-128k-4x24gb
   bf16: true
-  per_device_train_batch_size: 1  # a stage has room for the keys of one such row
-  gradient_accumulation_steps: 4
+  per_device_train_batch_size: 4
   num_train_epochs: 1
   learning_rate: 1e-4
   optim: adamw_torch_fused

@@ -94,9 +94,6 @@ def _changed_precision(job: Job, jobs: Mapping[str, Job] | None) -> Iterator[str
 
 def _changed_batch(job: Job) -> Iterator[str]:
     if workload := job.workload:
-        # A stage holds the keys of the next long row before it is done with the last.
-        if job.slice_tokens and workload.documents > 1 and _fits(replace(job, workload=replace(workload, documents=1))):
-            yield "take one row at a time, and accumulate the gradients"
 
         def at(length: int) -> Job:
             mean = min(length, workload.document_length)

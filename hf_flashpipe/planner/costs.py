@@ -103,8 +103,9 @@ class CallerCost:
         sized = profile.at(tokens)
         head, hidden = sized.head[-1], sized.layers[-1].output_bytes
         # Our own loss holds a chunk of logits once. A caller who reads hidden states is taken to work in chunks too.
-        chunks = math.ceil(tokens / (head.chunk_tokens or tokens)) if workload.reads == "logits" else 1
-        working = _COPIES_IN_A_LOSS * (hidden + chunks * head.working_bytes)
+        chunks = math.ceil(tokens / (head.chunk_tokens or tokens))
+        held = (chunks if workload.reads == "logits" else 1) * profile.at(tokens / chunks).head[-1].working_bytes
+        working = _COPIES_IN_A_LOSS * (hidden + held)
         return cls((head.forward_ms + head.backward_ms) / 1000, head.parameter_bytes, head.trained, working)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from hf_flashpipe.limits import MAX_SLICES
 from hf_flashpipe.planner.cuts.partition import even_partition
 from hf_flashpipe.planner.hardware import Cluster
 from hf_flashpipe.planner.profile import Stretch, Workload
@@ -13,7 +14,8 @@ from hf_flashpipe.schedules.catalogue import AUTO_SCHEDULES, DEFAULT_CHUNKS, DEF
 
 _GRANULES = 16
 _MICROBATCHES_PER_WORKER = 4  # where the batch is unknown: GPipe's rule of thumb for a small bubble
-_MOST_SLICES = 2048  # in a step, where the planner chooses
+# To keep the search quick, slices are shorter than the usual only in a step that then has few.
+_USUAL_SLICE, _MOST_SLICES = 2048, 2048
 _FOR_MEMORY = 4  # slices may be this many times shorter than their least, if nothing else fits
 
 
@@ -73,7 +75,9 @@ class Job:
             return []
         longest = max(self.workload.document_length, self.workload.longest_document)
         tokens = max(longest, self.workload.documents * self.batches * self.workload.document_length)
-        least = max(self.slicer.least_tokens / _FOR_MEMORY, tokens / _MOST_SLICES)
+        least = max(
+            self.slicer.least_tokens / _FOR_MEMORY, min(tokens / _MOST_SLICES, _USUAL_SLICE), tokens / MAX_SLICES
+        )
         return [size for power in reversed(range(longest.bit_length())) if least <= (size := 2**power) <= longest / 1.5]
 
     def typical_slices(self) -> tuple[int, ...]:

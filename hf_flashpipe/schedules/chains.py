@@ -4,6 +4,7 @@ A chain is a run of micro-batches that hold consecutive slices. Each reads the k
 their gradients. So a chain stays on one replica, and runs its forwards first to last and its backwards last to first.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,8 +13,19 @@ from hf_flashpipe.schedules.placement import Worker
 
 Order = Callable[[Worker], list[Compute]]
 
+_FILLING = 24  # slices for each stage after the first, with which a pipeline idles for 4% of the time
+
 
 def slice_by_slice(order: Order, worker: Worker) -> list[Compute]:
+    """Chains overlap, but for one that fills the pipeline by itself: its keys then need no room beside another's."""
+    actions = []
+    for is_long, group in itertools.groupby(worker.chains, lambda chain: len(chain) >= _FILLING * (worker.stages - 1)):
+        for chains in zip(group) if is_long else [tuple(group)]:
+            actions += _overlapping(order, replace(worker, chains=chains))
+    return actions
+
+
+def _overlapping(order: Order, worker: Worker) -> list[Compute]:
     """Seq1F1B's order (Sun et al., 2024), for any schedule whose backwards come first to last.
 
     Every backward waits for as many more forwards as the longest chain needs. Two chains of three, on the last stage:

@@ -124,7 +124,10 @@ def test_the_advice_names_the_longest_row_that_fits():
     )
 
 
-def test_it_suggests_slices_where_they_are_off_and_one_row_where_two_are_too_many():
+def test_several_long_rows_fit_where_one_does():
+    assert search(long_job(3, 16384, memory=1250)).excess <= 0
+
+
+def test_it_suggests_slices_where_they_are_off():
     whole = explain_misfit(search(replace(long_job(1, 16384, memory=1250), chooses_slices=False)))
     assert 'set slice_tokens to "auto"; or shorten the documents to' in whole
-    assert "one row at a time" in explain_misfit(search(long_job(2, 16384, memory=1250)))

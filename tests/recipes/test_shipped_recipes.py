@@ -11,7 +11,7 @@ from scripts import planned_card
 CONFIGS = Path(__file__).parents[2] / "configs"
 HARDWARE = {
     "llama-3-8b-lora-2x24gb.yaml": (2, "--device rtx-4090"),
-    "llama-3.1-8b-lora-128k-4x24gb.yaml": (4, "--device rtx-4090 --gradient_accumulation"),
+    "llama-3.1-8b-lora-128k-4x24gb.yaml": (4, "--device rtx-4090"),
     "llama-3-8b-qlora-2x12gb.yaml": (2, "--device rtx-3060"),
     "llama-3-70b-qlora-4x24gb.yaml": (4, "--device rtx-4090"),
     "llama-3-8b-full-4x24gb.yaml": (4, "--device rtx-4090"),

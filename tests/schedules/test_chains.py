@@ -39,7 +39,7 @@ def test_any_chains_on_any_placement_pass_the_verifier(name):
         stages = draw.randint(1, 4)
         replicas = [draw.randint(1, 3) for _ in range(stages)]
         replicas = replicas if SCHEDULES[name].takes_unequal_replicas and draw.random() < 0.5 else replicas[:1] * stages
-        chains = [draw.choice([1, 1, 2, 3, 7]) for _ in range(draw.randint(1, 6))]
+        chains = [draw.choice([1, 1, 1, 2, 3, 7, 25]) for _ in range(draw.randint(1, 6))]
         deferrals = tuple(draw.choice([None, 0, 1]) for _ in range(stages))
         verify(sliced(name, replicas, chains, deferrals=deferrals))
         verify(sliced(name, replicas, chains, Window.evaluation))
@@ -53,6 +53,10 @@ def test_one_document_fills_the_pipeline_as_so_many_would():
 def test_a_stage_holds_one_chain_and_its_warm_up_however_many_follow():
     program = sliced("1f1b", [1] * 4, [5] * 6)
     assert [most_alive(program, rank) for rank in range(4)] == [8, 7, 6, 5]
+
+
+def test_a_chain_that_fills_the_pipeline_by_itself_is_held_alone():
+    assert most_alive(sliced("1f1b", [1, 1], [23, 23]), 0) == most_alive(sliced("1f1b", [1, 1], [24, 24]), 0) == 24
 
 
 def test_a_replica_with_a_long_chain_leaves_the_short_ones_to_the_others():
