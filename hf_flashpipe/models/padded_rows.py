@@ -89,15 +89,17 @@ class PaddedRows:
         return zlib.crc32(torch.stack([tensor.long() for tensor in tensors]).numpy().tobytes(), len(self.extras))
 
     def chains(self, count: int, sizes: Sequence[int], family: Family, device: torch.device) -> list[list[Self]]:
-        """At most `count`, each with some of the rows, in micro-batches of so many columns."""
+        """Each row in slices of so many columns. With one size, the rows share at most `count` micro-batches."""
         if len(sizes) > 1:
-            return [part._slices(sizes, device) for part in self._in_parts(count, family)]
+            return [part._slices(sizes, device) for part in self._in_parts(len(self.input_ids), family)]
         return [[part._with_fastest_mask(family, device).to(device)] for part in self._in_parts(count, family)]
 
     def obstacle_to_slices(self, family: Family, learns_positions: bool) -> str | None:
         others = [name for name, value in self._tensors.items() if name not in _PER_TOKEN]
         if unknown := [name for name in others if not family.packs or name not in (*_BOUNDARIES, "seq_idx")]:
             return f"a slice can't honour the argument {unknown[0]}"
+        if not family.packs and self._layout()[2].any():
+            return "they are packed, which this model's layers can't tell"
         if learns_positions and "position_ids" not in self.arguments and self.real_tokens < self.input_ids.numel():
             return "this model may count its positions from the padding. Give position_ids"
         return None
@@ -127,13 +129,18 @@ class PaddedRows:
             self, arguments={**self.arguments, "attention_mask": MaskSpec.of_whole_rows(rows, tokens, device)}
         )
 
-    def _slices(self, sizes: Sequence[int], device: torch.device) -> list[Self]:
+    def _layout(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each token: whether it is real, its position, and its document."""
         given, shape = self.arguments, self.input_ids.shape
         real = given.get("attention_mask", torch.ones(shape)) != 0
         positions = given.get("position_ids", torch.arange(shape[1]).expand(shape))
         documents = find_documents(real, positions, given.get("cu_seq_lens_q"))
         assert documents is not None
-        by_token = {name: value for name, value in given.items() if name not in _BOUNDARIES}
+        return real, positions, documents
+
+    def _slices(self, sizes: Sequence[int], device: torch.device) -> list[Self]:
+        real, positions, documents = self._layout()
+        by_token = {name: value for name, value in self.arguments.items() if name not in _BOUNDARIES}
         whole = replace(self, arguments=by_token | {"position_ids": positions})
         return [
             replace(whole._part((..., slice(place.start, place.stop))).to(device), slice=place)

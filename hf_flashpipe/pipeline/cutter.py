@@ -154,6 +154,8 @@ class Cutter:
 
     def cut_sequential(self, model: nn.Sequential, loss_fn: LossFunction, example: Tensor | None) -> Pipeline:
         check_sequential(model)
+        if self.settings.slice_tokens:
+            raise FlashPipeError("flashpipe.slice_tokens is set, but an nn.Sequential has no documents. Leave it out.")
         self.cast_weights(model)
         self._use_fp8(model)
         children, settings = child_names(model), self.settings
@@ -219,7 +221,8 @@ class Cutter:
         for whole in dict.fromkeys((model, as_trained)):
             self._use_fp8(whole.get_submodule(family.layers[0].rpartition(".")[0]))
         recompute = recompute_mode(asked, self.gradient_checkpointing or checkpointing_enabled(model))
-        settings = replace(self.settings, recompute=recompute)
+        slice_tokens = None if family.slicing_fault else self.settings.slice_tokens
+        settings = replace(self.settings, recompute=recompute, slice_tokens=slice_tokens)
         plan, cluster = fixed_plan(settings, len(family.layers), family.modules, bool(family.halves)), None
         cache = None
         # Where the data is known, even a dictated plan is timed, so that its step can be predicted.

@@ -62,6 +62,15 @@ def test_a_bad_value_is_refused(value):
         FlashPipePlugin(slice_tokens=value)
 
 
+def refuse_a_sequential():
+    with pytest.raises(FlashPipeError, match=r"an nn\.Sequential has no documents"):
+        accelerator_for(slice_tokens=8).prepare(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+
+
+def test_it_is_refused_for_a_model_without_documents(ranks):
+    ranks(1).run(refuse_a_sequential)
+
+
 def step_in_little_memory(**plugin):
     accelerator = accelerator_for(partition="profile", **plugin)
     accelerator.cutter.workload = Workload(1, 2048, optimizer_states=0)
@@ -109,4 +118,8 @@ def step_with_its_own_attention():
 
 def test_a_family_that_cannot_be_sliced_keeps_its_documents_whole_and_says_so(ranks):
     [(count, printed)] = ranks(1).run(step_with_its_own_attention)
-    assert count == 0 and "Documents stay whole, as slices would not be exact" in printed
+    assert (
+        count == 0
+        and "Documents stay whole, as slices would not be exact" in printed
+        and "slices of up to" not in printed
+    )

@@ -28,6 +28,7 @@ RECURRENT = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4, "v_head_dim": 6}
 FAMILIES = {
     "mistral": {"sliding_window": 6},
@@ -36,6 +37,7 @@ FAMILIES = {
     "gpt_oss": {"sliding_window": 9, "num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True},
     "deepseek_v3": LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 5},
     "qwen3_5_text": RECURRENT | {"initializer_range": 0.02},
+    "qwen3_5_moe_text": RECURRENT | EXPERTS | {"initializer_range": 0.02, "output_router_logits": True},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv", "conv", "full_attention"]},
 }
 
@@ -218,9 +220,9 @@ def backbone_step(family, plugin):
 @pytest.mark.parametrize(
     ("family", "plugin"),
     [
-        ("mistral", {"num_microbatches": 3}),
-        ("gpt_oss", {"num_microbatches": 2, "recompute": "stage", "schedule": "zero_bubble_v"}),
-        ("qwen3_5_text", {"recompute": "layer"}),
+        ("mistral", {}),
+        ("gpt_oss", {"recompute": "stage", "schedule": "zero_bubble_v"}),
+        ("qwen3_5_moe_text", {"recompute": "layer"}),
     ],
     ids=str,
 )
@@ -243,6 +245,28 @@ def packed_backbone_step():
 
 def test_the_documents_of_a_caller_s_packed_row_stay_apart(ranks):
     ranks(2).run(packed_backbone_step)
+
+
+def rows_that_stay_whole(family, config, argument):
+    ids, outputs = ragged_batch((28, 28))["input_ids"], []
+    given = {
+        "position_ids": torch.arange(28).expand(2, -1) % 14,
+        "attention_mask": (torch.arange(28) > 4).expand(2, -1),
+    }
+    with mock.patch("hf_flashpipe.pipeline.language_model.say_once") as say:
+        for slice_tokens in (7, "none"):
+            stage, _ = stage_and_whole(accelerator_for(slice_tokens=slice_tokens), family, **config)
+            outputs.append(stage.eval()(input_ids=ids, **{argument: given[argument]}).logits)
+    assert torch.equal(*outputs)
+    return say.call_args.args[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "argument", "reason"),
+    [("lfm2", "position_ids", "they are packed"), ("gpt2", "attention_mask", "Give position_ids")],
+)
+def test_rows_whose_slices_could_differ_stay_whole_and_the_run_says_why(family, argument, reason, ranks):
+    assert reason in ranks(2).run(rows_that_stay_whole, family, FAMILIES.get(family, {}), argument)[0]
 
 
 def compiled_step(recompute):

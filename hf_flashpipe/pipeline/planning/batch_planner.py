@@ -166,19 +166,13 @@ class LanguageModelPlanner(BatchPlanner):
         planned = super().memory_use(batch, mode, autocast_dtype)
         if not torch.is_grad_enabled():
             return planned
-        sizes = [_rounded_up(microbatch.input_ids.numel()) for microbatch in batch.microbatches]
-        tokens, in_order = max(sizes), iter(sizes)
-        chains = tuple(tuple(itertools.islice(in_order, count)) for count in batch.chains)
+        tokens = _rounded_up(max(microbatch.input_ids.numel() for microbatch in batch.microbatches))
         accumulates = any(parameter.grad is not None for parameter in self._model.parameters())
         workload = self._workload(len(batch.microbatches), tokens, accumulates)
         if caller:
             workload = replace(workload, reads=caller.reads, rows_read=-(-caller.tokens // tokens))
-        method = (
-            autocast_dtype,
-            self._sizes(),
-            self._taken_bytes + _rounded_up(caller.held_bytes if caller else 0),
-            chains,
-        )
+        taken_bytes = self._taken_bytes + _rounded_up(caller.held_bytes if caller else 0)
+        method = autocast_dtype, self._sizes(), taken_bytes, _chains_of(batch)
         needed = self._cached_recomputation(workload, mode, *method)
         if caller and not needed.fits and mode in ("auto", "layer"):
             needed = self._cached_recomputation(workload, "stage", *method)
@@ -321,6 +315,12 @@ class LanguageModelPlanner(BatchPlanner):
             (name, sum(map(stored_bytes, parameters)), sum(p.nbytes for p in parameters if p.requires_grad))
             for name, parameters in held.items()
         )
+
+
+def _chains_of(batch: Batch) -> Chains:
+    """The longest first, as memory is predicted for the replica that takes the first."""
+    sizes = (_rounded_up(microbatch.input_ids.numel()) for microbatch in batch.microbatches)
+    return tuple(sorted((tuple(itertools.islice(sizes, count)) for count in batch.chains), key=sum, reverse=True))
 
 
 def _size_class(documents: float, length: int) -> tuple[int, int]:

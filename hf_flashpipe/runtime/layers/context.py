@@ -11,9 +11,7 @@ class Context:
     """Of one chain in one chunk."""
 
     has_backward: bool
-    carried: dict[object, Any] = field(
-        default_factory=dict
-    )  # by the module that it belongs to. A mask goes by its window
+    carried: dict[object, Any] = field(default_factory=dict)  # by its module, or for a mask by its window
 
 
 class RunningSlice(NamedTuple):
