@@ -1,18 +1,14 @@
 """One long row on two stages, with default settings and with `slice_tokens: none`: speed, and the planner's errors."""
 
-import argparse
-import contextlib
-import io
-import os
 import statistics
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import print_row
-from benchmarks.plan_accuracy import COLUMNS, WIDTHS, Run
+from benchmarks.plan_accuracy import COLUMNS, WIDTHS, Run, batch_parser, profile_afresh, run_in_turns
 from benchmarks.processes import run_on_processes
-from hf_flashpipe import FlashPipeAccelerator, FlashPipePlugin
 from hf_flashpipe.distributed.ranks import own_rank
 from hf_flashpipe.planner.profile import Workload
 
@@ -26,23 +22,14 @@ _OTHER_PLANS: dict[str, dict[str, Any]] = {
 
 
 def _compare(name: str, workload: Workload, steps: int, others: dict[str, Any], cache: str) -> None:
-    os.environ["FLASHPIPE_CACHE"] = cache
-    with contextlib.redirect_stdout(io.StringIO()):  # profiles, so that no peak includes the profiler's own
-        FlashPipeAccelerator(FlashPipePlugin()).load_model(name, workload=workload)
+    profile_afresh(name, workload, Path(cache))
     runs = {"default": Run(name, workload, {}), "slice_tokens: none": Run(name, workload, {"slice_tokens": "none"})}
-    for _ in range(steps):
-        for run in runs.values():
-            run.step()
-    for label, run in runs.items():
-        run.report(label)
+    run_in_turns(runs, steps)
     ratios = [whole / sliced for sliced, whole in zip(*(run.seconds for run in runs.values()), strict=True)]
     slice_tokens = runs["default"].plan.slice_tokens
     runs.clear()
     for label, settings in others.items():
-        run = Run(name, workload, settings)
-        for _ in range(steps):
-            run.step()
-        run.report(label)
+        run_in_turns({label: Run(name, workload, settings)}, steps)
     if own_rank() == 0:
         print(
             f"With slice_tokens {slice_tokens}, a step is {statistics.median(ratios):.2f} times as fast "
@@ -51,11 +38,7 @@ def _compare(name: str, workload: Workload, steps: int, others: dict[str, Any], 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=1)
-    parser.add_argument("--tokens", type=int, default=4096, help="per row")
-    parser.add_argument("--steps", type=int, default=3, help="that are timed, per plan")
+    parser = batch_parser(__doc__, rows=1, tokens=4096, steps=3)
     parser.add_argument("--others", action="store_true", help="also check the predictions for other plans with slices")
     arguments = parser.parse_args(argv)
     print_row(COLUMNS, WIDTHS)

@@ -92,24 +92,34 @@ class Run:
         return abs(time_error), abs(memory_error)
 
 
+def run_in_turns(runs: dict[str, Run], steps: int) -> list[tuple[float, float]]:
+    """Print a row for each, and return their errors."""
+    for _ in range(steps):
+        for run in runs.values():
+            run.step()
+    return [run.report(label) for label, run in runs.items()]
+
+
+def profile_afresh(name: str, workload: Workload, cache: Path) -> None:
+    """Just before the steps, as a run does, but apart from them, so that no peak includes the profiler's own."""
+    os.environ["FLASHPIPE_CACHE"] = str(cache)
+    accelerator = FlashPipeAccelerator(FlashPipePlugin())
+    gc.collect()
+    with contextlib.redirect_stdout(io.StringIO()):
+        accelerator.load_model(name, workload=workload)
+
+
+def batch_parser(description: str | None, *, rows: int, tokens: int, steps: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--rows", type=int, default=rows)
+    parser.add_argument("--tokens", type=int, default=tokens, help="per row")
+    parser.add_argument("--steps", type=int, default=steps, help="that are timed, per plan")
+    return parser
+
+
 def _compare(name: str, workload: Workload, steps: int, cache: str) -> None:
-    def run_in_turns(runs: dict[str, Run]) -> None:
-        for _ in range(steps):
-            for run in runs.values():
-                run.step()
-        errors.extend(run.report(label) for label, run in runs.items())
-
-    def profile_afresh() -> None:
-        """Just before the steps, as a run does, but apart from them, so that no peak includes the profiler's own."""
-        os.environ["FLASHPIPE_CACHE"] = str(Path(cache, str(len(errors))))
-        accelerator = FlashPipeAccelerator(FlashPipePlugin())
-        accelerator.cutter.workload = workload
-        gc.collect()
-        with contextlib.redirect_stdout(io.StringIO()):
-            accelerator.load_model(name)
-
-    errors: list[tuple[float, float]] = []
-    profile_afresh()
+    profile_afresh(name, workload, Path(cache, "chosen"))
     cuts = {"chosen": Run(name, workload, {})}
     (first, last), microbatches = cuts["chosen"].counts, cuts["chosen"].plan.num_microbatches
     for label, move in (("one layer later", -1), ("one layer earlier", 1)):
@@ -117,12 +127,12 @@ def _compare(name: str, workload: Workload, steps: int, cache: str) -> None:
             cuts[label] = Run(
                 name, workload, {"partition": [first + move, last - move], "num_microbatches": microbatches}
             )
-    run_in_turns(cuts)
+    errors = run_in_turns(cuts, steps)
     chosen, *neighbours = (run.seconds for run in cuts.values())
     cuts.clear()
     for label, settings in _OTHER_PLANS.items():
-        profile_afresh()
-        run_in_turns({label: Run(name, workload, settings)})
+        profile_afresh(name, workload, Path(cache, label))
+        errors += run_in_turns({label: Run(name, workload, settings)}, steps)
 
     if own_rank() == 0:
         time_errors, memory_errors = zip(*errors, strict=True)
@@ -136,12 +146,7 @@ def _compare(name: str, workload: Workload, steps: int, cache: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--rows", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=96, help="per row")
-    parser.add_argument("--steps", type=int, default=5, help="that are timed, per plan")
-    arguments = parser.parse_args(argv)
+    arguments = batch_parser(__doc__, rows=4, tokens=96, steps=5).parse_args(argv)
     print_row(COLUMNS, WIDTHS)
     with tempfile.TemporaryDirectory() as cache:
         workload = Workload(arguments.rows, arguments.tokens)
