@@ -1,10 +1,12 @@
 """Runs a LoRA recipe in a pipeline, then with the stock Trainer and PEFT in one process, and compares their logs.
 
-Both get the same rows, the same base weights, quantized if the recipe says so, and the same initial adapters.
+Both get the same rows, the same base weights, quantized if the recipe says so, and the same initial adapters. Stock
+transformers can't quantize fused experts, so there they are rounded to 4 bits and back.
 """
 
 import argparse
 import json
+import resource
 import subprocess
 import sys
 import tempfile
@@ -14,12 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from peft import get_peft_model
-from transformers import AutoModelForCausalLM, Trainer, set_seed
+from transformers import Trainer, set_seed
 
-from hf_flashpipe.data.corpus import load_corpus
-from hf_flashpipe.data.lengths import Context
-from hf_flashpipe.data.tokenizer import load_tokenizer
-from hf_flashpipe.recipes.padding import pad_rows
+from hf_flashpipe.models.experts.four_bits import round_experts
+from hf_flashpipe.models.weights.loading import Pretrained
+from hf_flashpipe.recipes.padding import WithPictures, pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.tables import format_table
 
@@ -35,14 +36,21 @@ def train_in_stages(path: str, overrides: Sequence[str]) -> Log:
 
 def train_stock(recipe: Recipe) -> Log:
     assert recipe.lora is not None
-    args, tokenizer = recipe.training_arguments(), load_tokenizer(recipe.model, recipe.trust_remote_code)
-    base = AutoModelForCausalLM.from_pretrained(recipe.model, **recipe.loading_options(args.bf16))
-    parts = load_corpus(recipe.data, tokenizer, base.config.get_text_config().vocab_size, Context.of(base.config)).parts
+    args = recipe.training_arguments()
+    pretrained = Pretrained(recipe.model, **(options := recipe.loading_options(args.bf16)))
+    corpus, lora = recipe.load_data(pretrained)[0], recipe.lora
+    base, parts = pretrained.kind.from_pretrained(recipe.model, **options), corpus.parts
+    if options["quantization_config"]:
+        round_experts(base, options["quantization_config"].to_dict())
+    collate: Any = pad_rows
+    if corpus.has_pictures and corpus.encoder.processor:
+        collate, args.remove_unused_columns = WithPictures(pad_rows, corpus.encoder.processor), False
+        lora = lora if recipe.train_tower else lora.beside(pretrained.family.picture_modules)
     set_seed(args.seed)
     trainer = Trainer(
-        get_peft_model(base, recipe.lora.config()),
+        get_peft_model(base, lora.config()),
         args,
-        data_collator=pad_rows,
+        data_collator=collate,
         train_dataset=parts["train"].tokens,
         eval_dataset=parts["eval"].tokens if "eval" in parts else None,
     )
@@ -77,6 +85,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         stock, end = train_stock(recipe), time.perf_counter()
     print(format_table(("", "step", "pipeline", "stock", "difference"), compare(ours, stock)))
     print(f"From start to end, the pipeline took {middle - start:.0f} s and the stock Trainer {end - middle:.0f} s.")
+    ours_gb, stock_gb = (
+        resource.getrusage(who).ru_maxrss / 1e6 for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)
+    )
+    print(
+        f"The pipeline's largest process held at most {ours_gb:.1f} GB of host memory, and the stock one {stock_gb:.1f}."
+    )
 
 
 if __name__ == "__main__":

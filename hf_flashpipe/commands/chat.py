@@ -10,13 +10,18 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import send_to_device
 from jinja2 import TemplateError
 from transformers import GenerationConfig, TextStreamer
 from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_flashpipe.commands.run_recipe import report_once
+from hf_flashpipe.data.encoding import picture_fault
 from hf_flashpipe.data.lengths import Context
-from hf_flashpipe.data.prompt_format import PromptFormat
+from hf_flashpipe.data.pictures.files import Folders, Picture, open_picture
+from hf_flashpipe.data.pictures.processor import PictureProcessor
+from hf_flashpipe.data.prompt_format import PromptFormat, question
+from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, load_tokenizer
 from hf_flashpipe.distributed.groups import wait_at_least
 from hf_flashpipe.distributed.ranks import announce, count_ranks, gather_objects, own_rank
@@ -33,11 +38,12 @@ from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.runtime.layers.slow_bfloat16 import cpu_lacks_bfloat16
 
-_NEW_CHAT = "/new"
+_NEW_CHAT, _PICTURE = "/new", "/image"
+_HOW = f"Each line is a message; `{_PICTURE} PATH` adds a picture to the next, {_NEW_CHAT} starts anew, and Ctrl-D ends"
 
 
 def argument_parser() -> argparse.ArgumentParser:
-    description = f"Talk to a model or an adapter. Each line is a message; {_NEW_CHAT} starts anew, and Ctrl-D ends."
+    description = f"Talk to a model or an adapter. {_HOW}."
     parser = argparse.ArgumentParser(prog="flashpipe chat", description=description)
     add = parser.add_argument
     add("folder", type=with_home, help="a result's folder, or a name on the hub")
@@ -80,6 +86,7 @@ class Chat:
             raise FlashPipeError(f"{result.name} was trained on plain text, which has no system prompt. Leave it out.")
 
         self._model = _load(pretrained, adapter, Cutter(settings, device, "no"))
+        self._processor = PictureProcessor.of(pretrained, result.name, self._tokenizer, {})
         if result.find(GENERATION_CONFIG_NAME):  # which knows the template's end of turn
             without_adapters(self._model).generation_config = GenerationConfig.from_pretrained(result.name)
         self._context = Context.of(pretrained.config).tokens
@@ -89,28 +96,43 @@ class Chat:
         self._sampling |= {"temperature": arguments.temperature} if arguments.temperature else {}
 
     def run(self) -> None:
-        announce(f"ready. Each line is a message; {_NEW_CHAT} starts anew, and Ctrl-D ends")
-        messages = list(self._opening)
+        announce(f"ready. {_HOW}")
+        messages, pictures = list(self._opening), list[Picture]()
         while (line := gather_objects(_read_line() if own_rank() == 0 else None)[0]) is not None:
             if line.strip() == _NEW_CHAT:
-                messages = list(self._opening)
+                messages, pictures = list(self._opening), []
+            elif line.split()[:1] == [_PICTURE]:
+                pictures += self._read_picture(line.strip().removeprefix(_PICTURE))
             elif line.strip():
-                question = {"role": "user", "content": line}
-                if (answer := self._answer([*messages, question])) is not None:
-                    messages += [question, {"role": "assistant", "content": answer}]
+                turn, pictures = question(line, pictures), []
+                if (answer := self._answer([*messages, turn])) is not None:
+                    messages += [turn, {"role": "assistant", "content": answer}]
 
-    def _answer(self, messages: list[dict[str, str]]) -> str | None:
+    def _read_picture(self, typed: str) -> list[Picture]:
+        """A terminal quotes a file that is dropped on it. A mistake is told, and the chat goes on."""
         try:
-            ids = self._format.encode(self._tokenizer, messages)
+            if fault := picture_fault(self._processor):
+                raise BadRow(f"has a picture, but {fault}.")
+            open_picture(picture := Folders().find(typed.strip().strip("'\"")))
+        except BadRow as problem:
+            announce(f"that line {problem}")
+            return []
+        return [picture]
+
+    def _answer(self, messages: list[dict[str, Any]]) -> str | None:
+        try:
+            inputs = self._format.inputs(self._tokenizer, messages, self._processor)
+        except BadRow as problem:
+            announce(f"that message {problem}")
+            return None
         except TemplateError as error:
             raise FlashPipeError(f"The chat template refuses this chat: {error}. Leave --system out.") from error
+        ids = inputs["input_ids"][0]
         if (room := min(self._max_new_tokens, self._context - len(ids))) < 1:
             announce(f"that passes the model's context of {self._context:,} tokens. Shorten it, or type {_NEW_CHAT}")
             return None
-        prompt = torch.tensor([ids], device=self._model.device)
         generated = self._model.generate(
-            input_ids=prompt,
-            attention_mask=torch.ones_like(prompt),
+            **send_to_device(inputs, self._model.device),
             max_new_tokens=room,
             pad_token_id=self._tokenizer.eos_token_id,
             streamer=TextStreamer(self._tokenizer, skip_prompt=True, skip_special_tokens=True),

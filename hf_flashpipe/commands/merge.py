@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, PROCESSOR_NAME
 
 from hf_flashpipe.checkpoints.lock import holding
 from hf_flashpipe.checkpoints.result_folder import replacing, saving_to
@@ -17,6 +17,7 @@ from hf_flashpipe.console import progress
 from hf_flashpipe.data.prompt_format import PROMPT_FORMAT
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, read_tokenizer
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.experts.four_bits import EXPERTS
 from hf_flashpipe.models.weights.classes import loader_of
 from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.models.weights.inheritance import save_tokenizer
@@ -54,7 +55,12 @@ def run_merge(argv: Sequence[str]) -> int:
         write_weights(new)
         if tokenizer is not None:
             save_tokenizer(tokenizer, new)
-        for file in (GENERATION_CONFIG_NAME, PROMPT_FORMAT, PICTURE):  # the first knows the template's end of turn
+        for file in (
+            GENERATION_CONFIG_NAME,
+            PROCESSOR_NAME,
+            PROMPT_FORMAT,
+            PICTURE,
+        ):  # the first knows the template's end of turn
             if path := adapter.find(file):
                 shutil.copyfile(path, new / file)
         earlier = Path(path).read_text("utf-8", "replace") if (path := adapter.find(CARD)) else ""
@@ -74,7 +80,7 @@ def _quantization(adapter: StoredAdapter, asked: str | None) -> dict[str, Any] |
     if asked is None:
         return adapter.base_quantization()
     met = {name: value for name, value in (adapter.base_quantization() or {}).items() if name != "load_in_8bit"}
-    return None if asked == "none" else met | fields_for(asked)
+    return None if asked == "none" else {EXPERTS: False} | met | fields_for(asked)  # as stock QLoRA has them
 
 
 def _choose_way(

@@ -106,8 +106,11 @@ def _read_model(arguments: Namespace) -> tuple[Shape, float | None]:
     shape = shape_of(model)
     if (note := Family.of(model).slicing_note) and arguments.slice_tokens != "none":
         print(note, file=sys.stderr)
-    if size and any(layer.experts for layer in shape.layers):
-        print("bitsandbytes can't quantize fused experts, so they are planned at their full size.", file=sys.stderr)
+    if size and any(layer.experts and (size >= 1 or not layer.groups_experts) for layer in shape.layers):
+        print("These experts can't be quantized so, and are planned at their full size.", file=sys.stderr)
+    if (arguments.pictures or arguments.train_tower) and shape.tower is None:
+        reason = Family.of(model).picture_fault or "it has no vision tower"
+        raise FlashPipeError(f"{arguments.model} takes no pictures: {reason}. Leave out --pictures and --train_tower.")
     return shape, size
 
 
@@ -121,6 +124,7 @@ def _job(arguments: Namespace, settings: Settings, shape: Shape | None) -> Job:
     length, share = arguments.max_length or ASSUMED_LENGTH, arguments.labelled_share or 1.0
     accumulates = bool(arguments.gradient_accumulation)
     workload = Workload(rows, length, share, arguments.longest_row or 0).with_optimizer(arguments.optim, accumulates)
+    workload = replace(workload, pictures=arguments.pictures or 0.0, picture_tokens=arguments.picture_tokens or 0)
     if arguments.reads:  # as under `flashpipe launch`, where each process has its share of the rows
         workload = replace(workload, reads=arguments.reads, rows_read=-(-rows * settings.pipelines // workers))
     if (states := arguments.optimizer_states) is not None:
@@ -133,6 +137,8 @@ def _job(arguments: Namespace, settings: Settings, shape: Shape | None) -> Job:
             arguments.lora,
             layer_kernels=kernels,
             quantized_size=arguments.quantized_size,
+            quantizes_experts=0 < (arguments.quantized_size or 0) < 1 and not arguments.whole_experts,
+            trains_tower=bool(arguments.train_tower),
             splits_backward=settings.may_split_backward,
         )
         profile = estimate_profile(shape, method, device, workload)
@@ -191,4 +197,5 @@ def _describe(arguments: Namespace, job: Job) -> str:
     if workload := job.workload:
         rows = workload.documents * job.batches
         subject += f": {rows} row{'s' * (rows > 1)} of {workload.document_length:,} tokens a step"
+        subject += f", with {workload.pictures:g} pictures in each" * bool(workload.pictures)
     return subject

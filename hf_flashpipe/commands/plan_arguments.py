@@ -62,9 +62,13 @@ def parse_plan_arguments(argv: Sequence[str]) -> argparse.Namespace:
     add("--longest_row", type=_count, help="in tokens, where --max_length is their mean; memory must suffice for it")
     add("--batch_size", type=_count, help="as per_device_train_batch_size; by default 4 rows for each worker")
     add("--labelled_share", type=_share, help="of the tokens; 1 by default")
+    add("--pictures", type=_amount, help="in a row, on average; each tile that the processor makes counts as one")
+    add("--picture_tokens", type=_count, help="of each, within --max_length; by default the model's usual size")
+    add("--train_tower", action="store_true", default=None, help="and the projector, or their adapters")
     add("--reads", choices=OUTPUTS, help="where each process computes a loss of its own from these, as in GRPO")
     add("--lora", type=_count, nargs="?", const=16, metavar="RANK", help="adapters on all linear layers; rank 16 alone")
     add("--quantization", choices=TYPES, help="4-bit or 8-bit frozen weights; with --lora")
+    add("--whole_experts", action="store_true", default=None, help="leave fused experts out of the quantization")
     add("--precision", choices=("bf16", "float32"), help="of the arithmetic; bf16 by default")
     add("--layer_kernels", choices=LAYER_KERNELS, help="for norms, rotation and activation; liger by default")
     add("--optim", choices=OPTIMIZERS, metavar="NAME", help="as the Trainer's, such as adamw_8bit; AdamW by default")
@@ -116,7 +120,18 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         return "--node_link needs --workers_per_node"
     if arguments.profile and arguments.device and arguments.memory:
         return "with --profile, --device gives the memory alone, so give it or --memory, not both"
-    for flag in ("lora", "quantization", "trust_remote_code", "precision", "labelled_share", "layer_kernels", "dtype"):
+    if (arguments.picture_tokens or arguments.train_tower) and not arguments.pictures:
+        return "--picture_tokens and --train_tower need --pictures"
+    of_the_weights = (
+        "lora",
+        "quantization",
+        "whole_experts",
+        "trust_remote_code",
+        "precision",
+        "layer_kernels",
+        "dtype",
+    )
+    for flag in (*of_the_weights, "labelled_share", "pictures"):
         if arguments.profile and getattr(arguments, flag) is not None:
             return f"--{flag} can't change a --profile. Leave it out, or give a model"
     return None

@@ -11,6 +11,7 @@ from transformers import TrainingArguments
 
 from hf_flashpipe.commands.launch import default_processes
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.experts.four_bits import EXPERTS
 from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.models.weights.quantization import type_of
 from hf_flashpipe.planner.optimizers import OPTIMIZERS
@@ -40,6 +41,9 @@ class PlannedRecipe:
             return cls(recipe, {"max_length": length}, None)
         length, share, longest = part.typical_row(recipe.data)
         lengths = {"max_length": length, "labelled_share": share, "longest_row": longest}
+        if part.has_pictures:
+            tiles, tokens, documents = part.count_pictures()
+            lengths |= {"pictures": tiles / documents, "picture_tokens": round(tokens / tiles)}
         return cls(recipe, lengths, None if recipe.data.streaming else len(part.tokens) * recipe.rows_per_item)
 
     def flags(self) -> list[str]:
@@ -70,6 +74,8 @@ class PlannedRecipe:
         }
         switches = {
             "vertical_sync": plugin.vertical_sync,
+            "train_tower": recipe.train_tower and "pictures" in self.lengths,
+            "whole_experts": isinstance(recipe.quantization, dict) and recipe.quantization.get(EXPERTS) is False,
             "trust_remote_code": recipe.trust_remote_code,
             "gradient_accumulation": setting("gradient_accumulation_steps") > 1,
             "no-shard_optimizer": not plugin.shard_optimizer,

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from hf_flashpipe.errors import FlashPipeError
 
-CACHE_VERSION = 4  # part of every key: raise it when the same rows would give other tokens
+CACHE_VERSION = 5  # part of every key: raise it when the same rows would give other tokens
 ROWS_PER_BATCH = 256
 
 

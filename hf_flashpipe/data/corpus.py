@@ -24,6 +24,8 @@ from hf_flashpipe.data.formats.readers import CHATS, IN_MESSAGES, PLAIN_PAIRS, P
 from hf_flashpipe.data.lengths import Context
 from hf_flashpipe.data.mixing import column, hold_out, mix, rows_where
 from hf_flashpipe.data.notes import Notes
+from hf_flashpipe.data.pictures import files
+from hf_flashpipe.data.pictures.processor import PictureProcessor
 from hf_flashpipe.data.prompt_format import PromptFormat
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.stream import SAMPLED_ROWS, Stream
@@ -56,6 +58,9 @@ class Part:
                 checksum = zlib.crc32(rows[name].combine_chunks().flatten().to_numpy(), checksum)
         if not (desirable := self.column("desirable")).all():
             checksum = zlib.crc32(desirable.tobytes(), checksum)
+        if self.has_pictures:
+            for row in self.tokens.select_columns("pictures"):
+                checksum = zlib.crc32(files.digest(row["pictures"]).to_bytes(8, signed=True), checksum)
         return f"{checksum:08x}"
 
     def typical_row(self, settings: DataSettings) -> tuple[int, float, int]:
@@ -64,6 +69,15 @@ class Part:
         lengths = np.concatenate([second[second > 0], lengths - second])  # a preference pair is two
         longest = settings.max_length if settings.streaming and settings.max_length else int(lengths.max())
         return round(float(lengths.mean())), float(self.column("trained").sum() / lengths.sum()), longest
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self.column("tiles").any())
+
+    def count_pictures(self) -> tuple[int, int, int]:
+        """The tiles that the tower sees, their tokens, and the documents."""
+        documents = len(self.tokens) + int((self.column("second") > 0).sum())
+        return int(self.column("tiles").sum()), int(self.column("picture_tokens").sum()), documents
 
     def column(self, name: str) -> np.ndarray:
         return column(self.tokens, name)
@@ -79,6 +93,10 @@ class Corpus:
     @property
     def settings(self) -> DataSettings:
         return self.encoder.settings
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(part.has_pictures for part in self.parts.values())
 
     @property
     def has_plain_prompts(self) -> bool:
@@ -128,15 +146,22 @@ class Corpus:
         return {"name": ", ".join(Path(source.name).name for source in sources), "checksum": checksum}
 
 
-def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int, context: Context) -> Corpus:
+def load_corpus(
+    settings: DataSettings, tokenizer: Any, vocabulary: int, context: Context, processor: PictureProcessor | None = None
+) -> Corpus:
     """Any number of processes may call this at once. `tokenizer` is left with the template and the added tokens."""
+    fault = encoding.picture_fault(processor)
     read = {
-        part: [(source, _read(source, settings.streaming and part == "train")) for source in sources]
+        part: [(source, _read(source, fault, settings.streaming and part == "train")) for source in sources]
         for part, sources in open_sources(settings).items()
     }
     formats = {name for own in read.values() for _, rows in own for name in rows.unique("format")}
+    if not any(_has_pictures(rows) for own in read.values() for _, rows in own):
+        _refuse_picture_settings(settings, fault)
+    elif processor and processor.stock.chat_template:  # the tokenizer's may know only text
+        tokenizer.chat_template = processor.stock.chat_template
     template = _choose_template(settings, tokenizer, formats)
-    encoder = Encoder(tokenizer, add_tokens(tokenizer, settings.added_tokens, vocabulary), settings, context)
+    encoder = Encoder(tokenizer, add_tokens(tokenizer, settings.added_tokens, vocabulary), settings, context, processor)
     end_tokens = encoder.template.end_tokens if template else [tokenizer.eos_token]
     if new_ends := [token for token in end_tokens if token in settings.added_tokens]:
         tokenizer.add_tokens(new_ends, special_tokens=True)  # which decoding then skips
@@ -163,15 +188,44 @@ def load_corpus(settings: DataSettings, tokenizer: Any, vocabulary: int, context
     return Corpus(parts, template, ends, encoder)
 
 
-def _read(source: Source, only_a_sample: bool) -> Dataset:
+def _read(source: Source, picture_fault: str | None, only_a_sample: bool) -> Dataset:
     if only_a_sample:
         rows = min(source.settings.rows or SAMPLED_ROWS, SAMPLED_ROWS)
         source = replace(source, settings=replace(source.settings, rows=rows))
-    generate = functools.partial(examples.read_examples, source)
+    generate = functools.partial(examples.read_examples, source, picture_fault)
     if only_a_sample or (identity := source.identify()) is None:
         listed = list(generate())
-        return cached(Hasher.hash(json.dumps(listed)), examples.FEATURES, lambda: listed)
-    return cached((identity, replace(source.settings, part="", path="", weight=None)), examples.FEATURES, generate)
+        return cached(Hasher.hash(json.dumps(listed, default=zlib.crc32)), examples.FEATURES, lambda: listed)
+    paths = picture_fault or (Path.cwd(), source.name)  # from which those of its pictures start
+    return cached(
+        (identity, replace(source.settings, part="", path="", weight=None), paths), examples.FEATURES, generate
+    )
+
+
+def _has_pictures(rows: Dataset) -> bool:
+    return any(len(chunk.flatten()) for chunk in rows.data.column("pictures").chunks)
+
+
+def _identify_pictures(rows: Dataset, processor: PictureProcessor | None) -> object:
+    """A file may have been replaced since the rows were read."""
+    if processor is None or not _has_pictures(rows):
+        return None
+    chunks = (chunk.flatten() for chunk in rows.data.column("pictures").chunks)
+    paths = (
+        Path(path) for own in chunks for path in own.field("path").filter(own.field("bytes").is_null()).to_pylist()
+    )
+    versions = [
+        (status.st_size, status.st_mtime_ns) if (status := path.exists() and path.stat()) else None for path in paths
+    ]
+    return Hasher.hash(repr(versions)), processor.identity()
+
+
+def _refuse_picture_settings(settings: DataSettings, fault: str | None) -> None:
+    sources = [source for own in settings.sources.values() for source in own]
+    given = {"image_options": settings.image_options}
+    given |= {key: any(getattr(source, key) for source in sources) for key in ("images", "image_folder")}
+    if key := next((key for key, value in given.items() if value), None):
+        raise FlashPipeError(f"data.{key} is set, but {fault or 'the data holds no picture'}. Leave it out.")
 
 
 def _choose_template(settings: DataSettings, tokenizer: Any, formats: set[str]) -> str | None:
@@ -203,7 +257,9 @@ def _tokenise(source: Source, rows: Dataset, encoder: Encoder) -> Share:
         title = f"Tokenising {Path(source.name).name}"
         return encoder.encode(source.name, tqdm((row for batch in batches for row in batch), title, len(rows), delay=1))
 
-    tokens = cached((rows.cache_files, encoder.identity), encoding.FEATURES, generate)
+    tokens = cached(
+        (rows.cache_files, encoder.identity, _identify_pictures(rows, encoder.processor)), encoding.FEATURES, generate
+    )
     found, is_labelled = Notes.of(source.name, tokens), column(tokens, "trained") > 0
     if not is_labelled.any():
         cause = next(iter(found.causes(encoder.lengths.limit).values()))

@@ -11,11 +11,14 @@ from datasets import Features, List, Value
 from datasets.fingerprint import Hasher
 
 from hf_flashpipe.data import notes
+from hf_flashpipe.data.chats.parts import PICTURES
 from hf_flashpipe.data.chats.templates import ChatTemplate, Rendered, is_trained
 from hf_flashpipe.data.examples import OnError, stop
 from hf_flashpipe.data.formats.plain_text import PlainText
 from hf_flashpipe.data.formats.readers import NO_LABEL, Example
 from hf_flashpipe.data.lengths import Context, Lengths
+from hf_flashpipe.data.pictures import files
+from hf_flashpipe.data.pictures.processor import PictureProcessor
 from hf_flashpipe.data.rows import BadRow, naming_the_row
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.errors import FlashPipeError
@@ -32,6 +35,9 @@ FEATURES = Features(
         "second": Value("int32"),  # in a preference pair, where the rejected document starts; else 0
         "desirable": Value("bool"),  # for KTO
         "notes": List(Value("string")),
+        "pictures": files.FEATURE,
+        "tiles": Value("int32"),  # that the tower sees, in both documents of a pair
+        "picture_tokens": Value("int32"),
     }
 )
 _CHARACTERS_PER_CALL = 100_000  # a tokenizer needs some hundred bytes for each
@@ -48,11 +54,13 @@ _LOSSES = {
 class _Draft:
     """A row on its way to the tokenizer."""
 
-    origin: dict[str, Any]  # its `row` and `place`
+    origin: dict[str, Any]  # its `row`, `place` and `pictures`
     example: Example
     notes: list[str]
     texts: list[str] = field(default_factory=list)  # none for ready ids, and for a row with nothing to learn
     chat: Rendered | None = None
+    pictures: list[files.Picture] = field(default_factory=list)  # that the chat shows
+    tiles: int = 0
     rejected: "_Draft | None" = None
 
     @property
@@ -68,6 +76,11 @@ class Encoder:
     vocabulary: int
     settings: DataSettings
     context: Context
+    processor: PictureProcessor | None = None
+
+    @property
+    def picture_fault(self) -> str | None:
+        return picture_fault(self.processor)
 
     def encode(self, source: str, examples: Iterable[dict[str, Any]], on_error: OnError = stop) -> Iterator[Any]:
         """Rows of `FEATURES`. Those with no label stay, so that they can be counted from the cache."""
@@ -93,7 +106,7 @@ class Encoder:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.settings.template_keywords)
+        return ChatTemplate(self.tokenizer, self.settings.template_keywords, self._placeholder)
 
     @functools.cached_property
     def plain(self) -> PlainText:
@@ -103,6 +116,10 @@ class Encoder:
     def lengths(self) -> Lengths:
         return Lengths(self.settings, self.context, self.tokenizer.bos_token_id)
 
+    def _placeholder(self) -> str:
+        assert self.processor is not None
+        return str(self.processor.stock.image_token)
+
     def _tokenise(self, texts: list[str]) -> list[Any]:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self.tokenizer(texts, **options).encodings if texts else []
@@ -111,12 +128,13 @@ class Encoder:
         """As many at a time as the tokenizer should take."""
         group, size = [], 0
         for stored in examples:
-            origin = {"row": stored["row"], "place": stored["place"]}
+            origin = {name: stored[name] for name in ("row", "place", "pictures")}
             try:
                 with naming_the_row(source, stored["place"]):
                     for draft in self._drafts(origin, json.loads(stored["example"])):
                         group.append(draft)
                         size += sum(map(len, draft.all_texts)) or len(stored["example"])
+                        size += sum(len(picture["bytes"] or b"") for picture in draft.pictures)
                         if size >= _CHARACTERS_PER_CALL:
                             yield group
                             group, size = [], 0
@@ -149,8 +167,8 @@ class Encoder:
         messages, found = example["messages"], example["notes"]
         context = [turn | {"weight": 0, "is_trained_elsewhere": is_trained(turn)} for turn in messages]
         for count, index in enumerate(answers, 1):
-            chat = self.template.render(example | {"messages": [*context[:index], messages[index]]})
-            yield self._draft_chat(origin, example, found * (count == 1), chat)
+            own = example | {"messages": [*context[:index], messages[index]]}
+            yield self._draft_chat(origin, own, found * (count == 1), self.template.render(own))
             if count % _ANSWERS_PER_CHECK == 0 and not self.settings.windows:
                 before = self.template.render(example | {"messages": context[: index + 1]}).text
                 if len(self._tokenise([before])[0].ids) >= 2 * self.lengths.limit:  # so later prompts fill it
@@ -167,12 +185,18 @@ class Encoder:
                     f"has {problem}. Set data.chat_template=default, or name another template that keeps it. To train "
                     f"without it, set data.allow_dropped=[{allowed}]."
                 )
-        return _Draft(origin, example, found + chat.notes, [chat.text], chat)
+        shown = [origin["pictures"][number] for turn in example["messages"] for number in turn.get(PICTURES, ())]
+        return _Draft(origin, example, found + chat.notes, [chat.text], chat, shown)
 
     def _label(self, draft: _Draft, encodings: list[Any]) -> tuple[list[int], list[int]]:
         if not encodings:
             ids, labels = draft.example.get("input_ids", []), draft.example.get("labels", [])
             return (ids, labels) if labels[1:].count(NO_LABEL) < len(labels[1:]) else ([], [])
+        if draft.chat and draft.pictures:
+            assert self.processor is not None
+            encoded = self.processor.encode(draft.chat.text, draft.pictures)
+            draft.tiles = self.processor.count_tiles(encoded)
+            return self.processor.label(encoded, *self._label_chat(draft.chat, encodings[0]))
         if draft.chat:
             return self._label_chat(draft.chat, encodings[0])
         return self.plain.label(draft.example, encodings)
@@ -191,8 +215,18 @@ class Encoder:
 
     def _rows(self, draft: _Draft, ids: list[int], labels: list[int]) -> list[dict[str, Any]]:
         rows, has_windows = list[dict[str, Any]](), self.lengths.goes_on_in_windows(draft.example)
+        token = self.processor.token_id if self.processor and not self.picture_fault else None
+        if token in ids and not draft.pictures:
+            raise BadRow(
+                f"has {self.tokenizer.decode([token])} in its text, but no picture for it. Give one in 'images'."
+            )
         for window, targets in self.lengths.fit(draft.example, ids, labels):
-            self._require_known((set(targets) - {NO_LABEL}).union(window))
+            if window.count(token) != ids.count(token):
+                raise BadRow(
+                    f"has {len(ids):,} tokens, and a cut at {len(window):,} would part its pictures from their text. "
+                    "Raise data.max_length, or make the pictures smaller with data.image_options."
+                )
+            self._require_known((set(targets) - {NO_LABEL}).union(window) - {token})
             targets[:1] = [NO_LABEL] * len(targets[:1])
             trained, found = len(targets) - targets.count(NO_LABEL), [] if rows else draft.notes
             if not trained and (window or {notes.UNWANTED, notes.ALL_PROMPT}.isdisjoint(found)):
@@ -208,6 +242,9 @@ class Encoder:
                     "desirable": draft.example.get("desirable", True),
                     "trained": trained,
                     "notes": found,
+                    "pictures": draft.pictures,
+                    "tiles": draft.tiles,
+                    "picture_tokens": window.count(token),
                 }
             )
         return rows
@@ -221,11 +258,15 @@ class Encoder:
                 )
 
 
+def picture_fault(processor: PictureProcessor | None) -> str | None:
+    """Why the model takes no pictures."""
+    return "the model has no vision tower" if processor is None else processor.fault
+
+
 def _as_pair(chosen: dict[str, Any], rejected: dict[str, Any]) -> dict[str, Any]:
     """One row, so that the two are kept, left out or held out together."""
-    joined = {
-        name: chosen[name] + rejected[name] for name in ("input_ids", "labels", "length", "uncut_length", "trained")
-    }
+    added = ("input_ids", "labels", "length", "uncut_length", "trained", "tiles", "picture_tokens")
+    joined = {name: chosen[name] + rejected[name] for name in added}
     joined["trained"] *= bool(chosen["trained"] and rejected["trained"])
     found = chosen["notes"] + [note for note in rejected["notes"] if joined["trained"] or note not in chosen["notes"]]
     if joined["trained"] and chosen["input_ids"] == rejected["input_ids"]:

@@ -1,6 +1,7 @@
 """What a run would train on, for people to read."""
 
 import itertools
+import re
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from hf_flashpipe.data import notes
 from hf_flashpipe.data.corpus import Corpus, Share
 from hf_flashpipe.data.formats.readers import LINES, NO_LABEL, RUNNING_TEXT
 from hf_flashpipe.data.mixing import column
+from hf_flashpipe.data.pictures.files import Picture, name_of, open_picture
 from hf_flashpipe.data.settings import DataSettings
 
 _OPEN, _CLOSE = "⟦", "⟧"
@@ -37,8 +39,21 @@ def preview(corpus: Corpus, tokenizer: Any, rows: int) -> str:
         heading += "" if corpus.settings.label is None else ", desirable" if row["desirable"] else ", undesirable"
         sides = [slice(row["second"]), slice(row["second"], None)] if row["second"] else [slice(None)]
         texts = (mark_trained({name: row[name][side] for name in ("input_ids", "labels")}, tokenizer) for side in sides)
+        if row["pictures"]:
+            heading += f", with {', '.join(map(_describe_picture, row['pictures']))}"
+            texts = (_with_runs_counted(text, corpus) for text in texts)
         sections.append(f"{heading}\n" + "\n--- and rejected:\n".join(texts))
     return "\n\n".join([*sections, summarise(corpus)])
+
+
+def _describe_picture(picture: Picture) -> str:
+    return "{} ({} x {})".format(name_of(picture), *open_picture(picture).size)
+
+
+def _with_runs_counted(text: str, corpus: Corpus) -> str:
+    assert corpus.encoder.processor is not None
+    token = corpus.encoder.tokenizer.decode([corpus.encoder.processor.token_id])
+    return re.sub(f"(?:{re.escape(token)} ?)+", lambda run: f"⟨picture, {run[0].count(token)} tokens⟩", text)
 
 
 def mark_trained(row: dict[str, Any], tokenizer: Any) -> str:
@@ -97,8 +112,12 @@ def _describe_sizes(tokens: Dataset, settings: DataSettings) -> str:
     median, most = np.percentile(uncut, [50, 95], method="nearest")
     cut = int((uncut > lengths).sum())
     fix = f", whose ends {'data.windows=true' if settings.allows_windows else 'a larger one'} would keep"
+    shown = column(tokens, "picture_tokens")
+    pictures = f"{(shown > 0).sum():,} rows have pictures, which make {shown.sum():,} of the tokens. " * bool(
+        shown.any()
+    )
     return (
-        f"{len(lengths):,} rows, {lengths.sum():,} tokens, {column(tokens, 'trained').sum():,} trained. "
+        f"{len(lengths):,} rows, {lengths.sum():,} tokens, {column(tokens, 'trained').sum():,} trained. {pictures}"
         f"Lengths: shortest {uncut.min():,}, median {median:,}, 95th percentile {most:,}, longest {uncut.max():,}; "
         f"{cut:,} cut{' at data.max_length' * bool(settings.max_length)}{fix * bool(cut)}."
     )

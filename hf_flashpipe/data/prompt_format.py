@@ -6,12 +6,26 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+from torch import Tensor
+
+from hf_flashpipe.data.chats.parts import PICTURE_MARK, PICTURES
+from hf_flashpipe.data.chats.templates import ChatTemplate
+from hf_flashpipe.data.encoding import picture_fault
+from hf_flashpipe.data.pictures.files import Picture
+from hf_flashpipe.data.pictures.processor import PictureProcessor
+from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.data.tokenizer import start_tokens
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.validation import Record, checked
 
 PROMPT_FORMAT = "prompt_format.json"
+
+
+def question(text: str, pictures: Sequence[Picture] = ()) -> dict[str, Any]:
+    """A user's turn, which opens with these pictures."""
+    return {"role": "user", "content": PICTURE_MARK * len(pictures) + text} | ({PICTURES: pictures} if pictures else {})
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,20 @@ class PromptFormat(Record):
 
     def save(self, folder: Path) -> None:
         (folder / PROMPT_FORMAT).write_text(json.dumps(asdict(self), indent=2, default=str) + "\n", "utf-8")
+
+    def inputs(
+        self, tokenizer: Any, messages: list[dict[str, Any]], processor: PictureProcessor | None
+    ) -> dict[str, Tensor]:
+        """`generate`'s keywords for one row. Its turns may come from `question`."""
+        pictures = [picture for turn in messages for picture in turn.get(PICTURES, ())]
+        if not pictures:
+            ids = torch.tensor([self.encode(tokenizer, messages)])
+            return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if (fault := picture_fault(processor)) or not self.is_chat:
+            raise BadRow(f"has a picture, but {fault or 'the model is prompted with plain text'}. Leave it out.")
+        assert processor is not None
+        template = ChatTemplate(tokenizer, self.template_keywords, lambda: processor.stock.image_token)
+        return processor.encode(template.prompt(messages), pictures)
 
     def encode(self, tokenizer: Any, messages: Sequence[dict[str, str]]) -> list[int]:
         """A plain prompt is the last message alone."""

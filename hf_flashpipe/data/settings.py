@@ -30,6 +30,8 @@ class Reading:
     quoted: bool | None = None
     row_per_line: bool | None = None
     each: str | None = None
+    images: str | None = None
+    image_folder: str | None = None
     ignore_columns: _Names = field(default_factory=list)
 
     prompt: str | None = None
@@ -87,6 +89,7 @@ class DataSettings(Reading):
     row_per_answer: bool | None = None
     allow_dropped: _Losses = field(default_factory=list)
     added_tokens: _Names = field(default_factory=list)
+    image_options: _Keywords = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_fields(self, "data.")

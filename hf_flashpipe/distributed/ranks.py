@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -57,6 +57,16 @@ def gather_objects(value: Value) -> list[Value]:
     values: list[Any] = [None] * count_ranks()
     dist.all_gather_object(values, value, group=host_group())
     return values
+
+
+def gather_objects_on(targets: Sequence[int], value: Value) -> list[Value] | None:
+    """As `gather_objects`, but only these ranks get the values."""
+    if count_ranks() == 1:
+        return [value]
+    values: list[Any] = [None] * count_ranks()
+    for target in targets:
+        dist.gather_object(value, values if target == own_rank() else None, target, group=host_group())
+    return values if own_rank() in targets else None
 
 
 def first_proposal(topic: str, proposal: str) -> str:

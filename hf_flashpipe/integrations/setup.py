@@ -23,6 +23,7 @@ from hf_flashpipe.limits import MAX_BATCH_ROWS, require_within
 from hf_flashpipe.models.batches import NO_LABEL
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.weights.adapters import add_adapters
+from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.pipeline.cutter import Cutter
 from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.settings import Settings
@@ -91,8 +92,12 @@ def load_stage(
     cutter: Cutter, name: str | os.PathLike[str], adapters: "PeftConfig | None", seed: int, /, **options: Any
 ) -> "PreTrainedModel | PeftModel":
     """Collective. `options` are `from_pretrained`'s keywords."""
-    model = without_adapters(cutter.load(name, adapters, **options).model)
-    return model if adapters is None else add_adapters(model, adapters, seed)
+    model = without_adapters(cutter.load_pretrained(pretrained := Pretrained(name, **options), adapters).model)
+    if adapters is None:
+        return model
+    adapted = add_adapters(model, adapters, seed)
+    pretrained.freeze_tower(model)
+    return adapted
 
 
 def step_workload(
@@ -122,7 +127,9 @@ def sample_workload(rows: Sequence[Mapping[str, Any]], args: TrainingArguments) 
     return step_workload(args, max(1, tokens // len(rows)), min(1.0, labelled / max(1, tokens)), longest)
 
 
-def collated_workload(dataset: Any, collate: Callable[[list[Any]], Any], args: TrainingArguments) -> Workload | None:
+def collated_workload(
+    dataset: Any, collate: Callable[[list[Any]], Any], args: TrainingArguments, config: Any
+) -> Workload | None:
     """Collective. For data that only its collator tokenises. A stream isn't looked at, which might use up its rows."""
     batch: Any = {}
     if _can_be_sampled(dataset):
@@ -130,10 +137,10 @@ def collated_workload(dataset: Any, collate: Callable[[list[Any]], Any], args: T
         # The Trainer may drop columns that the collator can't take, and reports any other error itself.
         with contextlib.suppress(Exception), private_randomness(0, args.device):
             batch = dict(collate([dataset[index] for index in indices]))
-    if (found := workload_of(batch)) is None:
+    if (found := workload_of(config, batch)) is None:
         return None
     planned = step_workload(args, found.document_length, found.labelled_share, found.longest_document)
-    return replace(planned, documents=found.documents)
+    return replace(planned, documents=found.documents, pictures=found.pictures, picture_tokens=found.picture_tokens)
 
 
 def _can_be_sampled(dataset: Any) -> bool:

@@ -69,6 +69,7 @@ def build_mask(
     documents: Tensor | None = None,
     real_keys: Tensor | None = None,
     real_queries: Tensor | None = None,
+    later_keys: Tensor | None = None,
 ) -> Mask:
     """Describe who sees whom.
 
@@ -80,12 +81,16 @@ def build_mask(
         documents: (batch, keys), never descending, padding included.
         real_keys: (batch, keys), false for keys that no query sees.
         real_queries: (batch, queries), false for queries that see no key.
+        later_keys: (batch, queries): how many keys after its own a causal query sees, in any window, up to its
+            block's end.
     """
     start = torch.zeros_like(query_positions)
     end = query_positions + 1 if causal else torch.full_like(query_positions, keys)
     if window is not None:
         start = query_positions - window + 1
         end = torch.minimum(end, query_positions + window)
+    if later_keys is not None:
+        end = end + later_keys
     if documents is not None:
         documents = documents.contiguous()
         own_document = documents.gather(1, query_positions.clamp(0, keys - 1))

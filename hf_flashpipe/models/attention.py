@@ -78,8 +78,8 @@ def attention_forward(
         )
         mask_spec.window = sliding_window and sliding_window - (not causal)  # a layer always counts the query's own key
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "dropout_p": dropout, "sinks": s_aux}
-    if running_slice() is not None:
-        return _attend_in_slice(module, query, key, value, mask_spec.window, options), None
+    if running_slice() is not None and causal:  # a vision tower's attention is not, and sees its pictures whole
+        return _attend_in_slice(module, query, key, value, mask_spec, options), None
     is_plain = causal and mask_spec.documents is None and not (dropout or softcap or s_aux is not None)
     if is_plain and _decodes_on_a_cpu(query, value):
         return _decode(query, key, value, mask_spec.bias_of_one_query(query.dtype), scaling), None
@@ -90,12 +90,12 @@ def attention_forward(
 
 @torch.compiler.disable
 def _attend_in_slice(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: MaskSpec, options: dict[str, Any]
 ) -> Tensor:
-    """The layer's own mask describes the slice alone, so only its window counts."""
+    """The layer's own mask describes the slice alone, so only its window and its pictures count."""
     running = running_slice()
     assert running is not None
-    mask = running.microbatch.slice.mask_for(module, window, running.context)
+    mask = running.microbatch.slice.mask_for(module, spec.window, running.context, spec.later_keys)
     keep = keep_attention if is_selective() else None
     return masked_attention(query, key, value, mask, **options, keep=keep).transpose(1, 2)
 

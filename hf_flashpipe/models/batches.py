@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.balancing import BalancingLoss
+from hf_flashpipe.models.experts.balancing import BalancingLoss
 from hf_flashpipe.models.masks import MaskSpec, find_documents
+from hf_flashpipe.models.pictures.batch import Pictures, Span, picture_token
+from hf_flashpipe.models.pictures.shown import Piece, Shown, keeping_pictures_whole
 from hf_flashpipe.models.slices.places import Slice, cut_rows
 from hf_flashpipe.models.unpacking import Unpacking
 from hf_flashpipe.planner.slices import Chain
@@ -44,6 +47,7 @@ class Microbatch:
     unpacking: Unpacking | None = None  # for a model that needs a row for each document
     slice: Slice | None = None
     chain_rows: Tensor | None = None  # in a slice: `rows`, for all the documents of its chain
+    pictures: Shown | None = None
     # What depends on the whole batch.
     rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)  # by the module that each stands for
     balancing: BalancingLoss | None = None
@@ -97,6 +101,7 @@ class Documents:
     positions: int  # one more than the last, padding included
     rows: list[int]  # of each document
     shapes: list[tuple[int, int]]  # of the batches that it was joined from
+    pictures: list[Pictures | None]  # by batch
 
     @property
     def batch_rows(self) -> list[int]:
@@ -132,6 +137,7 @@ class Documents:
             max(batch.positions for batch in batches),
             [start + row for batch, start in zip(batches, starts, strict=False) for row in batch.rows],
             [shape for batch in batches for shape in batch.shapes],
+            [pictures for batch in batches for pictures in batch.pictures],
         )
 
     def fingerprint(self) -> int:
@@ -139,15 +145,26 @@ class Documents:
         values = torch.stack([tokens.input_ids, tokens.position_ids, tokens.targets, tokens.is_real])
         return zlib.crc32(values.numpy().tobytes(), zlib.crc32(repr(self.lengths).encode()))
 
-    def in_one_piece(self, members: list[int]) -> Chain:
-        return Chain(members, (sum(self.lengths[index] for index in members),))
+    def keeping_pictures_whole(self, chain: Chain) -> Chain:
+        if len(chain.sizes) == 1 or not any(self.pictures):
+            return chain
+        documents = self.tokens.split(self.lengths)
+        pieces = [self._piece(documents[index], self.rows[index]) for index in chain.documents]
+        return chain._replace(sizes=keeping_pictures_whole(chain.sizes, pieces))
 
     def pack(
         self, chains: Sequence[Chain], weights: Tensor | float, device: torch.device, *, in_rows: bool = False
     ) -> list[Microbatch]:
         """`weights` are by row, or one for all."""
         documents, rows = self.tokens.split(self.lengths), torch.tensor(self.rows)
-        pack = functools.partial(_pack, weights=torch.as_tensor(weights).float(), device=device, in_rows=in_rows)
+
+        def pack(own: list[Tokens], rows: Tensor) -> Microbatch:
+            microbatch = _pack(own, rows, torch.as_tensor(weights).float(), device, in_rows)
+            if not any(self.pictures):
+                return microbatch
+            pieces, positions = list(map(self._piece, own, rows.tolist())), Tokens.join(own).position_ids
+            return replace(microbatch, pictures=Shown.of(pieces, positions[None], device))
+
         microbatches = []
         for members, sizes in chains:
             own = [documents[index] for index in members]
@@ -156,6 +173,12 @@ class Documents:
             else:
                 microbatches += _pack_slices(pack, own, rows[members], sizes, device)
         return microbatches
+
+    def _piece(self, tokens: Tokens, row: int) -> Piece:
+        """Of a document, or of a part of one."""
+        batch = int(self.batch_of_row[row])
+        columns = Span(row - sum(self.batch_rows[:batch]), int(tokens.columns[0]), int(tokens.columns[-1]) + 1)
+        return Piece(self.pictures[batch], columns)
 
 
 def _pack_slices(
@@ -205,8 +228,16 @@ def _pack(documents: list[Tokens], rows: Tensor, weights: Tensor, device: torch.
     )
 
 
-def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
-    """Takes the keywords of a causal model's forward.
+def documents_of(model: PreTrainedModel, inputs: Mapping[str, Any]) -> Documents:
+    """`inputs` are the keywords of a call of the model, pictures included."""
+    batch = dict(inputs)
+    pictures = Pictures.take_from(model, batch)
+    documents = split_documents(batch, model.config.get_text_config().vocab_size, picture_token(model))
+    return replace(documents, pictures=[pictures])
+
+
+def split_documents(batch: dict[str, Any], vocabulary: int, picture_token: int | None = None) -> Documents:
+    """Takes the keywords of a causal model's forward, for text.
 
     Labels are shifted along the rows first, as the unsplit model does, and tokens keep their positions.
     """
@@ -215,7 +246,7 @@ def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
     real = given.get("attention_mask", torch.ones_like(input_ids)) != 0
     positions = given.get("position_ids", torch.arange(input_ids.shape[1])).long().expand_as(input_ids)
     targets = _targets(given)
-    _check_values(input_ids, targets, real, vocabulary)
+    _check_values(input_ids, targets, real, vocabulary, picture_token)
 
     numbers = find_documents(real, positions, given.get("cu_seq_lens_q"))
     assert numbers is not None
@@ -234,7 +265,7 @@ def split_documents(batch: dict[str, Any], vocabulary: int) -> Documents:
     tokens = Tokens(*(column.flatten()[kept] for column in padded))
     lengths = numbers[kept].unique_consecutive(return_counts=True)[1]
     rows = (kept.nonzero()[:, 0][lengths.cumsum(0) - 1] // width).tolist()
-    return Documents(tokens, lengths.tolist(), int(positions.max()) + 1, rows, [(height, width)])
+    return Documents(tokens, lengths.tolist(), int(positions.max()) + 1, rows, [(height, width)], [None])
 
 
 def count_labels(batch: dict[str, Any]) -> int:
@@ -255,7 +286,7 @@ def _tensors(batch: dict[str, Any]) -> dict[str, Tensor]:
         if name not in (*_PER_TOKEN, "cu_seq_lens_q", *_IMPLIED):
             raise FlashPipeError(
                 f"A pipeline can't honour the argument {name}. Leave it out: the batch may hold "
-                f"{', '.join(_PER_TOKEN)} and cu_seq_lens_q."
+                f"{', '.join(_PER_TOKEN)} and cu_seq_lens_q, and for a vision model what its processor gives."
             )
     if "input_ids" not in given or not ("labels" in given or "shift_labels" in given):
         raise FlashPipeError(
@@ -273,7 +304,7 @@ def _tensors(batch: dict[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def _check_values(input_ids: Tensor, targets: Tensor, real: Tensor, vocabulary: int) -> None:
+def _check_values(input_ids: Tensor, targets: Tensor, real: Tensor, vocabulary: int, picture_token: int | None) -> None:
     """On every rank, because a failure inside one stage would leave the others waiting."""
     if not real.any():
         raise FlashPipeError("The batch has no tokens: it is empty, or its attention_mask is all zeros.")
@@ -283,12 +314,13 @@ def _check_values(input_ids: Tensor, targets: Tensor, real: Tensor, vocabulary: 
             f"The batch has labels on padding, which a pipeline drops. Set labels to {NO_LABEL} where "
             "attention_mask is 0."
         )
-    require_known_tokens("input_ids", input_ids, vocabulary)
+    require_known_tokens("input_ids", input_ids, vocabulary, picture_token)
     require_known_tokens("labels", targets[labelled], vocabulary)
 
 
-def require_known_tokens(name: str, ids: Tensor, vocabulary: int) -> None:
-    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+def require_known_tokens(name: str, ids: Tensor, vocabulary: int, picture_token: int | None = None) -> None:
+    outside = ids[(ids < 0) | (ids >= vocabulary)]
+    if len(outside := outside if picture_token is None else outside[outside != picture_token]):
         raise FlashPipeError(
             f"{name} holds {int(outside[0])}, but the model's vocabulary has {vocabulary} tokens. "
             "Use the model's own tokenizer, or resize its embeddings before it is cut."

@@ -1,20 +1,23 @@
 """Runs one chunk of a transformers model, through the model's own forward."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
-from hf_flashpipe.models.balancing import recording_logits
 from hf_flashpipe.models.batches import Microbatch
+from hf_flashpipe.models.boundaries import EMBEDDED, PER_LAYER_EMBEDDED, STREAM, Passed, join, split, widths_at
+from hf_flashpipe.models.decoder_run import RUNS_A_CHUNK, DecoderRun
+from hf_flashpipe.models.experts.balancing import recording_logits
 from hf_flashpipe.models.families import Family, decoder_of, embedding_weight
 from hf_flashpipe.models.head import Head, overriding
-from hf_flashpipe.models.masks import MaskSpec
+from hf_flashpipe.models.masks import Lookahead, MaskSpec, describe_tokens
 from hf_flashpipe.models.padded_rows import (
     HIDDEN_STATES,
     LAST_HIDDEN_STATE,
@@ -22,7 +25,9 @@ from hf_flashpipe.models.padded_rows import (
     PaddedRows,
     recording_inputs,
 )
-from hf_flashpipe.models.placeholders import ChunkEnded, Entrance, Exit, placeholder, placeholders_beside, substituting
+from hf_flashpipe.models.pictures.merging import merge_pictures
+from hf_flashpipe.models.pictures.shown import Merge, Shown
+from hf_flashpipe.models.placeholders import substituting
 from hf_flashpipe.models.slices.recurrence import carry_states
 from hf_flashpipe.planner.costs import Recomputation
 from hf_flashpipe.runtime.activations import Activation, Exports
@@ -35,10 +40,18 @@ from hf_flashpipe.runtime.layers.recompute import recomputed, selectively_recomp
 from hf_flashpipe.runtime.layers.slow_bfloat16 import needs_widening
 from hf_flashpipe.torch_private import allowing_side_effects
 
-RUNS_A_CHUNK = "flashpipe_runs_a_chunk"  # set on the decoder meanwhile
-
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
 _MOST_WIDENING = 10  # by a base layer. An adapter's second product widens far more, and is cheap to repeat
+
+
+class _Tokens(Protocol):
+    """A micro-batch of any kind, or a pass of generation."""
+
+    @property
+    def input_ids(self) -> Any: ...
+
+    @property
+    def pictures(self) -> Shown | None: ...
 
 
 class ModelChunk:
@@ -51,14 +64,16 @@ class ModelChunk:
         self.model, self.modules, self.device, self._family = model, modules, device, family
         self.head = Head(model) if family.head in modules else None
         self.activation_dtype = embedding_weight(model).dtype
-        self._decoder = decoder_of(model)
+        self._decoder: Any = decoder_of(model)
         self._config = model.config.get_text_config()
         self._beside_embedding = family.embedding in (*modules, *held)
         prefixes = tuple(f"{name}." for name in family.submodules(modules))
         self._routers = [(name, place) for name, place in family.routers if f"{name}.".startswith(prefixes)]
         self._pieces = list(filter(None, map(family.layer_of, modules)))
-        self._placeholders = self._placeholders_for(held)
-        self._entrance = self._open_ends()
+        self._run = DecoderRun(model, modules, held)
+        self._is_only_the_head = list(modules) == [family.head]
+        # Gemma 3n's looks up some tokens itself, and Gemma 4's replaces some.
+        self._embeds_in_the_backbone = family.has_per_layer_inputs and family.backbone != family.decoder
         self._layers = [model.get_submodule(family.layers[index]) for index, _ in self._pieces]
         self._forwards: list[Callable[..., Tensor]] = [layer.forward for layer in self._layers]
         self._selective = [functools.partial(selectively_recomputed, forward) for forward in self._forwards]
@@ -85,7 +100,7 @@ class ModelChunk:
         self._compiled = True
 
     def parameters(self) -> list[nn.Parameter]:
-        names = (name for name in self.modules if name not in (*self._family.non_text_modules, self._family.head))
+        names = (name for name in self.modules if name not in (*self._family.unused_modules, self._family.head))
         return [p for name in self._family.submodules(names) for p in self.model.get_submodule(name).parameters()]
 
     def head_parameters(self) -> list[nn.Parameter]:
@@ -93,27 +108,27 @@ class ModelChunk:
         own = () if self.head is None else self.model.get_submodule(self._family.head).parameters()
         return [parameter for parameter in own if parameter not in embedding]
 
-    def empty_input(self, microbatch: Microbatch | PaddedRows) -> Tensor:
-        shape = (*microbatch.input_ids.shape, self._config.hidden_size)
-        return torch.empty(shape, dtype=self.activation_dtype, device=self.device)
+    def empty_input(self, microbatch: _Tokens) -> Tensor:
+        return self._empty(microbatch.input_ids.shape, self._widths_in(microbatch.pictures))
 
-    empty_output = empty_input
+    def empty_output(self, microbatch: _Tokens) -> Tensor:
+        return self._empty(microbatch.input_ids.shape, self._widths_out(microbatch.pictures))
 
     def forward(self, microbatch: Microbatch, activation: Tensor | None, recomputation: Recomputation) -> Tensor:
-        spec = microbatch.mask_spec
-        positions = microbatch.position_ids
+        if self._is_only_the_head and activation is not None:
+            return activation
+        spec, pictures = microbatch.mask_spec, microbatch.pictures
         self._running = recomputation
         if self._compiled and self._family.packs:  # else the first layer would build them, and need a graph of its own
             for window in {None, vars(self._config).get("sliding_window")}:
                 replace(spec, window=window).mask(True, None, None)
-        if activation is None:
-            activation = self._embed(microbatch.input_ids, microbatch.noise)
-        with substituting(self.model, {**self._placeholders, **microbatch.rotary_tables}):
-            if self._family.packs:
-                output = self._run_decoder(microbatch, activation, positions, spec, spec.real_keys)
-            else:
-                output = self._run_in_rows(microbatch, activation)
-        return output.to(self.activation_dtype) if self.head is None else output
+        passed = self._enter(microbatch.input_ids, activation, pictures, microbatch.noise)
+        positions = pictures.positions if pictures and pictures.positions is not None else microbatch.position_ids
+        with substituting(self.model, {**self._run.substitutes, **microbatch.rotary_tables}):
+            if not self._family.packs:
+                return self._run_in_rows(microbatch, passed, positions)
+            mask = self._with_lookahead(spec, pictures)
+            return self._run_decoder(microbatch, microbatch.input_ids, passed, positions, mask, spec.real_keys)
 
     def export(
         self, rows: PaddedRows, activation: Tensor | None, recomputation: Recomputation
@@ -122,91 +137,110 @@ class ModelChunk:
         family, self._running = self._family, recomputation
         begun = [index for index, half in self._pieces if not half and HIDDEN_STATES in rows.extras]
         routers = self._routers if ROUTER_LOGITS in rows.extras else []
-        hidden = self._embed(rows.input_ids, rows.noise or None) if activation is None else activation
+        passed = self._enter(rows.input_ids, activation, rows.pictures, rows.noise or None)
         with (
-            substituting(self.model, {**self._placeholders, **rows.rotary_tables}),
+            substituting(self.model, {**self._run.substitutes, **rows.rotary_tables}),
             recording_inputs(self.model, [family.layers[index] for index in begun]) as inputs,
             recording_logits(self.model, routers) as logits,
         ):
-            output = self._call_decoder(hidden, use_cache=False, **rows.arguments)
+            output = self._run_as_given(rows.input_ids, passed, rows.pictures, {"use_cache": False, **rows.arguments})
         exports = {(HIDDEN_STATES, index): tensor for index, tensor in zip(begun, inputs, strict=True)}
         exports |= {(ROUTER_LOGITS, family.routers.index(one)): own for one, own in zip(routers, logits, strict=True)}
-        if self.head is None:
-            return output.to(self.activation_dtype), exports
-        return (), exports | {LAST_HIDDEN_STATE: output}
+        return (output, exports) if self.head is None else ((), exports | {LAST_HIDDEN_STATE: output})
 
-    def infer(self, input_ids: Tensor, activation: Tensor | None, **options: Any) -> Tensor:
+    def infer(
+        self, input_ids: Tensor, activation: Tensor | None, pictures: Shown | None = None, **options: Any
+    ) -> Tensor:
         """Rows as they are, with the decoder's own keywords."""
-        hidden = self.model.get_submodule(self._family.embedding)(input_ids) if activation is None else activation
-        with substituting(self.model, self._placeholders):
-            output = self._call_decoder(hidden, **options)
-        return output.to(self.activation_dtype) if self.head is None else output
+        passed = self._enter(input_ids, activation, pictures, noise=None)
+        with substituting(self.model, self._run.substitutes):
+            return self._run_as_given(input_ids, passed, pictures, options)
+
+    def _widths_in(self, pictures: Shown | None) -> dict[str, int]:
+        if self._is_only_the_head:
+            return self._widths_out(pictures)
+        return widths_at(self.model, self._run.start, with_pictures=bool(pictures and pictures.count))
+
+    def _widths_out(self, pictures: Shown | None) -> dict[str, int]:
+        if self._run.is_last:
+            return {STREAM: self._run.embedding_width}
+        return widths_at(self.model, self._run.stop, with_pictures=bool(pictures and pictures.count))
+
+    def _empty(self, tokens: torch.Size, widths: dict[str, int]) -> Tensor:
+        return torch.empty(*tokens, sum(widths.values()), dtype=self.activation_dtype, device=self.device)
+
+    def _enter(
+        self, input_ids: Tensor, activation: Tensor | None, pictures: Shown | None, noise: Tensor | float | None
+    ) -> Passed:
+        if activation is not None:
+            return split(activation, self._widths_in(pictures))
+        embedded = self._embed(input_ids, noise)
+        if pictures and pictures.count:
+            return self._merge(input_ids, embedded, pictures.merges)
+        if self._embeds_in_the_backbone:
+            return self._merge(input_ids, embedded, [Merge(input_ids.numel(), {})])
+        if not self._family.has_per_layer_inputs:
+            return {EMBEDDED: embedded}
+        with AddingRowsInPlace():
+            return {EMBEDDED: embedded, PER_LAYER_EMBEDDED: self._decoder.get_per_layer_inputs(input_ids).flatten(2)}
 
     def _embed(self, input_ids: Tensor, noise: Tensor | float | None) -> Tensor:
-        with AddingRowsInPlace():
+        if self._family.sight:  # whose picture token may have no embedding
+            input_ids = input_ids.where(input_ids < self._config.vocab_size, 0)
+        with AddingRowsInPlace() if torch.is_grad_enabled() else contextlib.nullcontext():
             embedded = self.model.get_submodule(self._family.embedding)(input_ids)
         if torch.is_grad_enabled() and getattr(self._decoder, "gradient_checkpointing", False):
             embedded.requires_grad_()  # or a reentrant checkpoint would give its layer no gradients
         return embedded if noise is None else embedded + torch.empty_like(embedded).uniform_(-1, 1).mul_(noise)
 
-    def _placeholders_for(self, held: Collection[str]) -> dict[str, nn.Module]:
-        """Of the rank's other chunks. The rest of the model is gone for good."""
-        family = self._family
-        others = [
-            name
-            for name in held
-            if name not in (*self.modules, *family.non_text_modules, family.embedding, family.head)
-        ]
-        present = {
-            *family.submodules(others),
-            *(family.layers[n] for n, _ in filter(None, map(family.layer_of, others))),
-        }
-        return {name: one for name, one in placeholders_beside(self.model, self.modules).items() if name in present}
+    def _merge(self, input_ids: Tensor, embedded: Tensor, merges: Sequence[Merge]) -> Passed:
+        adding_rows = AddingRowsInPlace() if self._family.has_per_layer_inputs else contextlib.nullcontext()
+        with overriding(self._decoder, **{RUNS_A_CHUNK: True}), adding_rows:
+            return merge_pictures(self.model, input_ids, embedded, merges)
 
-    def _open_ends(self) -> Entrance | None:
-        """The layers on either side let the activation in and out, past whatever the model does around its loop."""
-        layers, entrance = self._family.layers, None
-        is_at_the_end = not {*self._family.after, self._family.head}.isdisjoint(self.modules)
-        own = [index for index, _ in self._pieces]
-        start, stop = (own[0], own[-1] + 1) if own else (len(layers) * is_at_the_end,) * 2
-        if start:
-            entrance = self._placeholders[layers[start - 1]] = placeholder(self.model, layers[start - 1], Entrance)
-        if stop < len(layers):
-            self._placeholders[layers[stop]] = placeholder(self.model, layers[stop], Exit)
-        return entrance
+    def _with_lookahead(self, spec: MaskSpec, pictures: Shown | None) -> MaskSpec:
+        if pictures is None or pictures.lookahead is None or self._family.sight is None:
+            return spec
+        return spec.looking_ahead(Lookahead(pictures.lookahead, self._family.sight.both_ways == "windowed"))
 
-    def _run_in_rows(self, microbatch: Microbatch, activation: Tensor) -> Tensor:
+    def _run_as_given(
+        self, input_ids: Tensor, passed: Passed, pictures: Shown | None, options: dict[str, Any]
+    ) -> Tensor:
+        if pictures and pictures.positions is not None:
+            options = options | {"position_ids": pictures.positions}
+        if pictures and pictures.lookahead is not None:
+            rows, tokens = input_ids.shape
+            spec = describe_tokens(
+                rows, tokens, tokens, device=self.device, attention_mask=options.get("attention_mask")
+            )
+            options = options | {"attention_mask": self._with_lookahead(spec, pictures)}
+        return self._leave(self._run(input_ids, passed, **options), pictures)
+
+    def _run_in_rows(self, microbatch: Microbatch, passed: Passed, positions: Tensor) -> Tensor:
         assert microbatch.unpacking is not None
-        real_keys, positions, outputs = microbatch.mask_spec.real_keys, microbatch.position_ids, []
+        real_keys, outputs = microbatch.mask_spec.real_keys, []
         for rows in microbatch.unpacking.groups:
             real = rows.filled if real_keys is None else rows.filled & rows.of(real_keys)
             # No real token sees padding on its right. With no mask for it, attention can take the kernels for whole
             # rows, and transformers doesn't wait for the device to learn whether the mask is all ones.
             is_masked = real_keys is not None or self._family.needs_padding_mask
             mask = real.long() if is_masked else MaskSpec.of_whole_rows(len(real), real.shape[1], real.device)
-            outputs.append(self._run_decoder(microbatch, rows.of(activation), rows.of(positions), mask, real))
+            ids, own = rows.of(microbatch.input_ids), {name: rows.of(tensor) for name, tensor in passed.items()}
+            outputs.append(self._run_decoder(microbatch, ids, own, positions[..., 0, rows.tokens], mask, real))
         return microbatch.unpacking.pack(outputs)
 
     def _run_decoder(
-        self, microbatch: Microbatch, hidden: Tensor, positions: Tensor, mask: object, real: Tensor | None
+        self, microbatch: Microbatch, ids: Tensor, passed: Passed, positions: Tensor, mask: object, real: Tensor | None
     ) -> Tensor:
         with recording_logits(self.model, self._routers if microbatch.balancing else ()) as router_logits:
-            output = self._call_decoder(hidden, position_ids=positions, attention_mask=mask, use_cache=False)
+            passed = self._run(ids, passed, position_ids=positions, attention_mask=mask, use_cache=False)
+        output = self._leave(passed, microbatch.pictures)
         if microbatch.balancing is None:
             return output
-        return microbatch.balancing.attach(output, router_logits, torch.ones_like(positions) if real is None else real)
+        return microbatch.balancing.attach(output, router_logits, torch.ones_like(ids) if real is None else real)
 
-    def _call_decoder(self, hidden: Tensor, **options: Any) -> Tensor:
-        if self._entrance is not None:
-            self._entrance.activation = hidden
-            hidden = hidden.detach()
-        if self._family.routers:  # transformers would record those of other stages too
-            options["output_router_logits"] = False
-        try:
-            with overriding(self._decoder, **{RUNS_A_CHUNK: True}):
-                return self._decoder(inputs_embeds=hidden, return_dict=True, **options)[0]
-        except ChunkEnded as end:
-            return end.args[0]
+    def _leave(self, passed: Passed, pictures: Shown | None) -> Tensor:
+        return passed[STREAM] if self._run.is_last else join(passed, self._widths_out(pictures), self.activation_dtype)
 
     def _run_layer(self, index: int, layer: nn.Module, _: object, *args: Any, **kwargs: Any) -> Tensor:
         # transformers' own checkpointing, where the user turned it on, acts in training mode only.

@@ -1,13 +1,15 @@
 """What a model's parts are called, and how they must be run. `exactness` finds that out."""
 
 import functools
+import itertools
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Self, cast
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import ModelOutput
@@ -26,6 +28,36 @@ class Half(NamedTuple):
     results: tuple[int, ...]  # of each, as `Family.layer_results`
 
 
+class Stream(NamedTuple):
+    """The residual stream's shape, which is (*outer, rows, tokens, *inner, repeats * hidden_size)."""
+
+    outer: tuple[int, ...] = ()
+    inner: tuple[int, ...] = ()
+    repeats: int = 1
+
+    @property
+    def copies(self) -> int:
+        return math.prod((*self.outer, *self.inner, self.repeats))
+
+    def folded(self, stream: Tensor) -> Tensor:
+        """As (rows, tokens, width)."""
+        rows = len(self.outer)
+        return stream.movedim((rows, rows + 1), (0, 1)).flatten(2) if self.outer or self.inner else stream
+
+    def unfolded(self, folded: Tensor) -> Tensor:
+        rows, sizes = len(self.outer), (*self.outer, *self.inner)
+        return folded.unflatten(2, (*sizes, -1)).movedim((0, 1), (rows, rows + 1)) if sizes else folded
+
+
+class Sight(NamedTuple):
+    """How a model takes pictures."""
+
+    modules: tuple[str, ...]  # that only pictures reach: the tower and the projector
+    takes_pictures_by_row: bool = False
+    additions: int = 0  # the first layers, after each of which it adds their features again
+    both_ways: str | None = None  # in which layers a picture's tokens see each other so: "all", or "windowed"
+
+
 @dataclass(frozen=True)
 class Family:
     """Modules are given by name."""
@@ -38,6 +70,11 @@ class Family:
     before: tuple[str, ...] = ()  # the others with weights that run before the layers, as learned positions do
     after: tuple[str, ...] = ()  # and after them: the final norm
     non_text_modules: tuple[str, ...] = ()  # such as a vision tower. The first stage keeps them
+    sight: Sight | None = None
+    picture_fault: str | None = None  # why a model that has a tower can't be given pictures
+    stream: Stream = Stream()  # noqa: RUF009
+    has_per_layer_inputs: bool = False
+    shared_keys: tuple[tuple[int, object], ...] = ()  # the layers whose keys later ones use, and under which name
     layer_results: int = 0  # the length of the tuple that a layer returns, or 0 for a bare tensor
     routers: tuple[tuple[str, int], ...] = ()  # each with the place of the logits among its results
     caps_logits: bool = False  # by `final_logit_softcapping`, which the loss kernel then takes over
@@ -88,6 +125,19 @@ class Family:
         return places | {half.name: (n, side) for n, both in enumerate(self.halves) for side, half in enumerate(both)}
 
     @property
+    def picture_modules(self) -> tuple[str, ...]:
+        return self.sight.modules if self.sight else ()
+
+    @property
+    def unused_modules(self) -> tuple[str, ...]:
+        """Those that neither text nor a picture reaches."""
+        return tuple(name for name in self.non_text_modules if name not in self.picture_modules)
+
+    @property
+    def passes_only_a_stream(self) -> bool:
+        return self.stream.copies == 1 and not (self.has_per_layer_inputs or self.shared_keys)
+
+    @property
     def slicing_note(self) -> str:
         return (
             f"Documents stay whole, as slices would not be exact: {self.slicing_fault}." if self.slicing_fault else ""
@@ -95,9 +145,10 @@ class Family:
 
     def notes(self) -> list[str]:
         """What the user should know of how the model is run."""
-        unused = ", ".join(self.non_text_modules)
+        unused = ", ".join(self.unused_modules)
         cases = {
-            f"Text never reaches {unused}: those weights are kept and saved, but not trained.": bool(unused),
+            f"No input reaches {unused}: those weights are kept and saved, but not trained.": bool(unused),
+            f"It trains on text alone, as {self.picture_fault}.": bool(self.picture_fault),
             "This model's layers can't tell packed documents apart, so each gets a row of its own.": not self.packs,
             "It keeps its own attention, as flashpipe's would not compute the same.": self.keeps_attention,
             self.slicing_note: bool(self.slicing_fault),
@@ -113,6 +164,11 @@ def layer_name(tensor: str) -> str:
     """The numbered module that a tensor belongs to, such as `model.layers.3`, or "" if there is none."""
     found = re.match(r".*?\.\d+(?=\.)", tensor)
     return found[0] if found else ""
+
+
+def layer_configs(config: PreTrainedConfig, layers: int) -> list[PreTrainedConfig]:
+    """Of the first so many. Gemma 4's differ, and it refuses to give one value for all."""
+    return list(itertools.islice(config.per_layer_config, layers)) if config.is_heterogeneous else [config] * layers
 
 
 def find_weight_shared_by_layers(model: nn.Module) -> tuple[str, str] | None:

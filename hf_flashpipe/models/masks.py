@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,16 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import host_waits
 from hf_flashpipe.kernels.backends.choice import takes_the_fastest
 from hf_flashpipe.kernels.mask import Mask, boundaries_of, build_mask, read_boundaries
+
+
+class Lookahead(NamedTuple):
+    """Where a picture's tokens see each other both ways."""
+
+    tokens: Tensor  # (batch, queries): how many later keys each sees
+    only_in_windows: bool
+
+    def in_layer(self, window: int | None) -> Tensor | None:
+        return None if self.only_in_windows and window is None else self.tokens
 
 
 @dataclass(eq=False)
@@ -27,6 +37,7 @@ class MaskSpec:
     documents: Tensor | None = None  # (batch, keys); None to have them found from the layer's arguments
     window: int | None = None  # transformers' `local_size`
     lengths: Sequence[int] | None = None  # of the documents in the flattened rows, if the host knows of no padding
+    lookahead: Lookahead | None = None
     _masks: dict[tuple[bool, int | None], Mask] = field(default_factory=dict)
     _biases: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
 
@@ -36,6 +47,14 @@ class MaskSpec:
     def of_whole_rows(cls, rows: int, tokens: int, device: torch.device) -> "MaskSpec":
         positions = torch.arange(tokens, device=device).expand(rows, -1)
         return cls(positions, tokens, documents=torch.zeros_like(positions), lengths=[tokens] * rows)
+
+    def looking_ahead(self, lookahead: Lookahead) -> "MaskSpec":
+        return replace(self, lookahead=lookahead, _masks={})
+
+    @property
+    def later_keys(self) -> Tensor | None:
+        """In a layer with this window."""
+        return None if self.lookahead is None else self.lookahead.in_layer(self.window)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -56,8 +75,11 @@ class MaskSpec:
                 window=window,
                 documents=documents,
                 real_keys=self.real_keys,
+                later_keys=self.later_keys,
             )
-            self._masks[causal, window] = mask._replace(boundaries=self._boundaries(mask, window)) if causal else mask
+            if causal and self.later_keys is None:
+                mask = mask._replace(boundaries=self._boundaries(mask, window))
+            self._masks[causal, window] = mask
         return self._masks[causal, window]
 
     def bias_of_one_query(self, dtype: torch.dtype) -> Tensor:

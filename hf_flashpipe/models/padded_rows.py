@@ -15,6 +15,8 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.batches import require_known_tokens
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.masks import MaskSpec, find_documents
+from hf_flashpipe.models.pictures.batch import Pictures, Span, picture_token
+from hf_flashpipe.models.pictures.shown import Piece, Shown, keeping_pictures_whole
 from hf_flashpipe.models.slices.places import Slice, cut_rows
 
 LAST_HIDDEN_STATE = ("last_hidden_state", 0)
@@ -24,6 +26,7 @@ _PER_TOKEN = ("attention_mask", "position_ids")
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")  # of packed documents
 # A model's forward passes these on with its other keywords, and the layers have no use for them.
 _NOT_FOR_THE_LAYERS = ("use_cache", "return_dict", "labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
+_OF_THE_TOWER = ("vision_feature_layer", "vision_feature_select_strategy")  # which it may fill in from the config
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,27 @@ class PaddedRows:
     rotary_tables: Mapping[str, nn.Module] = field(default_factory=dict)
     noise: float = 0.0  # the most that is added to each value of the embeddings
     slice: Slice | None = None
+    batch_pictures: Pictures | None = None  # of the whole call
+    corner: tuple[int, int] = (0, 0)  # its first row and column in that
+    pictures: Shown | None = None  # of a micro-batch
 
     @classmethod
     def of_call(cls, model: PreTrainedModel, inputs: Mapping[str, Any]) -> Self:
         """On the host. `inputs` are the backbone's keywords. Refuses what the stages can't honour."""
         family, config = Family.of(model), model.config.get_text_config()
+        pictures = Pictures.take_from(model, inputs := dict(inputs))
         given = {name: value for name, value in inputs.items() if value is not None and name not in _NOT_FOR_THE_LAYERS}
+        for name in given.keys() & _OF_THE_TOWER:
+            if given[name] == getattr(model.config, name, None):
+                del given[name]
         hidden_states, router_logits, attentions = (
             given.pop(name, getattr(config, name, False))
             for name in ("output_hidden_states", "output_router_logits", "output_attentions")
         )
         if attentions:
             raise _refusal("output_attentions")
-        if hidden_states and not (hidden_states is True and family.gives_hidden_states):
+        adds_features = bool(pictures and pictures.spans and family.sight and family.sight.additions)
+        if hidden_states and not (hidden_states is True and family.gives_hidden_states and not adds_features):
             raise _refusal(f"output_hidden_states={hidden_states} in this model")
         if router_logits and family.balancing_fault:
             raise _refusal("output_router_logits in this model")
@@ -69,9 +80,9 @@ class PaddedRows:
                     f"{name} has the shape {shape} and input_ids {tuple(input_ids.shape)}. Both must be (rows, tokens)."
                 )
             given[name] = given[name].expand_as(input_ids)
-        require_known_tokens("input_ids", input_ids, config.vocab_size)
+        require_known_tokens("input_ids", input_ids, config.vocab_size, picture_token(model))
         extras = (HIDDEN_STATES,) * bool(hidden_states) + (ROUTER_LOGITS,) * bool(router_logits and family.routers)
-        return cls(input_ids, given, extras).to(torch.device("cpu"))
+        return cls(input_ids, given, extras, batch_pictures=pictures).to(torch.device("cpu"))
 
     @property
     def positions(self) -> int:
@@ -91,8 +102,8 @@ class PaddedRows:
     def chains(self, count: int, sizes: Sequence[int], family: Family, device: torch.device) -> list[list[Self]]:
         """Each row in slices of so many columns. With one size, the rows share at most `count` micro-batches."""
         if len(sizes) > 1:
-            return [part._slices(sizes, device) for part in self._in_parts(len(self.input_ids), family)]
-        return [[part._with_fastest_mask(family, device).to(device)] for part in self._in_parts(count, family)]
+            return [part._slices(sizes, family, device) for part in self._in_parts(len(self.input_ids), family)]
+        return [[part._on(device, family)] for part in self._in_parts(count, family)]
 
     def obstacle_to_slices(self, family: Family, learns_positions: bool) -> str | None:
         others = [name for name, value in self._tensors.items() if name not in _PER_TOKEN]
@@ -114,11 +125,23 @@ class PaddedRows:
         if any(tensor.shape != self.input_ids.shape for tensor in self._tensors.values()):
             return [self]
         most = rows if family.packs else max(1, rows // 2)  # recurrent layers don't mask the padding of a lone row
-        return [self._part(own) for own in torch.arange(rows).tensor_split(min(count, most))]
+        shares = torch.arange(rows).tensor_split(min(count, most))
+        return [self._part(range(int(own[0]), int(own[-1]) + 1), range(self.input_ids.shape[1])) for own in shares]
 
-    def _part(self, index: Any) -> Self:
+    def _part(self, rows: range, columns: range) -> Self:
+        index = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
         arguments = {**self.arguments, **{name: tensor[index] for name, tensor in self._tensors.items()}}
-        return replace(self, input_ids=self.input_ids[index], arguments=arguments)
+        corner = self.corner[0] + rows.start, self.corner[1] + columns.start
+        return replace(self, input_ids=self.input_ids[index], arguments=arguments, corner=corner)
+
+    def _pieces(self) -> list[Piece]:
+        (top, left), (rows, tokens) = self.corner, self.input_ids.shape
+        return [Piece(self.batch_pictures, Span(top + row, left, left + tokens)) for row in range(rows)]
+
+    def _on(self, device: torch.device, family: Family) -> Self:
+        """As a micro-batch."""
+        shown = self.batch_pictures and Shown.of(self._pieces(), self._layout()[1], device)
+        return replace(self._with_fastest_mask(family, device).to(device), pictures=shown, batch_pictures=None)
 
     def _with_fastest_mask(self, family: Family, device: torch.device) -> Self:
         has_plain_rows = self.real_tokens == self.input_ids.numel() and self._tensors.keys() <= {"attention_mask"}
@@ -138,12 +161,16 @@ class PaddedRows:
         assert documents is not None
         return real, positions, documents
 
-    def _slices(self, sizes: Sequence[int], device: torch.device) -> list[Self]:
+    def _slices(self, sizes: Sequence[int], family: Family, device: torch.device) -> list[Self]:
+        if self.batch_pictures:
+            sizes = keeping_pictures_whole(sizes, self._pieces())
+        if len(sizes) == 1:
+            return [self._on(device, family)]
         real, positions, documents = self._layout()
         by_token = {name: value for name, value in self.arguments.items() if name not in _BOUNDARIES}
         whole = replace(self, arguments=by_token | {"position_ids": positions})
         return [
-            replace(whole._part((..., slice(place.start, place.stop))).to(device), slice=place)
+            replace(whole._part(range(len(real)), range(place.start, place.stop))._on(device, family), slice=place)
             for place in cut_rows(documents, real, sizes, device)
         ]
 

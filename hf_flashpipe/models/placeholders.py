@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.boundaries import SHARED_KEYS
 from hf_flashpipe.models.empty import empty_like
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.runtime.cut_model import OnAnotherStage, remove_modules
 
 
 class ChunkEnded(Exception):
-    """Leaves the model's forward with the last layer's output."""
+    """Leaves the model's forward with the last layer's output, and the keywords for the next."""
 
 
 class Skipped(OnAnotherStage):
@@ -72,14 +73,29 @@ class _NoCopy(FlashPipeError, AttributeError):
     pass
 
 
+class Embedded(Skipped):
+    """The embedding, whose result is known already. The model may need the tokens' ids for more than that."""
+
+    def __init__(self, embedding: nn.Module, values: Tensor | None = None) -> None:
+        super().__init__(embedding, results=0)
+        self.values = values
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return self.values
+
+
 class Entrance(Skipped):
     """The layer before a chunk. Whatever the model did to its embeddings, the chunk gets `activation` as it came."""
 
     activation: Tensor | None = None
+    # What earlier layers would have left for later ones. It is asked for only here, as it may add to the cache.
+    shared_keys: Callable[[], Mapping[object, object]] | None = None
 
-    def forward(self, *_: Any, **__: Any) -> Any:
-        activation = self.activation
-        self.activation = None
+    def forward(self, *_: Any, **kwargs: Any) -> Any:
+        activation, shared_keys = self.activation, self.shared_keys
+        self.activation = self.shared_keys = None
+        if shared_keys and (found := shared_keys()):
+            kwargs[SHARED_KEYS].update(found)
         assert activation is not None
         return self._as_result(activation)
 
@@ -87,8 +103,8 @@ class Entrance(Skipped):
 class Exit(Skipped):
     """The layer after a chunk."""
 
-    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-        raise ChunkEnded(hidden_states)
+    def forward(self, hidden_states: Tensor, *_: Any, **kwargs: Any) -> Any:
+        raise ChunkEnded(hidden_states, kwargs)
 
 
 class OtherHalf(Skipped):

@@ -10,13 +10,19 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
-from hf_flashpipe.models.balancing import experts_per_token
-from hf_flashpipe.models.families import Family, Half
-from hf_flashpipe.planner.estimate import Heads, LayerShape, Shape
+from hf_flashpipe.models.boundaries import widths_at
+from hf_flashpipe.models.experts.balancing import experts_per_token
+from hf_flashpipe.models.experts.frozen import is_fused
+from hf_flashpipe.models.families import Family, Half, layer_configs
+from hf_flashpipe.models.pictures.examples import first_side, patches_per_side
+from hf_flashpipe.planner.estimate import Heads, LayerShape, Shape, TowerShape
+from hf_flashpipe.runtime.layers.grouped import VALUES_AT_A_TIME
+from hf_flashpipe.runtime.layers.quantized import count_values, unpacked_shape
 
 _ADAPTER = re.compile(r"lora_|modules_to_save")
 _MIXER = re.compile(r"attn|attention|mixer|mamba|conv")
 _RECURRENT = re.compile(r"linear|mamba|conv|recurrent")  # in a layer's type
+_USUAL_PICTURE, _USUAL_TOWER_WIDTH = 256, 1024  # in tokens and in values, where a config doesn't say
 
 
 def shape_of(model: PreTrainedModel) -> Shape:
@@ -39,11 +45,37 @@ def shape_of(model: PreTrainedModel) -> Shape:
         idle=sizes(family.non_text_modules),
         tied=family.predicts_tokens and bool(getattr(model.config, "tie_word_embeddings", False)),
         logits_per_chunk=LOGITS_PER_CHUNK,
+        values_dequantized=VALUES_AT_A_TIME,
         caps_logits=family.caps_logits,
         halves=tuple((first.name, second.name) for first, second in family.halves),
         packs=family.packs,
         takes_slices=family.slicing_fault is None,
+        tower=tower_shape(model) if family.sight else None,
+        passed=() if family.passes_only_a_stream else tuple(passed_width(model, n + 1) for n in range(len(configs))),
     )
+
+
+def tower_shape(model: PreTrainedModel) -> TowerShape:
+    sizes = {
+        name: sum(map(count_values, model.get_submodule(name).parameters()))
+        for name in Family.of(model).picture_modules
+    }
+    config, merged = model.config.vision_config, patches_per_side(model.config)
+    has_one_size = getattr(config, "image_size", None) and config.model_type != "pixtral"
+    return TowerShape(
+        tuple(sorted(sizes, key=sizes.__getitem__, reverse=True)),
+        sum(sizes.values()),
+        layers=getattr(config, "depth", None) or getattr(config, "num_hidden_layers", 0),
+        width=getattr(config, "embed_dim", None) or getattr(config, "hidden_size", _USUAL_TOWER_WIDTH),
+        patches_per_token=merged**2,
+        tokens=(first_side(config.image_size) // first_side(config.patch_size) // merged) ** 2
+        if has_one_size
+        else _USUAL_PICTURE,
+    )
+
+
+def passed_width(model: PreTrainedModel, layers: int) -> int:
+    return sum(widths_at(model, layers).values())
 
 
 def layer_types(model: PreTrainedModel) -> list[str]:
@@ -52,20 +84,16 @@ def layer_types(model: PreTrainedModel) -> list[str]:
     return list(types) if types and len(types) == len(layers) else [""] * len(layers)
 
 
-def layer_configs(config: PreTrainedConfig, layers: int) -> list[PreTrainedConfig]:
-    """Of the first so many. Gemma 4's differ, and it refuses to give one value for all."""
-    return list(itertools.islice(config.per_layer_config, layers)) if config.is_heterogeneous else [config] * layers
-
-
 def position_limit(model: PreTrainedModel) -> int | None:
     """Learned positions end somewhere. `model` is whole."""
-    is_learned = any(isinstance(model.get_submodule(name), nn.Embedding) for name in Family.of(model).before)
+    before = () if Family.of(model).has_per_layer_inputs else Family.of(model).before  # whose table is of tokens
+    is_learned = any(isinstance(model.get_submodule(name), nn.Embedding) for name in before)
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) if is_learned else None
 
 
 def fused_experts(module: nn.Module) -> dict[str, nn.Parameter]:
     """The weights that stack one matrix for each expert."""
-    return {name: p for name, p in module.named_parameters() if p.ndim == 3 and "experts." in name}
+    return {name: p for name, p in module.named_parameters() if len(unpacked_shape(p)) == 3 and "experts." in name}
 
 
 def _children(model: nn.Module, half: Half) -> dict[str, nn.Module]:
@@ -95,7 +123,7 @@ def _layer_shape(layer: nn.Module, kind: str, config: PreTrainedConfig, is_atten
     on_inputs, on_heads = (2 - is_attention) * hidden, (heads + key_heads) * head_dim * (sum(norms.values()) > outer)
 
     # Each family stacks them its own way round, but the last leads back to the residual stream.
-    widths = [stack.shape[1:].numel() // hidden for stack in stacks.values()]
+    widths = [unpacked_shape(stack)[1:].numel() // hidden for stack in stacks.values()]
     expert_linears = [(hidden, width) for width in widths[:-1]] + [(width, hidden) for width in widths[-1:]]
     per_token = experts_per_token(config) if stacks else 0
     downs = [sizes[0] for name, sizes in linears.items() if sizes[1] == hidden and not _MIXER.search(name)]
@@ -110,7 +138,8 @@ def _layer_shape(layer: nn.Module, kind: str, config: PreTrainedConfig, is_atten
         normalised=(on_inputs, max(0, outer - on_inputs + on_heads)),
         normalises_outputs=outer > on_inputs,
         expert_linears=tuple(expert_linears),
-        experts=max(map(len, stacks.values()), default=0),
+        experts=max((unpacked_shape(stack)[0] for stack in stacks.values()), default=0),
+        groups_experts=any(map(is_fused, modules.values())),
         experts_per_token=per_token,
         is_attention=is_attention,
         heads=Heads(heads, key_heads, getattr(config, "qk_head_dim", None) or head_dim),

@@ -18,7 +18,7 @@ from transformers.utils import is_kernels_available
 from transformers.utils.logging import set_tqdm_hook
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.runtime.layers.quantized import is_quantized
+from hf_flashpipe.runtime.layers.quantized import awaits_4_bits, is_quantized, quantizing_on_arrival
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
@@ -76,9 +76,25 @@ def set_attention_of_copied_layers(decoder: PreTrainedModel) -> None:
 
 
 def groups_its_products(module: Any) -> bool:
-    """Whether it is fused experts that run through a grouped product. Their other forwards follow autocast."""
-    is_experts = "is_transposed" in vars(module) and "config" in vars(module)
-    return is_experts and module.config._experts_implementation not in (None, "eager", "batched_mm")
+    """Whether these fused experts run through a grouped product. Their other forwards follow autocast."""
+    return experts_implementation(module.config) not in (None, "eager", "batched_mm")
+
+
+def experts_implementation(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def set_experts_implementation(config: Any, name: str) -> None:
+    config._experts_implementation = name
+
+
+def activate_experts(experts: Any, projected: torch.Tensor) -> torch.Tensor:
+    """What a family does between its experts' two products."""
+    return experts._apply_gate(projected) if experts.has_gate else experts.act_fn(projected)
+
+
+def normalise_experts_outputs(experts: Any, outputs: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    return experts._apply_post_expert_norm(outputs, chosen) if vars(experts).get("has_post_expert_norm") else outputs
 
 
 def default_hub_kernels() -> dict[str, Any]:
@@ -116,15 +132,21 @@ def declared_routers(decoder: PreTrainedModel) -> dict[nn.Module, int]:
     }
 
 
-def quantize_layers(model: PreTrainedModel, asked: object, device: torch.device) -> None:
-    """Gives a model without weights the layers that `from_pretrained` would, with `asked` as its quantization."""
+def quantize_layers(model: PreTrainedModel, asked: object, device: torch.device) -> Any:
+    """Gives a model without weights the layers that `from_pretrained` would. Returns the quantizer for `asked`."""
     quantizer, model.config, device_map = get_hf_quantizer(model.config, asked, {"": device}, True, {})
     with torch.random.fork_rng(devices=[]), local_torch_dtype(model.dtype):
         quantizer.preprocess_model(model=model, dtype=model.dtype, device_map=device_map, use_kernels=False)
+    note_quantizer(model, quantizer)
+    return quantizer
+
+
+def note_quantizer(model: PreTrainedModel, quantizer: Any) -> None:
+    """As `from_pretrained` does at its end."""
     quantizer.postprocess_model(model)
-    vars(model)["flashpipe_quantizer"] = quantizer
-    if getattr(model, "is_quantized", False):
-        vars(model)["hf_quantizer"] = quantizer
+    if not getattr(quantizer.quantization_config, "dequantize", False):
+        method = quantizer.quantization_config.quant_method
+        vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=method)
 
 
 def load_tensors(
@@ -157,8 +179,12 @@ def run_loader(
 ) -> Any:
     """Convert and assign those of `tensors` that the model's state dict has a place for, and return a report."""
     earlier = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | ({"disable": True} if quietly else {})))
+    # Experts are fused on the host, as a card may have room for a layer's only in 4 bits.
+    stacks = [name for name, weight in model.named_parameters() if awaits_4_bits(weight) and weight.ndim == 3]
+    places = {"": device} | dict.fromkeys(stacks if device.type != "meta" else (), torch.device("cpu"))
     try:
-        outcome = convert_and_load_state_dict_in_model(model, dict(tensors), replace(config, device_map={"": device}))
+        with quantizing_on_arrival(device):
+            outcome = convert_and_load_state_dict_in_model(model, dict(tensors), replace(config, device_map=places))
     finally:
         set_tqdm_hook(earlier)
     if outcome[0].conversion_errors:

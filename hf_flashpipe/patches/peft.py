@@ -10,6 +10,8 @@ from torch import nn
 
 from hf_flashpipe.patches.wrapping import wrap
 
+Wrapper = Callable[..., Any]  # of the stock function, and then the call's arguments
+
 # They read the values of the base layer's weight.
 _INITIALISERS = ("pissa", "olora", "mica", "corda", "astra", "loftq", "lora_ga")
 
@@ -32,6 +34,15 @@ def around_injection(context: Callable[[nn.Module], contextlib.AbstractContextMa
     for name in (f"{kind}_init" for kind in _INITIALISERS):
         if hasattr(LoraLayer, name):
             wrap(LoraLayer, name, initialise)
+
+
+@functools.cache
+def around_parameter_adapters(forward: Wrapper, get_param: Wrapper, merge: Wrapper) -> None:
+    """On the class of the adapters that `target_parameters` makes. `merge` wraps `unmerge` too."""
+    from peft.tuners.lora.layer import ParamWrapper
+
+    for name, wrapper in {"forward": forward, "get_param": get_param, "merge": merge, "unmerge": merge}.items():
+        wrap(ParamWrapper, name, wrapper)
 
 
 @functools.cache

@@ -16,19 +16,19 @@ from transformers import PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import draw_seed, gather_objects
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.balancing import BalancingLoss
-from hf_flashpipe.models.batches import Documents, Microbatch, split_documents
+from hf_flashpipe.models.batches import Documents, Microbatch, documents_of
 from hf_flashpipe.models.chunk import ModelChunk
+from hf_flashpipe.models.experts.balancing import BalancingLoss
 from hf_flashpipe.models.families import RANDOMNESS, Family, embedding_weight
 from hf_flashpipe.models.objectives.base import RowObjective
 from hf_flashpipe.models.objectives.tokens import TokenObjective
 from hf_flashpipe.models.padded_rows import PaddedRows
+from hf_flashpipe.models.pictures.batch import Pictures
 from hf_flashpipe.models.placeholders import keep_only
 from hf_flashpipe.models.rotary import RotaryTable, rotaries_that_follow_the_batch
 from hf_flashpipe.models.shape import position_limit, shape_of
 from hf_flashpipe.models.transformers_private import count_layers_across_stages
 from hf_flashpipe.pipeline.notices import say_once
-from hf_flashpipe.planner.microbatches import balance
 from hf_flashpipe.planner.slices import Chain, require_few_slices
 from hf_flashpipe.runtime.batch import Batch
 from hf_flashpipe.runtime.cut_model import BatchSplitter
@@ -45,6 +45,7 @@ class CutLanguageModel:
         self.arguments = list(inspect.signature(model.forward).parameters)
         family, held = Family.of(model), {name for modules in chunks.values() for name in modules}
         self._embedding = family.embedding
+        self.embedding_width = embedding_weight(model).shape[-1]
         self._slicer = shape_of(model).slicer(on_cpu=device.type == "cpu")
         self._has_dropout = False
         self._config = model.config.get_text_config()
@@ -78,7 +79,8 @@ class CutLanguageModel:
         return next(iter(self.chunks.values())).activation_dtype
 
     def sync_model_changes(self) -> None:
-        rates = [rate for name, rate in vars(self._config).items() if RANDOMNESS.search(name)]
+        configs = [self._config, *([self.model.config.vision_config] if Family.of(self.model).sight else [])]
+        rates = [rate for config in configs for name, rate in vars(config).items() if RANDOMNESS.search(name)]
         rates += [module.p for module in self.model.modules() if isinstance(module, nn.Dropout)]
         drops = any(rates) or Family.of(self.model).is_random
         dtype = embedding_weight(self.model).dtype if 0 in self.chunks else None
@@ -98,10 +100,12 @@ class CutLanguageModel:
         objective: RowObjective = inputs.pop("objective", None) or TokenObjective(inputs.pop("token_loss", None))
         count, noise_alpha = inputs.pop("num_items_in_batch", None), self._noise_alpha
         balancing = BalancingLoss.asked_of(self.model, inputs)
-        own = split_documents(inputs, self._config.vocab_size)
-        gathered = sharing.gather((own, None if count is None else float(count), objective.given))
+        [pictures] = (own := documents_of(self.model, inputs)).pictures
+        sent = replace(own, pictures=[pictures and pictures.without_pixels()])
+        gathered = sharing.gather((sent, None if count is None else float(count), objective.given))
         batches, counts, given = zip(*gathered, strict=True)
         documents = Documents.join(batches)
+        documents = replace(documents, pictures=_with_pixels(documents.pictures, pictures, splitter))
         self._require_learned_positions(int(documents.tokens.position_ids.max()) + 1)
         objective.reports |= sharing.gives_own_loss or objective.measures
         objective.start(self.model, documents, given, self.device)
@@ -143,6 +147,7 @@ class CutLanguageModel:
             seed=draw_seed() if self.is_random else None,
             tokens=documents.real_tokens,
             looked_up=self._looked_up(documents.tokens.input_ids),
+            unused=self._unused(documents.pictures),
             has_a_mean=count is not None or bool(divisors.any()),
             auxiliary_loss=balancing,
             conclude=conclude if objective.reports else None,
@@ -152,7 +157,10 @@ class CutLanguageModel:
 
     def split_rows(self, rows: PaddedRows, splitter: BatchSplitter) -> tuple[Batch, list[int]]:
         """For a call of the backbone. Also returns, by micro-batch, which of the step's batches it is from."""
-        batches: list[PaddedRows] = splitter.sharing.gather(rows)
+        pictures = rows.batch_pictures
+        batches = splitter.sharing.gather(replace(rows, batch_pictures=pictures and pictures.without_pixels()))
+        by_batch = _with_pixels([one.batch_pictures for one in batches], pictures, splitter)
+        batches = [replace(one, batch_pictures=own) for one, own in zip(batches, by_batch, strict=True)]
         self._require_learned_positions(max(one.positions for one in batches))
         ids = torch.cat([one.input_ids.flatten() for one in batches])
         each = -(-splitter.count(sum(len(one.input_ids) for one in batches), len(ids)) // len(batches))
@@ -173,6 +181,7 @@ class CutLanguageModel:
             seed=draw_seed() if self.is_random else None,
             tokens=sum(one.real_tokens for one in batches),
             looked_up=self._looked_up(ids),
+            unused=self._unused(by_batch),
             chains=_if_sliced(chains),
         )
         return batch, origins
@@ -180,11 +189,7 @@ class CutLanguageModel:
     def _deal(self, documents: Documents, groups: list[list[int]], splitter: BatchSplitter) -> list[Chain]:
         lengths = documents.lengths
         count, slice_tokens = splitter.count(len(lengths), sum(lengths)), splitter.slice_tokens(lengths)
-        if slice_tokens and max(lengths) > slice_tokens:
-            return self._slicer.deal(lengths, groups, count, slice_tokens)
-        costs = [sum(self._slicer.cost(lengths[index]) for index in group) for group in groups]
-        shares = balance(costs, min(len(groups), count))
-        return [documents.in_one_piece([index for group in share for index in groups[group]]) for share in shares]
+        return list(map(documents.keeping_pictures_whole, self._slicer.deal(lengths, groups, count, slice_tokens)))
 
     def _slices_of(self, rows: PaddedRows, slice_tokens: int | None) -> tuple[int, ...]:
         """Their columns."""
@@ -218,7 +223,27 @@ class CutLanguageModel:
         return by_document.repeat_interleave(torch.tensor(microbatch.lengths))[:, None].to(self.device)
 
     def _looked_up(self, ids: Tensor) -> dict[Tensor, Tensor]:
-        return {self.tied_parameters[0]: ids.long().unique().to(self.device)} if self.can_sync_rows_sparsely else {}
+        if not self.can_sync_rows_sparsely:
+            return {}
+        rows = ids.long().where(ids < self._config.vocab_size, 0)  # as a picture token beyond the table is looked up
+        return {self.tied_parameters[0]: rows.unique().to(self.device)}
+
+    def _unused(self, pictures: Sequence[Pictures | None]) -> list[nn.Parameter]:
+        """The tower's weights, in a step that shows no picture."""
+        names = () if any(one.spans for one in pictures if one) else Family.of(self.model).picture_modules
+        return [parameter for name in names for parameter in self.model.get_submodule(name).parameters()]
+
+
+def _with_pixels(
+    batches: Sequence[Pictures | None], own: Pictures | None, splitter: BatchSplitter
+) -> list[Pictures | None]:
+    """Collective. Only the first stage gets them."""
+    if not any(one.spans for one in batches if one):
+        return list(batches)
+    pixels = own.pixels if own else None
+    sent = pixels.on_host() if pixels and len(batches) > 1 else pixels
+    gathered = splitter.sharing.gather_on_first_stage(sent, splitter.network) or [None] * len(batches)
+    return [one and replace(one, pixels=theirs) for one, theirs in zip(batches, gathered, strict=True)]
 
 
 def _if_sliced(chains: Sequence[int]) -> tuple[int, ...]:

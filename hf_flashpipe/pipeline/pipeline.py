@@ -19,7 +19,7 @@ from hf_flashpipe.distributed.ranks import count_ranks, gather_objects
 from hf_flashpipe.distributed.watchdog import count_step, watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels import host_waits
-from hf_flashpipe.models.experts import cast_experts
+from hf_flashpipe.models.experts.casting import cast_experts
 from hf_flashpipe.models.families import Family, decoder_of, without_adapters
 from hf_flashpipe.pipeline.planning.batch_planner import BatchPlanner, Caller, MemoryUse
 from hf_flashpipe.pipeline.planning.out_of_memory import Expectation, explain_steps, explaining_out_of_memory
@@ -94,7 +94,7 @@ class Pipeline:
         self.drain()
         self.autocast_dtype = autocast_dtype
         if isinstance(self.model, PreTrainedModel):
-            for name in Family.of(self.model).non_text_modules:
+            for name in Family.of(self.model).unused_modules:
                 self.model.get_submodule(name).requires_grad_(False)
         with explaining_out_of_memory("placing its weights", self.expectation):
             for parameter in self.model.parameters():

@@ -156,6 +156,7 @@ class CostTable:
         inputs = [
             min(source.output_bytes, layer.saved) for source, layer in zip((before, *layers), layers, strict=False)
         ]
+        tied_bytes = profile.tied_table.trained if profile.tied_table else 0
         whole = sum(part.saved for part in parts) + layers[-1].output_bytes * is_last  # the loss leaves its gradient
         levels = _levels(layers, timed_layers, inputs, self._has_selective)
         working = max(layer.working_bytes for layer in layers)
@@ -178,9 +179,9 @@ class CostTable:
             trainable_bytes=sum(part.trained for part in parts),
             cast_bytes=sum(part.cast_bytes for part in parts),
             head_gradient_bytes=sum(part.trained for part in head),
-            embedding_bytes=sum(part.trained for part in profile.embedding) * (is_first or (is_last and profile.tied)),
+            embedding_bytes=sum(part.trained for part in profile.embedding) if is_first else tied_bytes * is_last,
             largest_bytes=max(part.trained for part in parts),
-            tied=profile.embedding[0] if profile.tied else None,
+            tied=profile.tied_table,
             input_bytes=received + layers[-1].output_bytes * (is_last and not self._chains),
             buffer_bytes=2 * (received + sent),
             kept=tuple(whole - level.freed_bytes for level in levels),

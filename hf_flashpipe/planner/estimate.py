@@ -18,6 +18,7 @@ _ATTENTION_EFFICIENCY = 0.7  # beside that of a matrix product
 _ATTENTION_BACKWARD = 2.5  # times its forward
 # Over a step, the time of attention's arithmetic beside a linear layer's: 1.2 to 2.5, by the device and the method.
 _ATTENTION_WEIGHT = 1.7
+_SAVED_BY_A_TOWER_LAYER = 17  # times its width, for each patch: the inputs of its norms, products and activation
 _SLICE_SIZES = (256, 512, 1024, 2048)
 _LOGIT_PASSES = 6  # by the head's products and the loss
 _UPDATE_PASSES = 12  # over a trainable weight's size, by scaling, clipping and a fused AdamW
@@ -50,6 +51,7 @@ class LayerShape:
     expert_linears: tuple[tuple[int, int], ...] = ()  # of one expert
     experts: int = 0
     experts_per_token: int = 0
+    groups_experts: bool = False  # whether flashpipe's forward can take them, and so quantize and adapt them in place
     attention: "LayerShape | None" = None  # its first half, if it may be cut there
     is_attention: bool = False  # whether this is such a half
     heads: Heads = Heads()  # noqa: RUF009
@@ -75,6 +77,18 @@ class LayerShape:
 
 
 @dataclass(frozen=True)
+class TowerShape:
+    """A vision tower and its projector."""
+
+    modules: tuple[str, ...]  # the largest first
+    weights: int
+    layers: int
+    width: int
+    patches_per_token: int
+    tokens: int  # of a picture of its usual size
+
+
+@dataclass(frozen=True)
 class Shape:
     hidden: int
     vocabulary: int
@@ -82,13 +96,16 @@ class Shape:
     names: tuple[str, ...]  # of the embedding, each layer and the head
     before: tuple[tuple[str, int], ...]  # the first stage's other parts, with their numbers of weights
     after: tuple[tuple[str, int], ...]  # the last stage's: the norm
-    idle: tuple[tuple[str, int], ...]  # never run or trained
+    idle: tuple[tuple[str, int], ...]  # that text never reaches
     tied: bool
     logits_per_chunk: int
+    values_dequantized: int = 0  # of frozen experts, at a time
     caps_logits: bool = False
     halves: tuple[tuple[str, ...], ...] = ()  # their names, by layer
     packs: bool = True  # whether documents can share a row
     takes_slices: bool = True
+    tower: TowerShape | None = None
+    passed: tuple[int, ...] = ()  # by layer, the values that it passes on for a token, if not just `hidden`
 
     def slicer(self, *, on_cpu: bool) -> Slicer:
         products = sum(count_weights(layer.active_linears) for layer in self.layers) + self.hidden * self.vocabulary
@@ -112,7 +129,9 @@ class Method:
     lora_rank: int | None = None  # of float32 adapters on every linear layer but the head; all else is then frozen
     triton_loss: bool = True  # which needs no memory beside the logits. The other works in float32
     layer_kernels: str = "stock"  # one of `LAYER_KERNELS`: what runs the norms, the rotation and the activation
-    quantized_size: float | None = None  # of the layers' linear weights, scales included. Experts are never quantized
+    quantized_size: float | None = None  # of the layers' linear weights, scales included
+    quantizes_experts: bool = False
+    trains_tower: bool = False  # or its adapters
     splits_backward: bool = False  # whether compiled layers are to hand out their weight gradients
 
 
@@ -123,8 +142,7 @@ def estimate_profile(shape: Shape, method: Method, device: Device, workload: Wor
     parts = {max(1, length // 8), *(size for size in _SLICE_SIZES if size < length)}
     sizes = sorted({*parts, *(length << power for power in range(workload.documents.bit_length() + 1))})
     first, *longer = (
-        _Estimate(shape, method, device, tokens, min(tokens, length), workload.labelled_share).profile()
-        for tokens in sizes
+        _Estimate(shape, method, device, tokens, min(tokens, length), workload).profile() for tokens in sizes
     )
     return replace(first, longer=tuple(longer))
 
@@ -138,18 +156,24 @@ class _Estimate:
     device: Device
     tokens: int
     length: int
-    labelled_share: float
+    workload: Workload
 
     def profile(self) -> Profile:
         shape, (embedding, *names, head) = self.shape, self.shape.names
         by_kind = {kind: self._with_halves(kind) for kind in set(shape.layers)}
-        idle = (Layer(name, 0.0, 0.0, 0, weights * self.method.weight_size, 0) for name, weights in shape.idle)
+        layers = [
+            by_kind[kind].named(name, halves)
+            for name, kind, halves in itertools.zip_longest(names, shape.layers, shape.halves)
+        ]
+        for index, width in enumerate(shape.passed):
+            layers[index] = replace(layers[index], output_bytes=self._output_bytes * width // shape.hidden)
         return Profile(
-            tuple(
-                by_kind[kind].named(name, halves)
-                for name, kind, halves in itertools.zip_longest(names, shape.layers, shape.halves)
+            tuple(layers),
+            embedding=(
+                *itertools.starmap(self._beside_text, shape.idle),
+                self._embedding(embedding),
+                *itertools.starmap(self._norm, shape.before),
             ),
-            embedding=(*idle, self._embedding(embedding), *itertools.starmap(self._norm, shape.before)),
             head=(*itertools.starmap(self._norm, shape.after), self._head(head)),
             tied=self.shape.tied,
             cast_ratio=min(1.0, self.method.compute_size / self.method.weight_size),
@@ -179,14 +203,22 @@ class _Estimate:
         cast_bytes = self._cast_bytes(cast_weights) + adapters * computed * (computed != _FLOAT32)
         splits = self._is_full and (self.method.splits_backward or not is_compiled)
         deferred_bytes = tokens * (self._linear_input_bytes(shape) + computed * outputs) * splits
-        # PEFT adds the adapters to a copy of all the experts, which the backward needs.
-        copied_bytes = experts * computed * bool(rank)
+        # Elsewhere PEFT adds the adapters to a copy of all the experts, which the backward needs.
+        copied = rank * shape.experts * sum(map(sum, shape.expert_linears)) if shape.groups_experts else experts
+        copied_bytes = copied * computed * bool(rank)
+        in_4_bits = experts * (shape.groups_experts and self.method.quantizes_experts)
+        if rank and shape.groups_experts:  # a few of them, and the gradient of each token's rows
+            beside_experts = (
+                min(experts, self.shape.values_dequantized) + 2 * tokens * shape.experts_per_token * shape.hidden
+            )
+            beside_experts *= computed
+        else:
+            beside_experts = 2 * (copied_bytes or self._cast_bytes(experts))
 
         read = weights + min(experts, tokens * (active - weights))
         product_ms = max(self._arithmetic_ms(2 * tokens * active), self._memory_ms(read * computed))
-        product_ms += self._memory_ms(weights * (quantized + computed) if quantized else 0) + self._memory_ms(
-            2 * copied_bytes
-        )
+        product_ms += self._memory_ms((weights + in_4_bits) * (quantized + computed) if quantized else 0)
+        product_ms += self._memory_ms(2 * copied_bytes)
         pair_ms = self._arithmetic_ms(4 * shape.query_width) / _ATTENTION_EFFICIENCY
         attention_ms = pair_ms * count_pairs(self.length, shape.window) * tokens / self.length
         # An adapter reads the input and writes the output once. Compiled, it reads two outputs to add them.
@@ -204,7 +236,7 @@ class _Estimate:
         projected = shape.query_width + 2 * shape.key_width  # which a selective checkpoint copies
         return self._part(
             "",
-            round(weights * (quantized or stored)) + (experts + shape.other_weights) * stored,
+            round((weights + in_4_bits) * (quantized or stored)) + (experts - in_4_bits + shape.other_weights) * stored,
             adapters * _FLOAT32,
             forward_ms=forward_ms,
             backward_ms=backward_ms,
@@ -217,7 +249,7 @@ class _Estimate:
             deferred_bytes=deferred_bytes,
             working_bytes=tokens * (2 * computed * shape.intermediate + stored * shape.hidden)
             + (max(map(math.prod, shape.linears), default=0) * computed if quantized else self._cast_bytes(widest))
-            + 2 * (copied_bytes or self._cast_bytes(experts)),
+            + beside_experts,
             cast_bytes=cast_bytes * (not is_compiled),
             cast_ms=2 * self._cast_ms(cast_weights) * (not is_compiled),
             attention_ms=attention_ms,
@@ -275,6 +307,36 @@ class _Estimate:
         stored, computed = self.method.weight_size, self.method.compute_size
         return shape.hidden * (stored + computed) * (stored != computed)
 
+    def _beside_text(self, name: str, weights: int) -> Layer:
+        """The tower's largest module stands for the work of all."""
+        tower, size, pictures = (
+            self.shape.tower,
+            weights * self.method.weight_size,
+            self.workload.pictures_in(self.tokens),
+        )
+        if not (tower and pictures and name in tower.modules):
+            return Layer(name, 0.0, 0.0, 0, size, 0)
+        trains, rank, computed = self.method.trains_tower, self.method.lora_rank or 0, self.method.compute_size
+        adapters = weights * 2 * rank // tower.width * _FLOAT32 * trains  # roughly, as if its layers were square
+        trained = size * trains if self._is_full else adapters
+        each = (self.workload.picture_tokens or tower.tokens) * tower.patches_per_token
+        patches = pictures * each * (name == tower.modules[0])
+        product_ms = self._arithmetic_ms(2 * patches * tower.weights)
+        attention_ms = self._arithmetic_ms(4 * patches * each * tower.width * tower.layers) / _ATTENTION_EFFICIENCY
+        layer_bytes = round(patches * tower.width * computed * _SAVED_BY_A_TOWER_LAYER)
+        forward_ms = product_ms + attention_ms + self._memory_ms(3 * layer_bytes * tower.layers)
+        return Layer(
+            name,
+            forward_ms,
+            (forward_ms + product_ms * self._is_full + (_ATTENTION_BACKWARD - 1) * attention_ms) * trains,
+            output_bytes=0,
+            parameter_bytes=size + adapters,
+            trainable_bytes=trained,
+            update_ms=self._memory_ms(_UPDATE_PASSES * trained),
+            saved_bytes=layer_bytes * tower.layers * trains,
+            working_bytes=layer_bytes,
+        )
+
     def _embedding(self, name: str) -> Layer:
         size = self.shape.vocabulary * self.shape.hidden * self.method.weight_size
         # A float32 gradient is added row by row. In half precision a dense one is made, and then added.
@@ -291,7 +353,7 @@ class _Estimate:
         return self._part(name, size, forward_ms=pass_ms, backward_ms=pass_ms, saved_bytes=saved)
 
     def _head(self, name: str) -> Layer:
-        shape, labelled = self.shape, self.tokens * self.labelled_share
+        shape, labelled = self.shape, self.tokens * self.workload.labelled_share
         weights, logits = shape.vocabulary * shape.hidden, labelled * shape.vocabulary
         chunks = max(1, math.ceil(logits / shape.logits_per_chunk))
         size = weights * self.method.weight_size
@@ -309,7 +371,7 @@ class _Estimate:
             working_bytes=round(max(logits / chunks * per_logit, beside_cast) + 3 * self._output_bytes),
             cast_bytes=self._cast_bytes(weights),
             cast_ms=2 * chunks * self._cast_ms(weights),
-            chunk_tokens=chunk_tokens(shape.logits_per_chunk, shape.vocabulary, self.labelled_share),
+            chunk_tokens=chunk_tokens(shape.logits_per_chunk, shape.vocabulary, self.workload.labelled_share),
         )
 
     def _part(self, name: str, base_bytes: int, adapter_bytes: int = 0, **costs: float | None) -> Layer:

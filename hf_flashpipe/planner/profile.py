@@ -47,6 +47,8 @@ class Workload(Record):
         accumulates: whether one of the copies is an accumulated gradient, which replicas can't share out.
         reads: "logits" or "hidden_states", if the caller computes its loss from those. Each process then runs the head.
         rows_read: the documents whose outputs each process gets, if not all of them.
+        pictures: in a document, on average. Each tile or crop that the tower sees by itself counts as one.
+        picture_tokens: of one, on average. They are part of `document_length`. 0 stands for the model's usual size.
     """
 
     documents: Size
@@ -58,6 +60,8 @@ class Workload(Record):
     accumulates: StrictBool = field(default=False, metadata=IF_USED)
     reads: Annotated[str | None, one_of(*OUTPUTS, None)] = field(default=None, metadata=IF_USED)
     rows_read: Size = field(default=0, metadata=IF_USED)
+    pictures: Amount = field(default=0.0, metadata=IF_USED)
+    picture_tokens: Size = field(default=0, metadata=IF_USED)
 
     def __post_init__(self) -> None:
         if min(self.documents, self.document_length) <= 0:
@@ -68,6 +72,13 @@ class Workload(Record):
     def optimizer_state(self) -> OptimizerState:
         copies = max(0, self.optimizer_states - self.accumulates)
         return OPTIMIZERS[self.optimizer] if self.optimizer else OptimizerState(copies)
+
+    def with_pictures(self, pictures: int, tokens: int, documents: int) -> Self:
+        """From their totals in a sample of so many documents."""
+        return replace(self, pictures=round(pictures / documents, 2), picture_tokens=round(tokens / max(1, pictures)))
+
+    def pictures_in(self, tokens: int) -> float:
+        return self.pictures * tokens / self.document_length
 
     def with_optimizer(self, name: str, accumulates: bool) -> Self:
         """One that is not known is taken for AdamW."""
@@ -158,6 +169,12 @@ class Layer(Record):
             halves=tuple(half.attending(count_pairs) for half in self.halves),
         )
 
+    def times(self, factor: float) -> Self:
+        """For so many times the input."""
+        amounts = {name: value * factor for name in _PER_MICROBATCH if (value := getattr(self, name)) is not None}
+        scaled: dict[str, Any] = {name: value if name in _TIMES else round(value) for name, value in amounts.items()}
+        return replace(self, **scaled)
+
     def named(self, name: str, halves: Sequence[str] = ()) -> Self:
         named = (replace(half, name=own) for half, own in zip(self.halves, halves or ("", ""), strict=False))
         return replace(self, name=name, halves=tuple(named))
@@ -199,6 +216,13 @@ class Profile(Record):
     @classmethod
     def load(cls, path: Path) -> "Profile":
         return read_record(cls, path, "profile")
+
+    @property
+    def tied_table(self) -> Layer | None:
+        """Among the first stage's parts, which may include a tower, it is the one that is as large as the head."""
+        if not self.tied:
+            return None
+        return min(self.embedding, key=lambda part: abs(part.parameter_bytes - self.head[-1].parameter_bytes))
 
     @property
     def has_selective(self) -> bool:

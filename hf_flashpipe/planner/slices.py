@@ -58,6 +58,10 @@ class Chain(NamedTuple):
     documents: list[int]
     sizes: tuple[int, ...]  # in tokens
 
+    @classmethod
+    def in_one_piece(cls, documents: list[int], lengths: Sequence[int]) -> "Chain":
+        return cls(documents, (sum(lengths[index] for index in documents),))
+
 
 @dataclass(frozen=True)
 class Slicer(Record):
@@ -81,15 +85,18 @@ class Slicer(Record):
         return tuple(size for length in lengths for size in _without_ones(_cut(self, (length,), most_tokens)))
 
     def deal(
-        self, lengths: Sequence[int], groups: Sequence[list[int]], microbatches: int, most_tokens: int
+        self, lengths: Sequence[int], groups: Sequence[list[int]], microbatches: int, most_tokens: int | None
     ) -> list[Chain]:
         """Into at least so many micro-batches, if the groups suffice. A group's documents stay in one chain.
 
         A group with a long document starts a chain. The others fill micro-batches of their own, or the ends of chains.
         """
-        require_few_slices(sum(length for length in lengths if length > most_tokens), most_tokens)
         sizes = [[lengths[index] for index in group] for group in groups]
         costs = [sum(map(self.cost, own)) for own in sizes]
+        if not most_tokens or max(lengths) <= most_tokens:
+            shares = balance(costs, min(len(groups), microbatches))
+            return [Chain.in_one_piece([n for group in share for n in groups[group]], lengths) for share in shares]
+        require_few_slices(sum(length for length in lengths if length > most_tokens), most_tokens)
         by_cost = sorted(range(len(groups)), key=lambda group: -costs[group])
         long = [group for group in by_cost if max(sizes[group]) > most_tokens]
         short = [group for group in by_cost if max(sizes[group]) <= most_tokens]
@@ -106,7 +113,7 @@ class Slicer(Record):
             chains.append(Chain(members, self.cut([lengths[index] for index in members], most_tokens)))
         for share in filter(None, shares[:singles]):
             members = [index for place in share for index in groups[short[place]]]
-            chains.append(Chain(members, (sum(lengths[index] for index in members),)))
+            chains.append(Chain.in_one_piece(members, lengths))
         return chains
 
 

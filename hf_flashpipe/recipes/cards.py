@@ -11,6 +11,7 @@ from hf_flashpipe.data.files.source import Source
 from hf_flashpipe.data.preview import describe_share
 from hf_flashpipe.data.stream import Stream
 from hf_flashpipe.integrations.trainer.trainer import FlashPipeTrainer
+from hf_flashpipe.models.experts.four_bits import EXPERTS, has_4_bit_experts
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.weights.classes import loader_of
 from hf_flashpipe.models.weights.inheritance import Inheritance
@@ -22,7 +23,18 @@ from hf_flashpipe.reports.model_card import Run, as_code, as_text
 
 # What concerns one launch rather than its result. So do the keys for the hub, among which is a secret.
 _UNPUBLISHED = ("overwrite", "resume_from_checkpoint", "resume_despite", "push_to_hub")
-_PATHS = ("model", "train", "eval", "chat_template", "partition", "output_dir", "path", "adapter")
+_PATHS = (
+    "model",
+    "train",
+    "eval",
+    "chat_template",
+    "partition",
+    "output_dir",
+    "path",
+    "adapter",
+    "images",
+    "image_folder",
+)
 
 
 def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answers: Sequence[Answer]) -> Run:
@@ -59,6 +71,8 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
         "devices": f"{args.world_size} x {device}",
         "seed": args.seed,
     }
+    if corpus.has_pictures:
+        settings["vision tower and projector"] = "trained" if recipe.train_tower else "frozen"
     if recipe.objective:
         fields = vars(recipe.objective) | {"disable_dropout": recipe.disable_dropout}
         settings |= {f"{recipe.objective_name}: {name}": value for name, value in fields.items()}
@@ -82,6 +96,8 @@ def describe_run(recipe: Recipe, corpus: Corpus, trainer: FlashPipeTrainer, answ
         log=trainer.state.log_history,
         changes=trainer.checkpoints.record.changes,
         quantization=quantization_fields(recipe, args.bf16),
+        has_4_bit_experts=has_4_bit_experts(base.config),
+        takes_pictures=corpus.has_pictures,
         loader=loader_of(type(base), base.config),
         vocabulary=base.config.get_text_config().vocab_size if Inheritance.of(base).was_resized else None,
         objective=recipe.objective_name,
@@ -117,7 +133,11 @@ def quantization_fields(recipe: Recipe, bf16: bool) -> dict[str, Any]:
         return {}
     named = ("load_in_8bit",) if config.load_in_8bit else ("load_in_4bit", "bnb_4bit_quant_type")
     fields = {**config.to_diff_dict(), **{name: getattr(config, name) for name in named}}
-    return {name: value for name, value in sorted(fields.items(), reverse=True) if not name.startswith("_")}
+    return {
+        name: value
+        for name, value in sorted(fields.items(), reverse=True)
+        if not name.startswith("_") and name != EXPERTS
+    }
 
 
 def publishable(section: dict[str, Any]) -> dict[str, Any]:

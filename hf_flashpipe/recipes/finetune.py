@@ -34,7 +34,7 @@ from hf_flashpipe.recipes.cards import describe_stream
 from hf_flashpipe.recipes.lora import LoraSettings
 from hf_flashpipe.recipes.metrics import MetricsWriter
 from hf_flashpipe.recipes.objective import WithMismatched, pad_judged, pad_pairs
-from hf_flashpipe.recipes.padding import pad_rows
+from hf_flashpipe.recipes.padding import WithPictures, pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.recipes.result import Result
 from hf_flashpipe.validation import Mistakes
@@ -64,7 +64,7 @@ def finetune(recipe: Recipe) -> None:
             trainer.add_callback(MetricsWriter(folder, lambda: trainer.pipeline.tokens_trained))
         positions = position_limit(pretrained.empty_model(quantized=False)) if recipe.prompts else None
         trainer.add_callback(
-            shown := ShowAnswers(list(recipe.prompts), recipe.max_new_tokens, corpus, trainer.model, positions)
+            shown := ShowAnswers(recipe.prompts, recipe.max_new_tokens, corpus, trainer.model, positions)
         )
         result = Result(recipe, corpus, trainer, folder, shown)
         result.rehearse()
@@ -92,6 +92,8 @@ def _prepare(
     announce("reading the data")
     corpus, tokenizer = recipe.load_data(pretrained)
     lora = recipe.lora and recipe.lora.for_data(tokenizer.convert_tokens_to_ids(recipe.data.added_tokens), pretrained)
+    if lora and corpus.has_pictures and not recipe.train_tower:
+        lora = lora.beside(pretrained.family.picture_modules)
     longest = max(part.typical_row(recipe.data)[2] for part in corpus.parts.values())
     if longest > (limit := position_limit(pretrained.empty_model(quantized=False)) or longest):
         raise FlashPipeError(
@@ -108,10 +110,13 @@ def _prepare(
 
     model = _load_model(recipe, lora, cutter, args, corpus)
     rows: dict[str, Any] = {name: part.tokens for name, part in corpus.parts.items()}
-    collate = pad_rows if recipe.objective is None else pad_pairs
+    collate: Any = pad_rows if recipe.objective is None else pad_pairs
     if isinstance(recipe.objective, KTO):
         rows = {name: WithMismatched(own, corpus.encoder.lengths.limit) for name, own in rows.items()}
         collate = pad_judged
+    if corpus.encoder.processor and (corpus.has_pictures or recipe.data.streaming):
+        args.remove_unused_columns = False  # which the pictures' would be
+        collate = WithPictures(collate, corpus.encoder.processor)
     preference = None
     if recipe.objective is not None:
         precomputes = not (lora and lora.starts_as_the_base)
@@ -140,7 +145,7 @@ def _check_against_model(recipe: Recipe, pretrained: Pretrained, cutter: Cutter)
             fixed_plan(cutter.settings, len(family.layers), family.modules, bool(family.halves))
         with mistakes.noted():
             if recipe.lora and not recipe.lora.adapter:
-                recipe.lora.check(pretrained)
+                recipe.lora.check(pretrained, recipe.train_tower)
         if not recipe.lora and is_trainable(stored_settings(pretrained.config)):
             mistakes.found.append(f"{recipe.model} is stored quantized, which can't be trained. Add a lora section.")
         if recipe.router_aux_loss_coef and not family.routers:
@@ -152,8 +157,13 @@ def _check_against_model(recipe: Recipe, pretrained: Pretrained, cutter: Cutter)
 def _load_model(
     recipe: Recipe, lora: LoraSettings | None, cutter: Cutter, args: TrainingArguments, corpus: Corpus
 ) -> "PreTrainedModel | PeftModel":
-    cutter.workload = step_workload(args, *corpus.parts["train"].typical_row(recipe.data), recipe.rows_per_item)
-    options = recipe.loading_options(args.bf16) | {"vocabulary": corpus.encoder.vocabulary}
+    part = corpus.parts["train"]
+    workload = step_workload(args, *part.typical_row(recipe.data), recipe.rows_per_item)
+    cutter.workload = workload.with_pictures(*part.count_pictures())
+    options = recipe.loading_options(args.bf16) | {
+        "vocabulary": corpus.encoder.vocabulary,
+        "freeze_tower": not recipe.train_tower,
+    }
     model = load_stage(cutter, recipe.model, lora.config() if lora else None, args.seed, **options)
     if lora and lora.adapter:
         with failing_together():

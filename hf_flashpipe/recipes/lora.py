@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -80,6 +81,15 @@ class LoraSettings:
             fitted._try_on(pretrained)
         return fitted
 
+    def beside(self, modules: Sequence[str]) -> Self:
+        """With no new adapters inside these."""
+        if self.adapter:
+            return self
+        given = self.fields.get("exclude_modules", [])
+        own = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
+        patterns = [*own, *(rf"{re.escape(name)}(\..*)?" for name in modules)]
+        return dataclasses.replace(self, fields=self.fields | {"exclude_modules": "|".join(f"({p})" for p in patterns)})
+
     def _training_tokens(self, tokens: list[int], pretrained: Pretrained) -> Self:
         """With the rows of these new tokens trained too, unless the recipe says itself what is."""
         if not tokens or not self.fields.keys().isdisjoint(("trainable_token_indices", "modules_to_save")):
@@ -108,9 +118,9 @@ class LoraSettings:
         except (ValueError, TypeError) as error:
             raise FlashPipeError(f"The recipe's lora section is not valid: {error}") from error
 
-    def check(self, pretrained: Pretrained) -> None:
+    def check(self, pretrained: Pretrained, trains_tower: bool = False) -> None:
         """All that doesn't depend on the data, which may add tokens."""
-        require_known_names(self.fields, pretrained)
+        require_known_names(self.fields, pretrained, trains_tower)
         fields = {key: value for key, value in self.fields.items() if key != "trainable_token_indices"}
         dataclasses.replace(self, fields=fields)._try_on(pretrained)
 

@@ -13,11 +13,11 @@ from hf_flashpipe.validation import Mistakes
 _MOST_LISTED = 40
 
 
-def require_known_names(fields: Mapping[str, Any], pretrained: Pretrained) -> None:
+def require_known_names(fields: Mapping[str, Any], pretrained: Pretrained, trains_tower: bool) -> None:
     model, family = pretrained.empty_model(quantized=False), pretrained.family
     modules, non_text = (
         [name for name, _ in model.named_modules()],
-        tuple(f"{name}." for name in family.non_text_modules),
+        tuple(f"{name}." for name in (family.unused_modules if trains_tower else family.non_text_modules)),
     )
     every_weight = (name for name, _ in model.named_parameters(remove_duplicate=False))
     weights = [name for name in every_weight if not name.startswith(non_text)]
@@ -81,8 +81,9 @@ def _require_converted(key: str, name: str, is_whole: bool, listed: Collection[s
     depth = 2 if key == "target_parameters" else 1
     known = list(dict.fromkeys(".".join(one.split(".")[-depth:]) for one in listed))[:_MOST_LISTED]
     form = "Give a list in brackets, or a pattern for whole names. " * is_whole
+    form += "For its tower, set train_tower to true. " * bool(pretrained.family.sight)
     raise FlashPipeError(
-        f"lora.{key} has {name!r}, which matches nothing that text reaches in the model. {form}Its names are: "
+        f"lora.{key} has {name!r}, which matches nothing that is trained in the model. {form}Its names are: "
         f"{', '.join(known)}."
     )
 

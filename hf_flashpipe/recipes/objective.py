@@ -64,4 +64,4 @@ class WithMismatched(torch.utils.data.Dataset[dict[str, Any]]):
             name: own[name] + (own[name][:end] + other[name][start:])[: self._max_length]
             for name in ("input_ids", "labels")
         }
-        return joined | {"second": own["length"], "desirable": own["desirable"]}
+        return joined | {"second": own["length"]} | {name: own[name] for name in ("desirable", "pictures", "place")}

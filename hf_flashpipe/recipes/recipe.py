@@ -1,6 +1,7 @@
 """A recipe: the model, data, plugin and Trainer settings of one run."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self, get_type_hints
 
@@ -10,6 +11,7 @@ from transformers import TrainingArguments
 
 from hf_flashpipe.data.corpus import Corpus, load_corpus
 from hf_flashpipe.data.lengths import Context
+from hf_flashpipe.data.pictures.processor import PictureProcessor
 from hf_flashpipe.data.settings import DataSettings
 from hf_flashpipe.data.tokenizer import TOKENIZER_CONFIG, load_tokenizer
 from hf_flashpipe.distributed.gpus import cards_have_bfloat16
@@ -23,6 +25,7 @@ from hf_flashpipe.pipeline.plugin import FlashPipePlugin
 from hf_flashpipe.pipeline.yaml_files import SWITCHES, as_mapping, parse_yaml, read_mapping
 from hf_flashpipe.recipes import lora as lora_section
 from hf_flashpipe.recipes import training_section
+from hf_flashpipe.recipes.answers import Prompt
 from hf_flashpipe.recipes.lora import LoraSettings
 from hf_flashpipe.recipes.objective import read_objective
 from hf_flashpipe.schedules.catalogue import DEFAULT_SCHEDULE, SCHEDULES
@@ -31,6 +34,7 @@ from hf_flashpipe.validation import Amount, Count, Mistakes, must_be, valid_valu
 _NEW_TOKENS = 64
 _Section = Annotated[dict[Any, Any] | None, must_be("`key: value` pairs")]
 _NameOrSection = Annotated[str | dict[Any, Any] | None, must_be("a name, or `key: value` pairs")]
+_Text = Annotated[str, Field(min_length=1)]
 _KINDS = {
     "model": str | None,
     "trust_remote_code": bool,
@@ -39,7 +43,10 @@ _KINDS = {
     **dict.fromkeys(("data", "lora", "flashpipe", "training"), _Section),
     "overwrite": bool,
     "objective": _NameOrSection,
-    "prompts": Annotated[list[Annotated[str, Field(min_length=1)]] | None, must_be("a list of texts")],
+    "train_tower": bool,
+    "prompts": Annotated[
+        list[_Text | dict[Any, Any]] | None, must_be("a list of texts, or of {text: ..., images: [...]}")
+    ],
     "max_new_tokens": Count,
 }
 _DATA_KINDS = get_type_hints(DataSettings, include_extras=True)
@@ -82,7 +89,8 @@ class Recipe:
     router_aux_loss_coef: float | None = None
     objective: DPO | KTO | None = None  # None is supervised fine-tuning
     disable_dropout: bool = True  # with an objective
-    prompts: Sequence[str] = ()  # whose answers are shown
+    train_tower: bool = False  # and the projector, or their adapters
+    prompts: Sequence[Prompt] = ()  # whose answers are shown
     max_new_tokens: int = _NEW_TOKENS
 
     @classmethod
@@ -109,6 +117,8 @@ class Recipe:
             with mistakes.noted():
                 given["lora"] = LoraSettings.from_section(given["lora"], _HINTS) if "lora" in given else None
             with mistakes.noted():
+                given["prompts"] = list(itertools.starmap(Prompt.read, enumerate(given.get("prompts", ()))))
+            with mistakes.noted():
                 if "quantization" in given:
                     bitsandbytes_config(given["quantization"], torch.float32)
         return cls(with_home(given.pop("model")), training=training, content=content, **given)
@@ -126,7 +136,10 @@ class Recipe:
         tokenizer = load_tokenizer(owner, self.trust_remote_code)
         if adapter:
             adapter.fitted_to(pretrained)
-        corpus = load_corpus(self.data, tokenizer, pretrained.vocabulary, Context.of(pretrained.config))
+        processor = PictureProcessor.of(pretrained, owner, tokenizer, self.data.image_options)
+        corpus = load_corpus(self.data, tokenizer, pretrained.vocabulary, Context.of(pretrained.config), processor)
+        if self.train_tower and not corpus.parts["train"].has_pictures:
+            raise FlashPipeError("train_tower is set, but the data shows this model no picture. Leave it out.")
         if adapter and corpus.encoder.vocabulary > pretrained.vocabulary:
             raise FlashPipeError(
                 f"data.added_tokens has tokens that {adapter.name} has no rows for. Merge it with `flashpipe merge`, "

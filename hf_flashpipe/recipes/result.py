@@ -85,6 +85,8 @@ class Result:
         self._write_card(folder)
 
     def _write_for_prompting(self, folder: Path) -> None:
+        if self.corpus.has_pictures and self.corpus.encoder.processor:
+            self.corpus.encoder.processor.save(folder)
         self.trainer.save_tokenizer(folder)
         self.corpus.prompt_format.save(folder)
         # PEFT leaves it to the base model, which may not stop where the template does.

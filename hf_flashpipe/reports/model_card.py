@@ -38,6 +38,8 @@ class Run:
     notice: str | None = None  # stands above all else
     changes: Sequence[str] = ()  # made when it was resumed, a sentence each
     quantization: Mapping[str, Any] = field(default_factory=dict)  # the base model's `BitsAndBytesConfig`
+    has_4_bit_experts: bool = False
+    takes_pictures: bool = False
     loader: str = "AutoModelForCausalLM"  # of the base model
     vocabulary: int | None = None  # if tokens were added beyond the base model's rows
     objective: str = "sft"
@@ -51,7 +53,7 @@ def write_model_card(folder: Path, run: Run) -> None:
         base_model_relation=("adapter" if run.kind == "adapter" else "finetune") if run.is_on_hub else None,
         datasets=list(run.hub_datasets) or None,
         library_name="peft" if run.kind == "adapter" else "transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="image-text-to-text" if run.takes_pictures else "text-generation",
         tags=["flashpipe", run.objective, *["lora"] * is_lora],
     )
     recipe = yaml.safe_dump(dict(run.recipe), sort_keys=False, allow_unicode=True)
@@ -105,6 +107,10 @@ def _loading_code(run: Run) -> str:
     options = ", trust_remote_code=True" * bool(run.recipe.get("trust_remote_code"))
     if run.kind != "adapter":
         return whole_model_code(run.loader, options)
+    if run.has_4_bit_experts:
+        why = "# transformers would leave the experts unquantized, and so not as this adapter met them. First run:"
+        loads = whole_model_code(run.loader, options).replace(_FOLDER, '"merged"')
+        return f"{why}\n#     flashpipe merge {_FOLDER} merged\n{loads}"
     imports, lines = list[str](), list[str]()
     if run.quantization:
         fields = "".join(f"    {name}={value!r},\n" for name, value in run.quantization.items())

@@ -1,6 +1,6 @@
 """What travels through the pipeline with a step's data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -54,6 +54,7 @@ class Unscored:
 class AuxiliaryLoss(Protocol):
     """It arises in any chunk, and depends on the whole batch. So a pass without gradients must come first."""
 
+    coefficient: float  # if it is 0, the loss is only measured, which needs no such pass
     value: Tensor  # before its coefficient, once it is settled
 
     def settle(self, device: torch.device) -> Tensor:
@@ -68,6 +69,7 @@ class Batch:
     seed: int | None = None  # of its dropout
     tokens: int = 0
     looked_up: Mapping[Tensor, Tensor] = field(default_factory=dict)  # the rows of an embedding that it uses
+    unused: Collection[Tensor] = ()  # weights that get no gradient from it, though replicas would sum zeros for them
     has_a_mean: bool = True  # without a label its loss is undefined, though its gradient is 0
     auxiliary_loss: AuxiliaryLoss | None = None
     on_finish: Callable[[], None] = lambda: None  # called once all its passes have run on this rank

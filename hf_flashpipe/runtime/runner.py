@@ -79,12 +79,16 @@ class Runner:
         held: gradients.HeldGradients = {}
         self._has_new_gradients = True
         auxiliary = None
-        if batch.auxiliary_loss:
+        if batch.auxiliary_loss and batch.auxiliary_loss.coefficient:
             with torch.no_grad():
                 auxiliary = self.evaluate(replace(batch, objective=Unscored(), has_a_mean=True, on_finish=lambda: None))
         with gradients.holding_gradients(self.parameters(), held):
             loss = self._run_whole(batch, Window.step)
             self._sum_tied_gradients(batch.looked_up)
+        for parameter in batch.unused:
+            held.pop(parameter, None)
+        if batch.auxiliary_loss and auxiliary is None:
+            batch.auxiliary_loss.settle(self.device)
         return gradients.call_on_backward(
             loss if auxiliary is None else loss + auxiliary, functools.partial(gradients.release, held)
         )

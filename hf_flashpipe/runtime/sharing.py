@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hf_flashpipe.distributed.network import Network
-from hf_flashpipe.distributed.ranks import gather_objects, own_rank
+from hf_flashpipe.distributed.ranks import gather_objects, gather_objects_on, own_rank
 
 
 class Sharing(Protocol):
@@ -28,6 +28,9 @@ class Sharing(Protocol):
 
     def gather(self, value: Any) -> list[Any]:
         """Collective. One value for each batch."""
+
+    def gather_on_first_stage(self, value: Any, network: Network) -> list[Any] | None:
+        """As `gather`, for something large that no other stage needs. Those get None."""
 
     def divisors(self, counts: Tensor, given: Sequence[float | None]) -> Tensor:
         """What each batch's summed loss is divided by, from its count of labels and its `num_items_in_batch`."""
@@ -47,6 +50,9 @@ class BatchPerProcess:
 
     def gather(self, value: Any) -> list[Any]:
         return gather_objects(value)
+
+    def gather_on_first_stage(self, value: Any, network: Network) -> list[Any] | None:
+        return gather_objects_on(network.placement.ranks(0), value)
 
     def divisors(self, counts: Tensor, given: Sequence[float | None]) -> Tensor:
         return torch.tensor(
@@ -72,6 +78,9 @@ class BatchPerPipeline:
 
     def gather(self, value: Any) -> list[Any]:
         return self.network.gather_over_replicas(value) if self.pipelines > 1 else [value]
+
+    def gather_on_first_stage(self, value: Any, network: Network) -> list[Any] | None:
+        return self.gather(value) if 0 in network.own_chunks else None
 
     def divisors(self, counts: Tensor, given: Sequence[float | None]) -> Tensor:
         """Equal shares of the total, so that the mean over the batches is the mean over all their tokens."""

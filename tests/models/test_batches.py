@@ -3,6 +3,7 @@ import torch
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.batches import split_documents
+from hf_flashpipe.planner.slices import Chain
 
 IDS = torch.arange(10, 22).view(2, 6)
 
@@ -10,7 +11,7 @@ IDS = torch.arange(10, 22).view(2, 6)
 def test_padding_is_dropped_and_labels_are_shifted_within_rows():
     mask = torch.tensor([[0, 0, 1, 1, 1, 0], [1, 0, 1, 1, 0, 0]])
     documents = split_documents({"input_ids": IDS, "attention_mask": mask, "labels": IDS.where(mask > 0, -100)}, 30)
-    [microbatch] = documents.pack([documents.in_one_piece([1, 0])], 0.5, torch.device("cpu"))
+    [microbatch] = documents.pack([Chain.in_one_piece([1, 0], documents.lengths)], 0.5, torch.device("cpu"))
     assert documents.lengths == [3, 4] and documents.labelled_tokens == 3
     assert microbatch.input_ids.tolist() == [[16, 17, 18, 19, 12, 13, 14]]
     assert microbatch.position_ids.tolist() == [[0, 1, 2, 3, 2, 3, 4]]

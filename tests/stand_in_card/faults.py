@@ -43,6 +43,12 @@ def checked():
     assert not _found, "\n".join(f"{count} x {fault}" for fault, count in _found.items())
 
 
+def allow_waits(cause=""):
+    """Those so far whose description has `cause`."""
+    for fault in [fault for fault in _found if "waits for the card" in fault and cause in fault]:
+        del _found[fault]
+
+
 def watch_the_executor():
     stock = Executor.run
 

@@ -88,7 +88,7 @@ def _read_message(given: dict[str, Any]) -> list[Message]:
     holder = "tool_calls" if "tool_calls" in message else "content" if role == "function_call" else "function_call"
     calls = as_structure(message.pop(holder, None), "tool_calls") or []
     content = read_content(message.get("content", "" if calls else None), is_a_result=_ROLES[role] == "tool")
-    message |= {"role": _ROLES[role], "content": content.text}
+    message |= {"role": _ROLES[role]} | content.as_turn()
     calls = as_list([calls] if isinstance(calls, dict) else calls, "tool_calls", dict, "calls") + content.calls
     if calls:
         message["tool_calls"] = [_read_call(call) for call in calls]

@@ -19,6 +19,7 @@ from jinja2 import TemplateError
 from hf_flashpipe.data import notes
 from hf_flashpipe.data.chats.conversations import Message
 from hf_flashpipe.data.chats.markers import MARKER, REASONING_KEYS, MarkedChat, MarkedText
+from hf_flashpipe.data.chats.parts import PICTURE_MARK, PICTURES
 from hf_flashpipe.data.formats.readers import Example
 from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.errors import FlashPipeError
@@ -47,7 +48,7 @@ DEFAULT_TEMPLATE = """\
 _QUESTION, _ANSWER = {"role": "user", "content": "Ping?"}, {"role": "assistant", "content": "Pong!"}
 _OTHER_TEMPLATE = "or set data.chat_template to another template"
 _LOST_TURN = f"has an assistant turn that can't be found in the chat template's text. Mend the row, {_OTHER_TEMPLATE}."
-_KNOWN_KEYS = ("role", "content", "tool_calls", "weight", "is_trained_elsewhere", *REASONING_KEYS)
+_KNOWN_KEYS = ("role", "content", "tool_calls", "weight", "is_trained_elsewhere", PICTURES, *REASONING_KEYS)
 _OWN_KEYWORDS = ("messages", "tools", "add_generation_prompt", "tokenize", "chat_template", "conversation")
 _OPEN_TAG = re.compile(r"<[^<>\s]*\Z")
 
@@ -64,7 +65,11 @@ class Rendered:
 class ChatTemplate:
     """The tokenizer's template, and what one short exchange shows of it."""
 
-    def __init__(self, tokenizer: Any, keywords: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, keywords: Mapping[str, Any] | None = None, placeholder: Callable[[], str] = str
+    ) -> None:
+        """`placeholder` gives the text that a processor replaces with a picture's tokens."""
+        self._placeholder = placeholder
         self._tokenizer = tokenizer
         self._keywords = dict(keywords or {})
         self._takes_parts = False
@@ -108,6 +113,10 @@ class ChatTemplate:
         locate = _locator(marked, text)
         spans = ((locate(start), locate(stop)) for start, stop in self._spans(messages, chat, marked, render))
         return Rendered(text, spans, found + self._losses(messages, chat, marked))
+
+    def prompt(self, messages: list[Message]) -> str:
+        """The text that asks for the next answer."""
+        return self._render(messages, prompt=True)
 
     def _losses(self, messages: list[Message], chat: MarkedChat, marked: MarkedText) -> list[str]:
         written = {piece.turn for number, piece in enumerate(chat.pieces) if number in marked.positions}
@@ -185,8 +194,25 @@ class ChatTemplate:
         return key in self._words and "Hmm." in self._render([_QUESTION, _ANSWER | reasoning])
 
     def _render(self, messages: list[Message], tools: Any = None, keywords: Any = None, *, prompt: bool = False) -> str:
-        if self._takes_parts:
-            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        return self._apply([turn | {"content": self._content(turn)} for turn in messages], tools, keywords, prompt)
+
+    def _content(self, turn: Message) -> str | list[dict[str, str]]:
+        if PICTURES not in turn:
+            return [{"type": "text", "text": turn["content"]}] if self._takes_parts else turn["content"]
+        if not self._shows_pictures:
+            return turn["content"].replace(PICTURE_MARK, self._placeholder())
+        pieces = filter(None, re.split(f"({PICTURE_MARK})", turn["content"]))
+        return [{"type": "image"} if piece == PICTURE_MARK else {"type": "text", "text": piece} for piece in pieces]
+
+    @functools.cached_property
+    def _shows_pictures(self) -> bool:
+        question = _QUESTION | {"content": [{"type": "image"}, {"type": "text", "text": "Ping?"}]}
+        try:
+            return self._placeholder() in self._apply([question], None, None, prompt=False)
+        except BadRow:
+            return False
+
+    def _apply(self, messages: list[Message], tools: Any, keywords: Any, prompt: bool) -> str:
         keywords = self._keywords | {k: v for k, v in (keywords or {}).items() if k not in self._unknown(keywords)}
         try:
             return self._tokenizer.apply_chat_template(

@@ -11,15 +11,19 @@ PREFERENCES = ("chosen", "rejected")
 # Where a pair's prompt is looked for, unless the recipe names its column.
 PROMPT_COLUMNS = ("prompt", "messages", "conversations", "instruction", "question", "query", "problem", "input")
 
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+_NOT_TRAINED = {
+    **dict.fromkeys(("image", "images"), "no picture is read from there"),
+    **dict.fromkeys(("video", "videos"), "video is not trained on"),
+    **dict.fromkeys(("audio", "audios"), "sound is not trained on"),
+}
 _SWITCHES = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 
 
 def is_wanted(marks: Mapping[str, Any], owner: str, advice: str = "") -> bool:
     """`marks` are by plain name. `owner` starts an error: "has a message whose"."""
-    for name in _MEDIA:
+    for name, problem in _NOT_TRAINED.items():
         if marks.get(name) not in (None, "", "[]", []):
-            raise BadRow(f"{owner} {name!r} is not empty, but only text is trained on. Remove such rows.{advice}")
+            raise BadRow(f"{owner} {name!r} is not empty, but {problem}. Remove such rows.{advice}")
     given = {name: marks[name] for name in WEIGHTS if marks.get(name) not in (None, "")}
     for name, value in given.items():
         if as_switch(value) is None:

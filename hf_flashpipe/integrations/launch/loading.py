@@ -2,22 +2,34 @@
 
 import contextvars
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import Mxfp4Config, PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.exactness.other_heads import is_a_decoder
+from hf_flashpipe.models.experts.four_bits import await_4_bits
+from hf_flashpipe.models.experts.lora import take_over_expert_adapters
 from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.models.handles.lazy import load_lazily
-from hf_flashpipe.models.weights.quantization import is_trainable
+from hf_flashpipe.models.transformers_private import note_quantizer, quantize_layers
+from hf_flashpipe.models.weights.quantization import is_in_mxfp4, is_trainable, stored_settings
 from hf_flashpipe.pipeline.whole.calls import intercept_calls
 from hf_flashpipe.pipeline.whole.model import WholeModel
 
 _PLACEMENT_OPTIONS = ("max_memory", "offload_folder", "offload_state_dict", "offload_buffers")
 
-_is_awaited = contextvars.ContextVar("the model's own weights are awaited", default=False)
+
+@dataclass
+class _Loading:
+    is_awaited: bool  # whether the model's own weights are
+    then_quantized: Any = None  # the script's settings, where the loader's quantizer only unpacks the checkpoint
+    quantizer: Any = None  # for those
+
+
+_loading = contextvars.ContextVar[_Loading | None]("loading", default=None)
 
 
 def from_pretrained(stock: Callable[..., Any], kind: type[PreTrainedModel], *args: Any, **options: Any) -> Any:
@@ -29,11 +41,26 @@ def from_pretrained(stock: Callable[..., Any], kind: type[PreTrainedModel], *arg
         options["device_map"] = {"": WholeModel.launch_cutter.device}
     if "flash" in str(options.get("attn_implementation")):  # ours computes the same, and needs no other package
         options["attn_implementation"] = NAME
-    token = _is_awaited.set(str(options.get("device_map")) != "meta")
+    loading = _Loading(is_awaited=str(options.get("device_map")) != "meta")
+    if loading.is_awaited and _asks_for_4_bits_from_mxfp4(options):
+        loading.then_quantized, options["quantization_config"] = (
+            options["quantization_config"],
+            Mxfp4Config(dequantize=True),
+        )
+    token = _loading.set(loading)
     try:
-        return stock(kind, *args, **options)
+        loaded = stock(kind, *args, **options)
     finally:
-        _is_awaited.reset(token)
+        _loading.reset(token)
+    if loading.quantizer is not None:
+        note_quantizer(loaded[0] if isinstance(loaded, tuple) else loaded, loading.quantizer)
+    return loaded
+
+
+def _asks_for_4_bits_from_mxfp4(options: dict[str, Any]) -> bool:
+    """gpt-oss is published so, and transformers refuses to go from one to the other. An auto class gives the config."""
+    config, asked = options.get("config"), options.get("quantization_config")
+    return getattr(asked, "load_in_4bit", False) and isinstance(config, PreTrainedConfig) and is_in_mxfp4(config)
 
 
 def load_weights(
@@ -45,10 +72,16 @@ def load_weights(
     **options: Any,
 ) -> Any:
     """transformers loads adapters with this step too, which are small and get real values."""
-    quantizer = load_config.hf_quantizer
-    is_supported = quantizer is None or is_trainable(quantizer.quantization_config.to_dict())
-    if not (_is_awaited.get() and checkpoint_files and state_dict is None and is_supported) or has_handles(model):
+    quantizer, loading = load_config.hf_quantizer, _loading.get() or _Loading(is_awaited=False)
+    is_supported = quantizer is None or loading.then_quantized or is_trainable(quantizer.quantization_config.to_dict())
+    if not (loading.is_awaited and checkpoint_files and state_dict is None and is_supported) or has_handles(model):
         return stock(model, state_dict, checkpoint_files, load_config, **options)
     intercept_calls(model)
     device = torch.device((load_config.device_map or {}).get("", "cpu"))
+    if loading.then_quantized:
+        vars(model.config).pop("quantization_config")
+        loading.quantizer = quantize_layers(model, loading.then_quantized, device)
+    if quantizer is not None:
+        take_over_expert_adapters()
+        await_4_bits(model, stored_settings(model.config))
     return load_lazily(stock, model, checkpoint_files, load_config, device)

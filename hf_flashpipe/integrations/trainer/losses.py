@@ -11,8 +11,8 @@ from transformers import GenerationMixin, PreTrainedModel, Trainer
 
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.kernels.loss import TokenLoss
-from hf_flashpipe.models.balancing import COEFFICIENT
 from hf_flashpipe.models.batches import NO_LABEL, count_labels
+from hf_flashpipe.models.experts.balancing import COEFFICIENT
 from hf_flashpipe.models.families import has_the_usual_loss, without_adapters
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.objectives.predictions import PredictingObjective, Reduction

@@ -17,12 +17,13 @@ from transformers.trainer_utils import has_length
 from hf_flashpipe.checkpoints.atomic_folder import verified
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.integrations.trainer.losses import Count, Losses
-from hf_flashpipe.integrations.trainer.reference import Reference, Rows, log_probs_of
+from hf_flashpipe.integrations.trainer.reference import PICTURE_DIGESTS, Reference, Rows, for_the_model, log_probs_of
 from hf_flashpipe.models.batches import NO_LABEL
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.objectives.base import RowScores
 from hf_flashpipe.models.objectives.preferences import DPO, KTO
 from hf_flashpipe.models.objectives.sequences import SequenceObjective
+from hf_flashpipe.models.pictures.batch import PICTURE_ARGUMENTS
 from hf_flashpipe.pipeline.pipeline import evaluating
 
 if TYPE_CHECKING:
@@ -78,13 +79,16 @@ class PreferenceLosses(Losses):
             is_good = torch.arange(2 * half) < half
             data = DPO.data(reference, (rows["labels"][:, 1:] != NO_LABEL).sum(1).cpu())
         else:
-            gain = log_probs_of(model, {name: values[half:] for name, values in rows.items()}) - reference[half:]
+            rows, mismatched = ({name: values.chunk(2)[side] for name, values in rows.items()} for side in (0, 1))
+            gain = log_probs_of(model, mismatched) - reference[half:]
             divergence = self._gathered(gain.mean()).mean().clamp(min=0)
-            rows, reference = {name: values[:half] for name, values in rows.items()}, reference[:half]
+            reference = reference[:half]
             is_good, metrics = inputs["desirable"].cpu(), {"kl": divergence}
             data = KTO.data(reference, is_good, divergence)
         with self._without_dropout():
-            outputs = model(**rows, objective=SequenceObjective(loss, data), **self._balancing_arguments(1))
+            outputs = model(
+                **for_the_model(rows), objective=SequenceObjective(loss, data), **self._balancing_arguments(1)
+            )
 
         metrics |= self._describe(outputs.rows, loss.beta * (outputs.rows.log_prob - reference), is_good)
         metrics |= {} if outputs.aux_loss is None else {"aux_loss": outputs.aux_loss}
@@ -168,8 +172,18 @@ def _rows_of(batch: dict[str, Any]) -> Rows:
     """TRL marks the answers with a mask."""
     ids = batch["input_ids"]
     labels = batch["labels"] if "labels" in batch else ids.masked_fill(batch["completion_mask"] == 0, NO_LABEL)
-    if unknown := batch.keys() - {"input_ids", "attention_mask", "labels", "completion_mask", "desirable"}:
+    of_pictures = batch.keys() & {*PICTURE_ARGUMENTS, PICTURE_DIGESTS} if PICTURE_DIGESTS in batch else set()
+    if unknown := batch.keys() - {
+        "input_ids",
+        "attention_mask",
+        "labels",
+        "completion_mask",
+        "desirable",
+        *of_pictures,
+    }:
         raise FlashPipeError(
             f"The batch has {min(unknown)}, which preference tuning on a pipeline can't honour. Leave it out."
         )
-    return {"input_ids": ids, "attention_mask": batch["attention_mask"], "labels": labels}
+    return {"input_ids": ids, "attention_mask": batch["attention_mask"], "labels": labels} | {
+        name: batch[name] for name in of_pictures
+    }

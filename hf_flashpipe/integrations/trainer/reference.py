@@ -18,9 +18,14 @@ from hf_flashpipe.models.objectives.tokens import TokenObjective
 from hf_flashpipe.pipeline.pipeline import evaluating
 from hf_flashpipe.runtime.sharing import Sharing
 
-Rows = dict[str, Tensor]  # padded input_ids, attention_mask and labels
+Rows = dict[str, Tensor]  # padded input_ids, attention_mask and labels, and perhaps pictures
 
+PICTURE_DIGESTS = "picture_digests"  # by row, and 0 for none. Rows with the same tokens may show other pictures
 _FILE = "reference.safetensors"
+
+
+def for_the_model(rows: Rows) -> Rows:
+    return {name: values for name, values in rows.items() if name != PICTURE_DIGESTS}
 
 
 def log_probs_of(model: nn.Module, rows: Rows) -> Tensor:
@@ -28,7 +33,7 @@ def log_probs_of(model: nn.Module, rows: Rows) -> Tensor:
     objective = TokenObjective()
     objective.reports = True
     with torch.no_grad(), evaluating(model):
-        return model(**rows, objective=objective, output_router_logits=False).rows.log_prob
+        return model(**for_the_model(rows), objective=objective, output_router_logits=False).rows.log_prob
 
 
 class Reference:
@@ -110,4 +115,5 @@ def _keys(rows: Rows) -> Sequence[int]:
     digests = (
         hashlib.blake2b(row[kept].numpy().tobytes(), digest_size=8) for row, kept in zip(tokens, real, strict=True)
     )
-    return [int.from_bytes(digest.digest(), signed=True) for digest in digests]
+    pictures = rows[PICTURE_DIGESTS].tolist() if PICTURE_DIGESTS in rows else [0] * len(tokens)
+    return [int.from_bytes(digest.digest(), signed=True) ^ own for digest, own in zip(digests, pictures, strict=True)]

@@ -235,7 +235,9 @@ class FlashPipeTrainer(Trainer):
 
     def _get_ready(self, checkpoint: Path | None) -> None:
         if self.cutter.batch_per_process and self.cutter.workload is None:
-            self.cutter.workload = collated_workload(self.train_dataset, self.data_collator, self.args)
+            self.cutter.workload = collated_workload(
+                self.train_dataset, self.data_collator, self.args, getattr(self.model, "config", None)
+            )
         self._vote = VoteToStop(self.pipeline.runner.lag, self.args.device)
         with self.accelerator.on_stages([self.model]) as ([stage], _):
             self.checkpoints.note_base(stage)

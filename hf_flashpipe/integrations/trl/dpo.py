@@ -43,6 +43,7 @@ class FlashPipeDPOTrainer(DPOTrainer, UnderTRL):
         # An override may rely on any part of TRL's loss.
         is_overridden = type(self)._compute_loss is not FlashPipeDPOTrainer._compute_loss
         self._uses_trl_s_loss = is_overridden or given.get("compute_metrics") or not _fits_the_single_pass(args)
+        self._uses_trl_s_loss = self._uses_trl_s_loss or _has_pictures(given.get("train_dataset"))
         if self._uses_trl_s_loss:
             with building(self, given, flashpipe, rows_per_item=2, reads="hidden_states"):
                 super().__init__(**given)
@@ -71,6 +72,11 @@ class FlashPipeDPOTrainer(DPOTrainer, UnderTRL):
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         return (DPOTrainer if self._uses_trl_s_loss else UnderTRL).prediction_step(self, *args, **kwargs)
+
+
+def _has_pictures(dataset: Any) -> bool:
+    """As TRL tells. The single pass stores a reference's values by a row's tokens, which don't show its pictures."""
+    return dataset is not None and not {"image", "images"}.isdisjoint(next(iter(dataset), ()))
 
 
 def _fits_the_single_pass(args: DPOConfig) -> bool:

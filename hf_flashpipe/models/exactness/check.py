@@ -12,9 +12,10 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.exactness.isolation import isolated
 from hf_flashpipe.models.exactness.other_heads import language_model_class, with_head_of
 from hf_flashpipe.models.exactness.parts import Uncuttable
+from hf_flashpipe.models.exactness.tiny_copy import has_a_tower
 from hf_flashpipe.models.exactness.trial import Trial, describe
 from hf_flashpipe.models.families import Family
-from hf_flashpipe.models.shape import fused_experts
+from hf_flashpipe.models.shape import fused_experts, position_limit
 
 _TOLERANCE = 2e-4  # for rounding in float32, through a hundred layers
 # The fastest first.
@@ -70,6 +71,7 @@ def _caution(family: Family) -> tuple[bool, ...]:
         not family.decodes_with_a_cache,
         bool(family.balancing_fault),
         bool(family.slicing_fault),
+        bool(family.picture_fault),
     )
 
 
@@ -84,20 +86,49 @@ def _refuse_by_config(config: PreTrainedConfig) -> None:
 
 
 def _check(kind: type[PreTrainedModel], config: PreTrainedConfig) -> Family:
-    trial = functools.cache(functools.partial(Trial.start, kind, config))
-
-    def fault(family: Family, **arguments: Any) -> str | None:
-        found = _fault(trial(0), family, **arguments)
-        # Rounding may by chance send one token to another expert, so a fault must show again with other weights.
-        is_chance = found and fused_experts(trial(0).whole) and not _fault(trial(1), family, **arguments)
-        return None if is_chance else found
-
-    for way, halves in itertools.product(_WAYS, dict.fromkeys((trial(0).family.halves, ()))):
-        if (found := fault(family := replace(trial(0).family, **way, halves=halves))) is None:
-            family = replace(family, decodes_with_a_cache=family.packs or _decodes_exactly(trial(0), family))
-            family = replace(family, slicing_fault=fault(family, in_slices=True))
-            return replace(family, balancing_fault=fault(family, output_router_logits=True) if family.routers else None)
+    trials = _Trials(kind, config)
+    for way, halves in itertools.product(_WAYS, dict.fromkeys((trials.first.family.halves, ()))):
+        if (found := trials.fault(family := replace(trials.first.family, **way, halves=halves))) is None:
+            is_plain = family.packs and family.passes_only_a_stream
+            family = replace(
+                family,
+                decodes_with_a_cache=is_plain or _decodes_exactly(trials.first, family),
+                slicing_fault=trials.fault(family, in_slices=True),
+                balancing_fault=trials.fault(family, output_router_logits=True) if family.routers else None,
+            )
+            if has_a_tower(config) and position_limit(trials.first.whole) is None:
+                return _with_sight(kind, config, family)
+            return family
     raise Uncuttable(found)
+
+
+def _with_sight(kind: type[PreTrainedModel], config: PreTrainedConfig, family: Family) -> Family:
+    """A model that fails with pictures still trains on text."""
+    try:
+        trials = _Trials(kind, config, shows_pictures=True)
+    except Uncuttable as error:
+        return replace(family, picture_fault=f"its pictures have a form that flashpipe doesn't know: {error}")
+    sight = trials.first.family.sight
+    assert sight is not None
+    faults = []
+    for both_ways in (None, "all", "windowed"):
+        seeing = replace(family, sight=sight._replace(both_ways=both_ways))
+        if (found := trials.fault(seeing)) is None:
+            return replace(seeing, slicing_fault=family.slicing_fault or trials.fault(seeing, in_slices=True))
+        faults.append(found)
+    return replace(family, picture_fault=f"pictures would not be exact: {faults[0]}")
+
+
+class _Trials:
+    def __init__(self, kind: type[PreTrainedModel], config: PreTrainedConfig, **options: bool) -> None:
+        self._by_seed = functools.cache(functools.partial(Trial.start, kind, config, **options))
+        self.first = self._by_seed(0)
+
+    def fault(self, family: Family, **arguments: Any) -> str | None:
+        found = _fault(self.first, family, **arguments)
+        # Rounding may by chance send one token to another expert, so a fault must show again with other weights.
+        is_chance = found and fused_experts(self.first.whole) and not _fault(self._by_seed(1), family, **arguments)
+        return None if is_chance else found
 
 
 def _decodes_exactly(trial: Trial, family: Family) -> bool:

@@ -16,7 +16,7 @@ from hf_flashpipe.models.exactness.check import find_family
 from hf_flashpipe.models.exactness.isolation import isolated
 from hf_flashpipe.models.exactness.other_heads import language_model_class
 from hf_flashpipe.models.exactness.trial import Result, Trial, describe
-from hf_flashpipe.models.experts import cast_experts
+from hf_flashpipe.models.experts.casting import cast_experts
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.patches.liger import without_liger

@@ -59,6 +59,7 @@ def with_head_of(kind: type[PreTrainedModel], config: PreTrainedConfig, family: 
         before=inside(family.before),
         after=inside(family.after),
         non_text_modules=inside(family.non_text_modules),
+        sight=family.sight and family.sight._replace(modules=inside(family.sight.modules)),
         routers=tuple((moved(name), place) for name, place in family.routers),
         halves=tuple(
             (Half(moved(a.name), inside(a.modules), a.results), Half(moved(b.name), inside(b.modules), b.results))

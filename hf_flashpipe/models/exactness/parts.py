@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.boundaries import SHARED_KEYS
 from hf_flashpipe.models.exactness.halves import find_halves
 from hf_flashpipe.models.exactness.tiny_copy import fill_randomly
-from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.families import Family, Stream
 from hf_flashpipe.models.head import CAP, overriding
 from hf_flashpipe.models.padded_rows import recording_inputs
 from hf_flashpipe.models.rotary import rotaries_that_follow_the_batch
@@ -33,11 +34,12 @@ def find_parts(tiny: PreTrainedModel, batch: Mapping[str, Tensor]) -> Family:
     others = list(_parts_beside(stack, tiny, ""))
     if not owners or embedding is None or head is None or not {embedding, head} <= set(others):
         raise Uncuttable("its embedding or its head is no module of its own, beside its text model's layers")
-    for name in (embedding, stack, head):
+    # A model's device is that of its first weight, which may be a tower's.
+    for name in (embedding, stack, head, next(tiny.named_parameters())[0].rpartition(".")[0]):
         fill_randomly(tiny.get_submodule(name))
 
     buffers = [buffer.clone() for buffer in _stored_buffers(tiny)]
-    with _watching(tiny, [*owners, *others, *layers]) as calls, torch.no_grad():
+    with watching(tiny, [*owners, *others, *layers]) as calls, torch.no_grad():
         tiny(**batch, use_cache=False)
         order, results = [name for name, _ in calls], dict(calls)
         random_state, capped = _random_state(batch), tiny(**batch, use_cache=False).logits
@@ -54,6 +56,8 @@ def find_parts(tiny: PreTrainedModel, batch: Mapping[str, Tensor]) -> Family:
     if not decoders:
         raise Uncuttable("its layers are in no text model of their own")
     rest, first = [name for name in others if name not in (embedding, head)], order.index(layers[0])
+    stream = _find_stream(results[layers[0]], batch["input_ids"].shape, tiny.config.get_text_config().hidden_size)
+    has_per_layer_inputs, shared_keys = _find_side_inputs(tiny, layers, batch)
     family = Family(
         backbone=called[0],
         decoder=names[decoders[-1]],
@@ -63,16 +67,48 @@ def find_parts(tiny: PreTrainedModel, batch: Mapping[str, Tensor]) -> Family:
         before=tuple(name for name in rest if name in order[:first]),
         after=tuple(name for name in rest if name in order[first:]),
         non_text_modules=tuple(name for name in rest if name not in order),
+        stream=stream,
+        has_per_layer_inputs=has_per_layer_inputs,
+        shared_keys=shared_keys,
         layer_results=len(result) if isinstance(result := results[layers[0]], tuple | list) else 0,
         routers=tuple((names[router], place) for router, place in declared_routers(decoders[-1]).items()),
         caps_logits=caps_logits,
         is_random=is_random,
-        halves=find_halves(tiny, layers, batch),
+        halves=() if has_per_layer_inputs or shared_keys or stream.copies > 1 else find_halves(tiny, layers, batch),
         output_class=type(results[called[0]]),
-        gives_hidden_states=_gives_hidden_states(tiny, called[0], layers, batch),
+        gives_hidden_states=not stream.outer and _gives_hidden_states(tiny, called[0], layers, batch),
     )
     _require_separate_parts(tiny, family)
     return family
+
+
+def _find_stream(result: Any, tokens: torch.Size, hidden: int) -> Stream:
+    shape = tuple((result[0] if isinstance(result, tuple | list) else result).shape)
+    rows = next((place for place in range(len(shape) - 2) if shape[place : place + 2] == tokens), None)
+    if rows is None or shape[-1] % hidden:
+        raise Uncuttable("what its layers pass on is not some copies of a hidden state for each token")
+    return Stream(shape[:rows], shape[rows + 2 : -1], shape[-1] // hidden)
+
+
+@torch.no_grad()
+def _find_side_inputs(
+    tiny: nn.Module, layers: Sequence[str], batch: Mapping[str, Tensor]
+) -> tuple[bool, tuple[tuple[int, object], ...]]:
+    """`Family.has_per_layer_inputs` and `Family.shared_keys`."""
+    first_writers: dict[object, int] = {}
+
+    def note(index: int, _: nn.Module, __: object, keywords: dict[str, Any], ___: object) -> None:
+        for name in keywords.get(SHARED_KEYS) or ():
+            first_writers.setdefault(name, index)
+
+    config: Any = tiny.config.get_text_config()  # type: ignore[union-attr,operator]
+    if vars(config).get("num_kv_shared_layers"):
+        with contextlib.ExitStack() as hooks:
+            for index, layer in enumerate(map(tiny.get_submodule, layers)):
+                hooks.enter_context(layer.register_forward_hook(functools.partial(note, index), with_kwargs=True))
+            tiny(**batch, use_cache=False)
+    shared_keys = tuple((index, name) for name, index in first_writers.items())
+    return bool(vars(config).get("hidden_size_per_layer_input")), shared_keys
 
 
 @torch.no_grad()
@@ -109,14 +145,14 @@ def _parts_beside(stack: str, owner: nn.Module, prefix: str) -> Iterator[str]:
     if name := next(iter(dict(owner.named_parameters(recurse=False))), None):
         raise Uncuttable(f"its weight {prefix}{name} lies beside the layers, in no module of its own")
     for name, child in owner.named_children():
-        if stack.startswith(f"{prefix}{name}."):
+        if stack.startswith(f"{prefix}{name}.") or (isinstance(child, nn.ModuleList) and prefix + name != stack):
             yield from _parts_beside(stack, child, f"{prefix}{name}.")
         elif prefix + name != stack and any(True for _ in child.parameters()):
             yield prefix + name
 
 
 @contextlib.contextmanager
-def _watching(model: nn.Module, names: list[str]) -> Iterator[list[tuple[str, Any]]]:
+def watching(model: nn.Module, names: list[str]) -> Iterator[list[tuple[str, Any]]]:
     """The calls of these modules as they return, with their results."""
     calls: list[tuple[str, Any]] = []
 

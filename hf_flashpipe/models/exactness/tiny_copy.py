@@ -13,9 +13,9 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.families import RANDOMNESS
+from hf_flashpipe.models.families import RANDOMNESS, layer_configs
+from hf_flashpipe.models.pictures.examples import first_side, patches_per_side
 from hf_flashpipe.models.rotary import follows_the_batch
-from hf_flashpipe.models.shape import layer_configs
 
 VOCABULARY = 64
 _HIDDEN, _HEADS, _MOST_WEIGHTS = 32, 4, 2**26
@@ -41,6 +41,10 @@ _LIMITS = {
 }
 # A card's kernels want tiles of 16 and more, and strides that are multiples of 8.
 _KERNEL_HIDDEN, _KERNEL_LIMITS = 64, _LIMITS | {_ALL_HEADS: 8, _RECURRENT_SIZES: 64}
+_TOWER_LIMITS = {r"hidden_size|embed_dim": _HIDDEN, r"num_\w*heads": _HEADS, r"head_dim": _HIDDEN // _HEADS}
+_TOWER_LIMITS |= {r"\w*intermediate_size|mlp_dim|projector_\w+_(size|dim)": 32, r"position_embedding_size": 64}
+# These are the text model's width wherever they equal it.
+_OF_THE_TEXT = r"word_embed_proj_dim|(out|text)_hidden_size|projection_dim"
 _ROTARY_LENGTH = 8  # beyond which frequencies that follow the batch change
 
 
@@ -59,9 +63,20 @@ def tiny_configs(config: PreTrainedConfig, for_kernels: bool = False) -> Iterato
         _calm(tiny.get_text_config())
         if hidden is not None:
             _narrow(tiny.get_text_config(), hidden, limits)
+        if has_a_tower(tiny):
+            _narrow_tower(tiny, text.hidden_size, keeps_width=hidden is None)
         if for_kernels:
             _route_to_all(tiny.get_text_config())
         yield tiny
+
+
+def has_a_tower(config: PreTrainedConfig) -> bool:
+    return getattr(config, "vision_config", None) is not None and config.get_text_config() is not config
+
+
+def structure_of(model: nn.Module) -> set[str]:
+    """The names of its weights. A tiny copy has fewer experts, so only the layers keep their numbers."""
+    return {re.sub(r"(?<=experts\.)\w*\d+", "", name) for name, _ in model.named_parameters()}
 
 
 def fill_randomly(module: nn.Module) -> None:
@@ -106,7 +121,7 @@ def _narrow(config: PreTrainedConfig, hidden: int, limits: dict[str, int]) -> No
     by_layer = config.to_dict().get("per_layer_config")
     config.per_layer_config = None
     fields, was_grouped = vars(config), _groups_heads(config)
-    fields.update(_limited(fields, limits))
+    fields.update(_limited(fields, limits) | _following_the_text(fields, config.hidden_size, hidden))
     config.hidden_size = hidden
     if not was_grouped and "num_key_value_heads" in fields:
         config.num_key_value_heads = config.num_attention_heads
@@ -121,6 +136,29 @@ def _narrow(config: PreTrainedConfig, hidden: int, limits: dict[str, int]) -> No
         for settings in (fields, rope, *(value for value in rope.values() if isinstance(value, dict))):
             settings.update(dict.fromkeys({"original_max_position_embeddings"} & set(settings), _ROTARY_LENGTH))
         config.max_position_embeddings = _ROTARY_LENGTH
+
+
+def _narrow_tower(config: Any, text_width: int, *, keeps_width: bool) -> None:
+    """A picture of a fixed size becomes four tokens."""
+    tower, text = config.vision_config, config.get_text_config()
+    _calm(tower)
+    config.image_token_id = text.vocab_size - 1
+    if keeps_width:
+        return
+    for fields in (vars(config), vars(tower)):
+        following = _following_the_text(fields, text_width, text.hidden_size)
+        if "embed_dim" in fields:  # beside which hidden_size is that of the output
+            following["hidden_size"] = text.hidden_size
+        fields.update(_limited(fields, _TOWER_LIMITS) | following)
+    if getattr(tower, "image_size", None) and getattr(tower, "patch_size", None):
+        if "mm_tokens_per_image" in vars(config):
+            tower.image_size, config.mm_tokens_per_image = 4 * tower.patch_size, 4
+        side = first_side(tower.patch_size) * patches_per_side(config) * (4 if tower.model_type == "pixtral" else 2)
+        tower.image_size = side if isinstance(tower.image_size, int) else [side, side]
+
+
+def _following_the_text(fields: dict[str, Any], width: int, narrowed: int) -> dict[str, int]:
+    return {name: narrowed for name, value in fields.items() if re.fullmatch(_OF_THE_TEXT, name) and value == width}
 
 
 def _groups_heads(config: PreTrainedConfig) -> bool:

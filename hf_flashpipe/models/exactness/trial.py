@@ -13,13 +13,14 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import private_randomness
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.balancing import BalancingLoss
-from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
+from hf_flashpipe.models.batches import NO_LABEL, Documents, Microbatch, documents_of
 from hf_flashpipe.models.caches import CACHE_NAMES, fill_up
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.empty import build_empty_model, use_attention
 from hf_flashpipe.models.exactness.parts import Uncuttable, find_parts
-from hf_flashpipe.models.exactness.tiny_copy import tiny_configs
+from hf_flashpipe.models.exactness.sight import with_pictures
+from hf_flashpipe.models.exactness.tiny_copy import structure_of, tiny_configs
+from hf_flashpipe.models.experts.balancing import BalancingLoss
 from hf_flashpipe.models.families import Family, decoder_of
 from hf_flashpipe.models.objectives.tokens import cross_entropy_of
 from hf_flashpipe.models.placeholders import keep_only
@@ -64,18 +65,26 @@ class Trial:
     batch: dict[str, Tensor]
 
     @classmethod
-    def start(cls, kind: type[PreTrainedModel], config: PreTrainedConfig, seed: int, for_kernels: bool = False) -> Self:
+    def start(
+        cls,
+        kind: type[PreTrainedModel],
+        config: PreTrainedConfig,
+        seed: int,
+        *,
+        for_kernels: bool = False,
+        shows_pictures: bool = False,
+    ) -> Self:
         """On the CPU if it runs there. A model's own code may call kernels that are for GPUs alone."""
         devices = [torch.device("cpu")]
         if torch.cuda.is_available():
             devices.append(torch.device("cuda", torch.cuda.current_device()))
-        causes = []
+        causes, structure = [], structure_of(build_empty_model(kind, config, torch.float32, "eager"))
         for device in devices:
             errors = []
             for tiny in tiny_configs(config, for_kernels):
                 try:
                     with private_randomness(seed, device):
-                        return cls._build(kind, tiny, device)
+                        return cls._build(kind, tiny, device, structure, shows_pictures)
                 except Uncuttable:
                     raise
                 except Exception as error:  # a family's forward may raise anything
@@ -84,16 +93,28 @@ class Trial:
         raise Uncuttable(f"the small test model failed before it was cut ({'; '.join(causes)})")
 
     @classmethod
-    def _build(cls, kind: type[PreTrainedModel], tiny: PreTrainedConfig, device: torch.device) -> Self:
+    def _build(
+        cls,
+        kind: type[PreTrainedModel],
+        tiny: PreTrainedConfig,
+        device: torch.device,
+        structure: set[str],
+        shows_pictures: bool,
+    ) -> Self:
         real = torch.arange(max(_LENGTHS)) < torch.tensor(_LENGTHS)[:, None]
         ids = torch.randint(min(_TOKENS, tiny.get_text_config().vocab_size), real.shape)
         batch = {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real, NO_LABEL)}
         batch = {name: tensor.to(device) for name, tensor in batch.items()}
         with device:
             whole = build_empty_model(kind, tiny, torch.float32, "eager").train()
+            if differing := structure ^ structure_of(whole):
+                raise FlashPipeError(f"narrowing it adds or drops {min(differing)}")
             family = find_parts(whole, batch)
+            if shows_pictures:
+                batch, sight = with_pictures(whole, family, batch)
+                family = replace(family, sight=sight)
         family.attach_to(whole)
-        keep_only(whole, set(family.modules()) - set(family.non_text_modules))
+        keep_only(whole, set(family.modules()) - set(family.unused_modules))
         return cls(whole.train(not family.is_random), family, batch)
 
     @functools.cached_property
@@ -147,8 +168,9 @@ def _chunks_of(model: PreTrainedModel) -> list[ModelChunk]:
 def _run_cut(model: PreTrainedModel, inputs: dict[str, Any], options: StepOptions) -> Tensor:
     device, objective, chunks = model.device, cross_entropy_of(model), _chunks_of(model)
     balancing = BalancingLoss.asked_of(model, inputs)
-    chains = [Chain(members, (sum(_LENGTHS[index] for index in members),)) for members in _MICROBATCHES]
-    microbatches = [replace(microbatch, balancing=balancing) for microbatch in _pack(model, inputs, chains)]
+    documents = documents_of(model, inputs)
+    chains = [Chain.in_one_piece(members, documents.lengths) for members in _MICROBATCHES]
+    microbatches = [replace(microbatch, balancing=balancing) for microbatch in _pack(model, documents, chains)]
 
     loss = torch.zeros((), device=device)
     if balancing:
@@ -172,12 +194,10 @@ def _run_in_slices(model: PreTrainedModel, inputs: dict[str, Any], options: Step
     """On one chunk, as the cuts between layers have been checked already."""
     family, objective, context = Family.of(model), cross_entropy_of(model), Context(has_backward=True)
     chunk = ModelChunk(model, family.modules(), model.device)
-    others, long = _MICROBATCHES
-    chains = [
-        Chain(long, Slicer(mixes_documents=family.packs).cut([_LENGTHS[index] for index in long], _SLICE_TOKENS)),
-        Chain(others, (sum(_LENGTHS[index] for index in others),)),
-    ]
-    microbatches, outputs, loss = _pack(model, inputs, chains), [], torch.zeros((), device=model.device)
+    documents, (others, long) = documents_of(model, inputs), _MICROBATCHES
+    sizes = Slicer(mixes_documents=family.packs).cut([documents.lengths[index] for index in long], _SLICE_TOKENS)
+    chains = [documents.keeping_pictures_whole(Chain(long, sizes)), Chain.in_one_piece(others, documents.lengths)]
+    microbatches, outputs, loss = _pack(model, documents, chains), [], torch.zeros((), device=model.device)
     for microbatch in microbatches:
         with in_context(microbatch, context if microbatch.slice else None):
             outputs.append(_run_chunks([chunk], microbatch, options))
@@ -189,11 +209,8 @@ def _run_in_slices(model: PreTrainedModel, inputs: dict[str, Any], options: Step
     return loss
 
 
-def _pack(model: PreTrainedModel, inputs: dict[str, Any], chains: list[Chain]) -> list[Microbatch]:
-    documents, like = (
-        split_documents(inputs, model.config.get_text_config().vocab_size),
-        torch.empty(0, device=model.device),
-    )
+def _pack(model: PreTrainedModel, documents: Documents, chains: list[Chain]) -> list[Microbatch]:
+    like = torch.empty(0, device=model.device)
     rotaries = rotaries_that_follow_the_batch(model)
     tables = {name: RotaryTable(model.get_submodule(name), like, documents.positions) for name in rotaries}
     packed = documents.pack(chains, 1 / documents.labelled_tokens, model.device, in_rows=not Family.of(model).packs)

@@ -23,12 +23,19 @@ from transformers import PreTrainedModel
 from hf_flashpipe.distributed.handles.handle import Handle
 from hf_flashpipe.distributed.handles.slot import Source
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.experts.four_bits import quantized_stacks
 from hf_flashpipe.models.families import layer_name
 from hf_flashpipe.models.handles.conversion import use_handles
-from hf_flashpipe.models.handles.quantized import as_if_quantized, scales_of
+from hf_flashpipe.models.handles.quantized import as_if_in_4_bits, as_if_quantized, scales_of
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.transformers_private import run_loader
-from hf_flashpipe.runtime.layers.quantized import is_4bit, is_8bit, is_quantized, is_quantized_linear
+from hf_flashpipe.runtime.layers.quantized import (
+    is_4bit,
+    is_8bit,
+    is_quantized,
+    is_quantized_linear,
+    quantizing_on_arrival,
+)
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _MOST_OF_A_CARD = 0.5  # of its free memory, for a model that one process runs alone
@@ -42,9 +49,14 @@ def load_lazily(
 ) -> Any:
     """Do the work of `stock`, which is transformers' step that loads the files into the model."""
     name = str(config.pretrained_model_name_or_path)
-    if not files[0].endswith(".safetensors") or getattr(config.hf_quantizer, "pre_quantized", False):
+    quantizer = config.hf_quantizer
+    stays_packed = (
+        quantizer and quantizer.pre_quantized and not getattr(quantizer.quantization_config, "dequantize", False)
+    )
+    if not files[0].endswith(".safetensors") or stays_packed:
         # The loader needs some of their values. It maps these files, so it takes no memory either.
-        outcome = stock(model, None, files, replace(config, device_map={"": _CPU}))
+        with quantizing_on_arrival(_CPU):
+            outcome = stock(model, None, files, replace(config, device_map={"": _CPU}))
         missing = outcome[0].missing_keys
         make = functools.partial(_mapped_handle, name, device)
     else:
@@ -60,6 +72,8 @@ def load_lazily(
             setattr(model.get_submodule(owner), attribute, reader.read(key, "").to(device, copy=True))
         for layer in quantized:
             as_if_quantized(layer)
+        for _, experts, attribute in quantized_stacks(model):
+            as_if_in_4_bits(getattr(experts, attribute))
         make = functools.partial(_lazy_handle, name, reader, device)
     loaded = [(key, parameter) for key, parameter in model.named_parameters() if key not in missing]
     with overriding(model, named_parameters=lambda: loaded):  # transformers goes on to initialise the others

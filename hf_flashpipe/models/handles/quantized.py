@@ -34,15 +34,19 @@ def scales_of(weight: Any) -> dict[str, Tensor]:
 
 def as_if_quantized(layer: Any) -> None:
     """bitsandbytes leaves a weight on the meta device as it is. Give it the shapes that it will have."""
-    from bitsandbytes.functional import quantize_4bit
     from bitsandbytes.nn import Int8Params, Linear8bitLt
 
     if isinstance(layer, Linear8bitLt):
         values = torch.empty(layer.out_features, layer.in_features, dtype=torch.int8, device="meta")
         layer.weight = Int8Params(values, False, SCB=values.new_empty(len(values), dtype=torch.float32))
         mark_as_loaded(layer.weight)
-        return
-    weight = layer.weight
+    else:
+        as_if_in_4_bits(layer.weight)
+
+
+def as_if_in_4_bits(weight: Any) -> None:
+    from bitsandbytes.functional import quantize_4bit
+
     settings = {name: getattr(weight, name) for name in _SETTINGS}
     packed, state = quantize_4bit(torch.ones(weight.blocksize, dtype=weight.dtype, device="cpu"), **settings)
     state = _with_scales(state, lambda _, scale: scale.to("meta"))

@@ -29,7 +29,9 @@ class Slice:
     def is_last(self) -> bool:
         return self.stop == self.documents.shape[1]
 
-    def mask_for(self, layer: nn.Module, window: int | None, context: Context) -> SliceMask:
+    def mask_for(
+        self, layer: nn.Module, window: int | None, context: Context, later_keys: Tensor | None = None
+    ) -> SliceMask:
         tokens = self.documents.shape[1]
         if layer not in context.carried:
             if window and keeps_a_window(window, tokens):
@@ -37,10 +39,10 @@ class Slice:
             else:
                 context.carried[layer] = AllKeys(tokens)
         first_key = max(self.document_start, self.start - (window or tokens) + 1)
-        build = functools.partial(self._mask, first_key, window, context)
+        build = functools.partial(self._mask, first_key, window, context, later_keys)
         return SliceMask(context.carried[layer], Reach(first_key, self.start, self.stop), build)
 
-    def _mask(self, first_key: int, window: int | None, context: Context) -> Mask:
+    def _mask(self, first_key: int, window: int | None, context: Context, later_keys: Tensor | None) -> Mask:
         """The layers share it until another slice runs."""
         owner, mask = context.carried.get(window, (None, None))
         if owner is not self:
@@ -53,6 +55,7 @@ class Slice:
                 window=window,
                 documents=self.documents[:, seen],
                 real_keys=None if self.real is None else self.real[:, seen],
+                later_keys=later_keys,
             )
             context.carried[window] = self, mask
         return mask

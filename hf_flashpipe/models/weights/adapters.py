@@ -12,6 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import gather_objects, private_randomness
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.experts.four_bits import quantized_stacks
+from hf_flashpipe.models.experts.lora import take_over_expert_adapters
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.placeholders import Skipped, whole_again
 from hf_flashpipe.models.weights.loading import Pretrained
@@ -41,6 +43,7 @@ def show_peft_whole_models() -> None:
     every stage's first layer the same values. So the other stages' modules come back for a moment, without weights.
     """
     around_injection(_injecting)
+    take_over_expert_adapters()
 
 
 @contextlib.contextmanager
@@ -53,8 +56,13 @@ def _injecting(model: nn.Module) -> Iterator[None]:
 def adapted_for_planning(pretrained: Pretrained, config: "PeftConfig") -> PreTrainedModel:
     """Without weights. The adapters come before the quantization, as PEFT may want to read a quantized weight."""
     adapted = without_adapters(add_adapters(pretrained.empty_model(quantized=False), copy.deepcopy(config), seed=0))
+    pretrained.freeze_tower(adapted)
     if pretrained.is_quantized:
-        for name, module in pretrained.empty_model().named_modules():
+        quantized = pretrained.empty_model()
+        for name, experts, attribute in quantized_stacks(quantized):
+            own = adapted.get_submodule(name.rpartition(".")[0])
+            setattr(getattr(own, "get_base_layer", lambda own=own: own)(), attribute, getattr(experts, attribute))
+        for name, module in quantized.named_modules():
             if is_quantized_linear(module):
                 with contextlib.suppress(AttributeError):  # inside a copy that is trained whole
                     is_adapted = hasattr(adapted.get_submodule(name), "base_layer")

@@ -25,18 +25,18 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.empty import build_empty_model, use_attention
 from hf_flashpipe.models.exactness.check import agree_on_family, find_family
+from hf_flashpipe.models.experts.four_bits import has_4_bit_experts
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.layer_kernels.hub import ask_for_hub_kernels
 from hf_flashpipe.models.transformers_private import (
     initialize,
     load_tensors,
-    quantize_layers,
     takes_hub_kernels_unasked,
 )
 from hf_flashpipe.models.weights.classes import model_class, other_model_class, require_known
 from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.models.weights.inheritance import PROCESSOR_FILES, Inheritance
-from hf_flashpipe.models.weights.quantization import settings_to_load_with, stored_settings
+from hf_flashpipe.models.weights.quantization import prepare_to_load, settings_to_load_with, stored_settings
 from hf_flashpipe.models.weights.resizing import with_rows
 from hf_flashpipe.paths import with_home
 
@@ -77,11 +77,12 @@ class Pretrained:
             if value is not None and value not in _ALWAYS_SATISFIED.get(key, ())
         }
         self._hub_options = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
-        self._is_trusted = options.pop("trust_remote_code", False)
+        self.is_trusted = options.pop("trust_remote_code", False)
         quantization = options.pop("quantization_config", None)
         dtype = options.pop("dtype", options.pop("torch_dtype", torch.float32))
         vocabulary = options.pop("vocabulary", None)
         auto_class = options.pop("auto_class", None)
+        self._freezes_tower = options.pop("freeze_tower", False)
         self._uses_hub_kernels = bool(options.pop("use_kernels", takes_hub_kernels_unasked()))
         if (attention := options.pop("attn_implementation", NAME)) != NAME:
             warnings.warn(f"A pipeline packs documents, so it uses {NAME} attention, not {attention}.", stacklevel=3)
@@ -100,7 +101,7 @@ class Pretrained:
                 "from_pretrained and pass it to prepare."
             )
         if auto_class is None:
-            self.kind = model_class(self.name, self.config, self._is_trusted, **self._hub_options)
+            self.kind = model_class(self.name, self.config, self.is_trusted, **self._hub_options)
         else:
             self.kind = other_model_class(self.name, self.config, auto_class)
             self._keeps_unread &= self.kind.can_generate()  # or it would keep the language model's head
@@ -168,7 +169,8 @@ class Pretrained:
         use_attention(model)
         ask_for_hub_kernels(model, self._uses_hub_kernels)
         if quantized and self.is_quantized:
-            quantize_layers(model, copy.deepcopy(self.quantization), device)
+            prepare_to_load(model, copy.deepcopy(self.quantization), device)
+        self.freeze_tower(model)
         model.name_or_path = self.name
         if family.predicts_tokens and self._find(GENERATION_CONFIG_NAME) is not None:
             model.generation_config = GenerationConfig.from_pretrained(self.name, **self._hub_options)
@@ -177,9 +179,10 @@ class Pretrained:
     def load_into(self, model: PreTrainedModel, device: torch.device, *, has_bar: bool = False) -> None:
         """Fill the parameters that `model` still has. No other tensor is read, and no other shard downloaded."""
         family, retie = self.family, self.family.is_tied(model)
+        read_to = _CPU if has_4_bit_experts(model.config) else device
         tensors = {
             name: _Unread(
-                functools.partial(self._read, file, name, device), functools.partial(self._stored_dtype, file, name)
+                functools.partial(self._read, file, name, read_to), functools.partial(self._stored_dtype, file, name)
             )
             for name, file in self._files_by_tensor().items()
         }
@@ -211,10 +214,17 @@ class Pretrained:
             if parameter.is_meta:
                 raise FlashPipeError(f"{self.name} has no tensor {name}. Check that its config fits its weights.")
         nn.Module.to(model, device)
+        self.freeze_tower(model)
         found = map(Path, filter(None, map(self._find, PROCESSOR_FILES if family.non_text_modules else ())))
         files = {path.name: path.read_bytes() for path in found}
         was_resized = self.vocabulary != self._stored_vocabulary
         Inheritance(self._stored_config, files, was_resized=was_resized).attach_to(model)
+
+    def freeze_tower(self, model: PreTrainedModel) -> None:
+        """If that was asked for. Adapters that are added to it later need this again."""
+        if self._freezes_tower:
+            for name in self.family.picture_modules:
+                model.get_submodule(name).requires_grad_(False)
 
     def _read_config(self, overrides: dict[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
         try:
@@ -223,12 +233,12 @@ class Pretrained:
                     f"{self.name} has no config.json. Give a folder that save_pretrained wrote. To go on from an "
                     "adapter, give its base model here, and the adapter in a recipe's lora.adapter."
                 )
-            require_known(self.name, stored, self._is_trusted)
+            require_known(self.name, stored, self.is_trusted)
             self._stored_config = {key: value for key, value in stored.items() if key not in overrides}
             config, unused = AutoConfig.from_pretrained(
                 self.name,
                 return_unused_kwargs=True,
-                trust_remote_code=self._is_trusted,
+                trust_remote_code=self.is_trusted,
                 **self._hub_options,
                 **overrides,
             )

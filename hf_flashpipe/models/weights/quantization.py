@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import StrictBool
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_bitsandbytes_available
 from transformers.utils.quantization_config import Mxfp4Config
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.experts.four_bits import EXPERTS, await_4_bits, dequantize_experts_to_host, has_4_bit_experts
 from hf_flashpipe.models.shape import fused_experts
-from hf_flashpipe.models.transformers_private import forget_stored_form
+from hf_flashpipe.models.transformers_private import forget_stored_form, quantize_layers
 from hf_flashpipe.runtime.layers.quantized import dequantize, is_8bit, is_quantized_linear, share_scales
-from hf_flashpipe.validation import refuse_unknown_keys
+from hf_flashpipe.validation import checked, refuse_unknown_keys
 
 TYPES = ("nf4", "fp4", "int8")
 BASE_QUANTIZATION = "base_quantization.json"  # beside an adapter that was trained on quantized weights
@@ -43,9 +45,9 @@ def is_trainable(settings: Mapping[str, Any]) -> bool:
 def bitsandbytes_config(asked: str | Mapping[str, Any], dtype: torch.dtype) -> BitsAndBytesConfig:
     """From a type's name, or the class's fields. What they leave out is as in the QLoRA paper."""
     fields = fields_for(asked) if isinstance(asked, str) else dict(asked)
-    refuse_unknown_keys(
-        fields, sorted(set(inspect.signature(BitsAndBytesConfig).parameters) - {"kwargs"}), "quantization"
-    )
+    known = {*inspect.signature(BitsAndBytesConfig).parameters, EXPERTS} - {"kwargs"}
+    refuse_unknown_keys(fields, sorted(known), "quantization")
+    has_experts = checked(StrictBool, fields.pop(EXPERTS, True), f"quantization.{EXPERTS}")
     defaults = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
     try:
         config = BitsAndBytesConfig(
@@ -54,6 +56,8 @@ def bitsandbytes_config(asked: str | Mapping[str, Any], dtype: torch.dtype) -> B
     except (TypeError, ValueError, AttributeError) as error:
         raise FlashPipeError(f"The quantization settings are not valid: {error}") from error
     _require_trainable(config.to_dict(), "quantization")
+    if not has_experts:
+        setattr(config, EXPERTS, False)
     return config
 
 
@@ -62,17 +66,32 @@ def settings_to_load_with(config: PreTrainedConfig, asked: Any) -> Any:
     stored = stored_settings(config)
     if isinstance(asked, Mapping):
         asked = BitsAndBytesConfig.from_dict(dict(asked))
-    if asked is None and stored.get("quant_method") == "mxfp4":  # gpt-oss, whose kernels have no backward
+    is_mxfp4 = is_in_mxfp4(config)  # gpt-oss, whose kernels have no backward
+    if asked is None and is_mxfp4:
         asked = Mxfp4Config(dequantize=True)
     if stored and getattr(asked, "dequantize", False):
         return asked
-    if stored:
+    if is_mxfp4 and not getattr(asked, "load_in_4bit", False):
+        raise FlashPipeError("The model is stored in MXFP4, and trains dequantized, or in nf4 or fp4. Ask for those.")
+    if stored and not is_mxfp4:
         _require_trainable(stored, "The model")
     if asked is not None:
         _require_trainable(asked.to_dict(), "quantization_config")
     if (stored or asked) and not is_bitsandbytes_available():
         raise FlashPipeError("Quantized weights need bitsandbytes. Run: pip install 'hf_flashpipe[quantization]'")
     return asked
+
+
+def prepare_to_load(model: PreTrainedModel, asked: Any, device: torch.device) -> None:
+    """Gives a model without weights its quantized layers. `asked` is from `settings_to_load_with`."""
+    reader = None
+    if is_in_mxfp4(model.config) and isinstance(asked, BitsAndBytesConfig):
+        # The loader takes one quantizer, which must unpack the checkpoint. Its results are quantized as they arrive.
+        reader = quantize_layers(model, Mxfp4Config(dequantize=True), device)
+        vars(model.config).pop("quantization_config", None)
+    quantizer = quantize_layers(model, asked, device)
+    vars(model)["flashpipe_quantizer"] = reader or quantizer
+    await_4_bits(model, stored_settings(model.config))
 
 
 def require_trainable(model: PreTrainedModel) -> None:
@@ -86,11 +105,16 @@ def stored_settings(config: PreTrainedConfig) -> dict[str, Any]:
     return found.to_dict() if hasattr(found, "to_dict") else dict(found or {})
 
 
+def is_in_mxfp4(config: PreTrainedConfig) -> bool:
+    return stored_settings(config).get("quant_method") == "mxfp4"
+
+
 def write_base_quantization(config: PreTrainedConfig, folder: Path) -> None:
     """PEFT's own config doesn't say which weights its adapter met."""
     if is_trainable(settings := stored_settings(config)):
         names = _OF_8_BIT_WEIGHTS if settings.get("load_in_8bit") else _OF_4_BIT_WEIGHTS
         fields = {name: settings[name] for name in names if settings.get(name) is not None}
+        fields |= {EXPERTS: True} if has_4_bit_experts(config) else {}
         (folder / BASE_QUANTIZATION).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
 
 
@@ -102,10 +126,12 @@ def bytes_per_weight(settings: Mapping[str, Any]) -> float | None:
 
 
 def warn_of_whole_experts(model: PreTrainedModel) -> None:
-    if stored_settings(model.config) and (experts := fused_experts(model)):
+    settings, whole = stored_settings(model.config), list(fused_experts(model).values())
+    if whole and is_trainable(settings) and settings.get(EXPERTS, True) and not has_4_bit_experts(model.config):
         warnings.warn(
-            f"bitsandbytes can't quantize fused experts, so {sum(map(torch.numel, experts.values())):,} of the model's "
-            f"weights stay in {next(iter(experts.values())).dtype}. The plan allows for that.",
+            f"The experts' {sum(map(torch.numel, whole)):,} weights stay in {whole[0].dtype}, and the plan allows for "
+            "that. They are quantized in 4 bits only, if flashpipe loads the model, and if they go through "
+            "transformers' ExpertsInterface.",
             stacklevel=1,
         )
 
@@ -125,6 +151,7 @@ def dequantize_to_host(model: PreTrainedModel) -> None:
             plain.weight = nn.Parameter(weight, requires_grad=False)
             plain.bias = module.bias
             model.set_submodule(name, plain)
+    dequantize_experts_to_host(model)
     nn.Module.to(model, "cpu")
     forget_stored_form(model)
     vars(model.config).pop("quantization_config", None)

@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.experts.four_bits import round_experts
 from hf_flashpipe.models.weights.stored_adapter import StoredAdapter
 
 _LOADERS = {
@@ -35,8 +36,9 @@ def merge_whole(base: str, adapter: StoredAdapter, folder: Path, max_shard_size:
             options["num_labels"] = len(tensor)
     try:
         model = getattr(transformers, stock_loader(adapter)).from_pretrained(base, **options)
-        if options.get("quantization_config"):
+        if quantization := options.get("quantization_config"):
             model.dequantize()
+            round_experts(model, quantization.to_dict())
         adapted = PeftModel.from_pretrained(model, adapter.name)
         unplaced = adapted.load_adapter(adapter.name, "default").unexpected_keys  # of which PEFT says nothing
         if getattr(adapted.active_peft_config, "layer_replication", None):

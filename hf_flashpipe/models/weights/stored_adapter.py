@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from hf_flashpipe.errors import FlashPipeError
+from hf_flashpipe.models.experts.four_bits import EXPERTS
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.placeholders import Skipped
 from hf_flashpipe.models.weights.hub import find_file
@@ -82,11 +83,11 @@ class StoredAdapter:
         return (config := self.config()).peft_type == "LORA" and not config.layer_replication
 
     def base_quantization(self) -> dict[str, Any] | None:
-        """`BitsAndBytesConfig`'s fields, if it was trained on 4-bit weights."""
+        """`BitsAndBytesConfig`'s fields, if it was trained on 4-bit weights, and whether the experts were those too."""
         if (path := self.find(BASE_QUANTIZATION)) is None:
             return None
         try:
-            return dict(json.loads(Path(path).read_bytes()))
+            return {EXPERTS: False} | dict(json.loads(Path(path).read_bytes()))
         except (ValueError, TypeError) as error:
             raise FlashPipeError(f"{path} is damaged ({error}). Download or copy it again.") from error
 

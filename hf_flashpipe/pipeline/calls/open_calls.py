@@ -175,6 +175,8 @@ class OpenCalls:
                 self._calls[number].backward(calls.get(number, {}), reached)
             with pipeline.running():
                 pipeline.runner.sum_gradients(_looked_up(pipeline, [self._calls[number] for number in numbers]))
+        for weight in set.intersection(*[set(self._calls[number].batch.unused) for number in numbers] or [set()]):
+            held.pop(weight, None)
         gradients.release({weight: held.pop(weight) for weight in list(held) if weight.requires_grad}, 1 / count)
 
     def _free_dropped_calls(self) -> None:

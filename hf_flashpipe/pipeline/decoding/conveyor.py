@@ -12,7 +12,7 @@ which makes it safe under NCCL. With two stages, and passes A and B:
 import contextlib
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ class Conveyor:
         self._own = deque[Request | None]()
         self._inputs: dict[int, Callable[[], Tensor]] = {}  # by asker, for its next chunk on this rank
         self._caches = defaultdict[int, dict[int, DynamicCache]](dict)  # by asker, and then by chunk
-        self._outbox = Outbox(set(self._routes[self._rank]) - {self._rank})
+        self._outbox = Outbox(set(self._routes[self._rank]) - {self._rank}, self._routes[self._rank][0])
         self._inboxes = {asker: Inbox(asker) for asker in self._live if asker != self._rank}
         self._seed = draw_seed() + self._rank if self._cut.is_random else None
 
@@ -96,7 +96,7 @@ class Conveyor:
             if source == self._rank:
                 delivery = outputs[asker].detach
             else:
-                delivery = self._transport.receive(self._buffer(request, is_last), source)
+                delivery = self._transport.receive(self._buffer(request, None if is_last else chunk + 1), source)
             if is_last:
                 result = delivery
             else:
@@ -125,17 +125,21 @@ class Conveyor:
                 found.append((asker, chunk, request))
         return found
 
-    def _buffer(self, request: Request, is_last: bool) -> Tensor:
-        rows, tokens = request.input_ids.shape
-        width = self._config.vocab_size if is_last and self._runs_head else self._config.hidden_size
-        dtype = torch.float32 if is_last else self._cut.activation_dtype
-        return torch.empty(rows, 1 if is_last else tokens, width, dtype=dtype, device=self._pipeline.device)
+    def _buffer(self, request: Request, chunk: int | None) -> Tensor:
+        """For what enters this chunk, or else for what comes back to the asker."""
+        if chunk is not None:
+            return self._cut.chunks[chunk].empty_input(request)
+        width = self._config.vocab_size if self._runs_head else self._cut.embedding_width
+        return torch.empty(len(request.input_ids), 1, width, dtype=torch.float32, device=self._pipeline.device)
 
     def _run_chunk(self, number: int, asker: int, request: Request) -> Tensor:
         chunk: ModelChunk = self._cut.chunks[number]
         activation = self._inputs.pop(asker)() if number else None
         input_ids = torch.as_tensor(request.input_ids).to(chunk.device)
-        options = {name: torch.as_tensor(value).to(chunk.device) for name, value in request.options.items()}
+        options: dict[str, Any] = {
+            name: torch.as_tensor(value).to(chunk.device) for name, value in request.options.items()
+        }
+        options["pictures"] = request.pictures and request.pictures.to(chunk.device)
         # Dropout must leave the generator alone, from which this rank samples.
         with _drawing_from(self._seed and self._seed + self._tick * len(self._routes) ** 2, chunk.device):
             if request.cache_name is None:

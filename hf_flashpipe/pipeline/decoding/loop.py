@@ -13,6 +13,8 @@ from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.caches import fill_up, find_cache
+from hf_flashpipe.models.families import without_adapters
+from hf_flashpipe.models.pictures.prompts import PromptPictures
 from hf_flashpipe.pipeline.decoding.conveyor import Conveyor
 from hf_flashpipe.pipeline.decoding.requests import Request
 from hf_flashpipe.pipeline.pipeline import Pipeline
@@ -49,6 +51,13 @@ class Decoding:
         self._reordered = list[Any]()
         self._cached_tokens = 0
         self._has_failed = False
+        self._pictures: PromptPictures | None = None
+
+    def without_pictures(self, input_ids: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """The keywords for transformers' loop, which would run the tower on this rank. The passes take them along."""
+        keywords = dict(keywords)
+        self._pictures = PromptPictures.take_from(without_adapters(self._pipeline.model), input_ids, keywords)
+        return keywords
 
     def is_next_pass(self, inputs: Mapping[str, Any]) -> bool:
         """Whether a call is the loop's own, and one that `forward` takes. A logits processor may make others."""
@@ -56,18 +65,23 @@ class Decoding:
         if self._loop_cache is not None:
             return cache is self._loop_cache
         is_first = cache is None or (type(cache) is DynamicCache and cache.get_seq_length() == 0)
-        return is_first and inputs.get("logits_to_keep") == 1 and not _find_unknown_input(inputs)
+        is_plain = is_first and inputs.get("logits_to_keep") == 1 and not _find_unknown_input(inputs)
+        return is_plain or self._pictures is not None  # which no other forward would get
 
     def forward(self, input_ids: Tensor | None = None, **inputs: Any) -> CausalLMOutputWithPast:
         """It gives the last position's logits."""
         if unknown := _find_unknown_input(inputs):
-            raise FlashPipeError(f"generate on a cut model can't honour {unknown}. Give it token ids only.")
+            raise FlashPipeError(
+                f"generate on a cut model can't honour {unknown}. Give it token ids and pictures only."
+            )
         assert input_ids is not None
         cache_name, cache = find_cache(inputs)
+        pictures = self._pictures and self._pictures.shown_in(input_ids.shape, self._cached_tokens)
         if cache_name or inputs.get("use_cache"):
             self._follow_cache(cache, input_ids)
         options = {name: inputs[name].cpu().numpy() for name in _FOR_THE_DECODER if inputs.get(name) is not None}
-        request, self._reordered = Request(input_ids.cpu().numpy(), options, cache_name, self._reordered), []
+        request = Request(input_ids.cpu().numpy(), options, cache_name, self._reordered, pictures)
+        self._reordered = []
         logits: Any = self._submit(request)
         if self._head is not None:
             with self._options.autocast(self._pipeline.device):

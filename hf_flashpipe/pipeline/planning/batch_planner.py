@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from hf_flashpipe.distributed.ranks import own_rank
+from hf_flashpipe.models.experts.four_bits import has_4_bit_experts
 from hf_flashpipe.models.families import Family
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.models.shape import shape_of
@@ -125,6 +126,7 @@ class LanguageModelPlanner(BatchPlanner):
             self._slices[_size_class(planned.documents, planned.document_length)] = plan.slice_tokens
         self._cached_recomputation = functools.lru_cache(maxsize=1024)(self._recomputation)
         self._has_warned = False
+        self._has_pictures = bool(plan.workload and plan.workload.pictures)
 
     def for_model(self, model: PreTrainedModel) -> "LanguageModelPlanner":
         """The same plan, for another copy of the model."""
@@ -169,10 +171,12 @@ class LanguageModelPlanner(BatchPlanner):
         tokens = _rounded_up(max(microbatch.input_ids.numel() for microbatch in batch.microbatches))
         accumulates = any(parameter.grad is not None for parameter in self._model.parameters())
         workload = self._workload(len(batch.microbatches), tokens, accumulates)
+        shown = [microbatch.pictures.count for microbatch in batch.microbatches if microbatch.pictures]
+        workload = replace(workload, pictures=max(shown, default=0))
         if caller:
             workload = replace(workload, reads=caller.reads, rows_read=-(-caller.tokens // tokens))
         taken_bytes = self._taken_bytes + _rounded_up(caller.held_bytes if caller else 0)
-        method = autocast_dtype, self._sizes(), taken_bytes, _chains_of(batch)
+        method = autocast_dtype, self._sizes(bool(workload.pictures)), taken_bytes, _chains_of(batch)
         needed = self._cached_recomputation(workload, mode, *method)
         if caller and not needed.fits and mode in ("auto", "layer"):
             needed = self._cached_recomputation(workload, "stage", *method)
@@ -231,7 +235,7 @@ class LanguageModelPlanner(BatchPlanner):
     ) -> MemoryUse:
         """Each of the workload's documents stands for a micro-batch."""
         placement, schedule = self.settings.placement, self.settings.schedule
-        profiles = (self._profile(sizes, autocast, workload.document_length),) * placement.workers
+        profiles = (self._profile(sizes, autocast, workload),) * placement.workers
         memory = tuple(max(1, size - taken_bytes) for size in self._memory)
         cluster = Cluster(profiles, memory, (Link(1.0),) * (placement.workers - 1))  # links have no say in memory
         schedule = schedule.in_two_passes if workload.reads else schedule
@@ -266,16 +270,19 @@ class LanguageModelPlanner(BatchPlanner):
         planned = self.plan.workload or Workload(1, 1)
         states = max(planned.optimizer_states, 3 * (accumulates and not planned.accumulates))
         accumulates |= planned.accumulates
-        return Workload(microbatches, tokens, 1.0, 0, states, planned.optimizer, accumulates)
+        return Workload(
+            microbatches, tokens, 1.0, 0, states, planned.optimizer, accumulates, picture_tokens=planned.picture_tokens
+        )
 
     def _job(self, cluster: Cluster, workload: Workload) -> Job:
         """With the choices that were made when the model was cut."""
         made = replace(self.settings, partition=self._counts, open_schedule=False, open_replicas=None)
         return made.job(cluster, workload)
 
-    def _profile(self, sizes: _Sizes, autocast: torch.dtype | None, tokens: int) -> Profile:
+    def _profile(self, sizes: _Sizes, autocast: torch.dtype | None, workload: Workload) -> Profile:
         """The measured one while it still describes this rank's modules. Else an estimate, good for memory only."""
-        if self._measured:
+        tokens, planned = workload.document_length, self.plan.workload or workload
+        if self._measured and workload.pictures <= math.ceil(planned.pictures_in(tokens)):
             measured = self._measured.profiles[own_rank()]
             parts = (piece for part in measured.parts() for piece in (part, *part.halves))
             if set(sizes) <= {(part.name, part.parameter_bytes, part.trained) for part in parts}:
@@ -290,9 +297,11 @@ class LanguageModelPlanner(BatchPlanner):
             triton_loss=self.device.type == "cuda",
             layer_kernels="liger" if LayerKernels.of(self._model).liger else "stock",
             quantized_size=bytes_per_weight(stored_settings(self._model.config)),
+            quantizes_experts=has_4_bit_experts(self._model.config),
+            trains_tower=any(trained for name, _, trained in sizes if name in self._family.picture_modules),
         )
         shape = self._shape if self._family.predicts_tokens else replace(self._shape, logits_per_chunk=1)
-        estimate = estimate_profile(shape, method, DEVICES["a100-80gb"], Workload(1, tokens))
+        estimate = estimate_profile(shape, method, DEVICES["a100-80gb"], replace(workload, documents=1))
         actual = {name: (size, trainable) for name, size, trainable in sizes}
 
         def corrected(parts: tuple[Layer, ...]) -> tuple[Layer, ...]:
@@ -306,13 +315,20 @@ class LanguageModelPlanner(BatchPlanner):
         groups: dict[str, Any] = {group: corrected(getattr(exact, group)) for group in ("layers", "embedding", "head")}
         return replace(exact, tokens=tokens, **groups)
 
-    def _sizes(self) -> _Sizes:
+    def _sizes(self, shows_pictures: bool) -> _Sizes:
+        """A tower gets gradients, and optimizer state, only once there are pictures."""
+        self._has_pictures |= shows_pictures
+        idle = () if self._has_pictures else self._family.picture_modules
         chunks = self.settings.placement.chunks_of(own_rank())
         names = [name for chunk in chunks for name in self.plan.stages[chunk].modules]
         modules = {name: map(self._model.get_submodule, self._family.submodules([name])) for name in names}
         held = {name: [p for module in own for p in module.parameters()] for name, own in modules.items()}
         return tuple(
-            (name, sum(map(stored_bytes, parameters)), sum(p.nbytes for p in parameters if p.requires_grad))
+            (
+                name,
+                sum(map(stored_bytes, parameters)),
+                sum(p.nbytes for p in parameters if p.requires_grad and name not in idle),
+            )
             for name, parameters in held.items()
         )
 

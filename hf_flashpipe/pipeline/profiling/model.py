@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -15,25 +16,29 @@ from hf_flashpipe.kernels.loss import LOGITS_PER_CHUNK
 from hf_flashpipe.models.batches import NO_LABEL, Microbatch, split_documents
 from hf_flashpipe.models.chunk import ModelChunk
 from hf_flashpipe.models.empty import empty_like
-from hf_flashpipe.models.experts import cast_experts
+from hf_flashpipe.models.experts.casting import cast_experts
+from hf_flashpipe.models.experts.four_bits import quantized_stacks
 from hf_flashpipe.models.families import Family, embedding_weight
 from hf_flashpipe.models.layer_kernels.choice import LayerKernels
 from hf_flashpipe.models.objectives.tokens import cross_entropy_of
 from hf_flashpipe.models.placeholders import keep_only
-from hf_flashpipe.models.shape import layer_types, position_limit, shape_of
+from hf_flashpipe.models.shape import layer_types, position_limit, shape_of, tower_shape
 from hf_flashpipe.pipeline.profiling.attention import with_attention
 from hf_flashpipe.pipeline.profiling.chunk import ChunkProfiler, measure_in_turns, update_ms_per_byte
+from hf_flashpipe.pipeline.profiling.tower import TowerChunk
 from hf_flashpipe.planner.estimate import chunk_tokens
 from hf_flashpipe.planner.profile import Layer, Profile, Workload
-from hf_flashpipe.planner.slices import LEAST_SLICE_TOKENS, SHORT_DOCUMENT
+from hf_flashpipe.planner.slices import LEAST_SLICE_TOKENS, SHORT_DOCUMENT, Chain
 from hf_flashpipe.runtime.batch import StepOptions
 from hf_flashpipe.runtime.layers.fused_lora import fuse_lora
 from hf_flashpipe.runtime.layers.quantized import (
     is_4bit_linear,
     is_quantized,
     is_quantized_linear,
+    quantize_like,
     random_quantized_weight,
     stored_bytes,
+    unpacked_shape,
 )
 from hf_flashpipe.runtime.layers.trained_rows import spare_table_copies
 
@@ -67,6 +72,8 @@ class ModelProfiler:
             self._four_bit_settings(),
         )
         method += self.with_halves, self.splits_backward and self.compiling is not None, self._family.slicing_fault
+        if self._shows_pictures:
+            method += self.workload.pictures_in(1), self.workload.picture_tokens
         return config, parts, self._family.is_tied(self.model), self._sizes, self._labelled_share, method
 
     def measure(self) -> Profile:
@@ -78,15 +85,18 @@ class ModelProfiler:
             first_stage, last_stage = (family.embedding, *family.before), (*family.after, family.head)
             # The cut turns on what the head costs beside the commonest layer, so those two are timed together.
             commonest, *rarer = self._alike_layers()
-            apart = [*rarer, *([name] for name in (*first_stage, *family.after))]
-            for parts in ([commonest, *self._timed_head], *([names] for names in apart)):
+            for parts in ([commonest, *self._timed_head], *([names] for names in rarer)):
                 by_name |= self._measure_parts(parts, microbatches)
+            for names in filter(None, (first_stage, family.after)):
+                by_name |= self._shared_out(names, _measure(self._profiler_of(names), microbatches))
+            if self._shows_pictures:
+                by_name |= self._measure_tower()
             shape, dtype = shape_of(self.model), self.autocast_dtype or self._dtype(embedding_weight(self.model))
             for alike in (commonest, *rarer) * shape.takes_slices:
                 own = shape.layers[family.layers.index(alike[0])]
                 by_name |= dict.fromkeys(alike, with_attention(by_name[alike[0]], microbatches, own, dtype))
 
-        for name in family.non_text_modules:
+        for name in set(family.non_text_modules) - by_name.keys():
             size = sum(map(stored_bytes, self.model.get_submodule(name).parameters()))
             by_name[name] = [Layer(name, 0.0, 0.0, 0, size, 0, recompute_ms=0.0)] * len(microbatches)
         if not family.predicts_tokens:  # such a head takes next to no time
@@ -101,6 +111,9 @@ class ModelProfiler:
             names = [half.name for half in family.halves[place[0]]] if place and layer.halves else []
             halves = tuple(replace(half, update_ms=update_rate * half.trained) for half in layer.halves)
             timed = replace(layer, update_ms=update_rate * layer.trained, chunk_tokens=chunk, halves=halves)
+            if place and shape.passed:
+                size = self._dtype(embedding_weight(self.model)).itemsize
+                timed = replace(timed, output_bytes=math.prod(self._sizes[index]) * shape.passed[place[0]] * size)
             return timed.named(name, names)
 
         table = self.model.get_submodule(family.head if family.predicts_tokens else family.embedding)
@@ -147,8 +160,8 @@ class ModelProfiler:
     ) -> dict[str, list[Layer]]:
         """Each part names modules that are alike. Only the first may be of layers."""
         family, profilers = self._family, [self._profiler(alike) for alike in parts]
-        if self.with_halves and family.halves and (place := family.layer_of(parts[0][0])):
-            profilers.append(self._profiler(parts[0], half=family.halves[place[0]][0].name))
+        if self.with_halves and family.halves and (place := family.layer_of(self._representatives(parts[0])[0])):
+            profilers.append(self._profiler_of([family.layers[place[0]]], half=family.halves[place[0]][0].name))
         measured = measure_in_turns(profilers, microbatches)
         for profiler in profilers:
             _free_weights(profiler)
@@ -156,13 +169,57 @@ class ModelProfiler:
             measured[0] = list(map(Layer.in_halves, measured[0], measured.pop()))
         return {name: layers for alike, layers in zip(parts, measured, strict=True) for name in alike}
 
-    def _profiler(self, alike: Sequence[str], half: str | None = None) -> ChunkProfiler:
-        """On a model of its own, which has no other weights."""
+    def _measure_tower(self) -> dict[str, list[Layer]]:
+        """One picture is timed, and a micro-batch is taken to hold its share of the workload's."""
+        shape = tower_shape(self.model)
+        skeleton, tokens = self._skeleton(shape.modules), self.workload.picture_tokens or shape.tokens
+        keep_only(skeleton, shape.modules)
+        nn.Module.to(skeleton, self.device).train()
+        chunk = TowerChunk(skeleton.get_submodule(self._family.backbone), tokens, self.device)
+        profiler = ChunkProfiler(
+            chunk, skeleton, is_first=True, options=StepOptions(autocast_dtype=self.autocast_dtype)
+        )
+        fuse_lora(skeleton, profiler.router.casts)
+        [one] = _measure(profiler, [chunk.picture])
+        scaled = [one.times(self.workload.pictures_in(math.prod(size))) for size in self._sizes]
+        return self._shared_out(shape.modules, scaled)
+
+    def _shared_out(self, names: Sequence[str], together: Sequence[Layer]) -> dict[str, list[Layer]]:
+        """Of parts that can only run together, the first stands for the work of all. Each has its own weights."""
+        found = {}
+        for name in names:
+            weights = list(self.model.get_submodule(name).parameters())
+            sizes = [self._stored_bytes(weight) for weight in weights]
+            trained = sum(size for size, weight in zip(sizes, weights, strict=True) if weight.requires_grad)
+            own = together if name == names[0] else [Layer(name, 0.0, 0.0, 0, 0, recompute_ms=0.0)] * len(together)
+            found[name] = [replace(layer, parameter_bytes=sum(sizes), trainable_bytes=trained) for layer in own]
+        return found
+
+    def _stored_bytes(self, weight: Tensor) -> int:
+        return stored_bytes(weight) if is_quantized(weight) else weight.numel() * self._dtype(weight).itemsize
+
+    def _representatives(self, alike: Sequence[str]) -> Sequence[str]:
+        """The first layer may get its input from parts that come before it, so the others are preferred."""
+        family = self._family
+        others = [name for name in alike if name != family.layers[0] or not family.before] or alike
         is_small = sum(p.nbytes for p in self.model.get_submodule(alike[0]).parameters()) < _SMALL_LAYER_BYTES
-        skeleton, wholes = empty_like(self.model), alike[: 1 + (is_small and not half)]
-        skeleton.set_submodule(self._family.embedding, nn.Embedding(1, 1, device="meta"))  # a chunk asks it for a dtype
-        for name in wholes:
+        return others[: 1 + (is_small and not family.shared_keys)]
+
+    def _profiler(self, alike: Sequence[str]) -> ChunkProfiler:
+        wholes = self._representatives(alike)
+        return self._profiler_of(wholes, uses=_TIMED_DOCUMENTS * len(alike) / len(wholes))
+
+    def _skeleton(self, names: Sequence[str]) -> PreTrainedModel:
+        """A model that has weights in these parts alone."""
+        skeleton = empty_like(self.model)
+        for name in names:
             skeleton.set_submodule(name, self._stand_in(self.model.get_submodule(name), skeleton.config))
+        return skeleton
+
+    def _profiler_of(
+        self, wholes: Sequence[str], half: str | None = None, uses: float = _TIMED_DOCUMENTS
+    ) -> ChunkProfiler:
+        skeleton = self._skeleton(wholes)
         chunk = ModelChunk(skeleton, names := [half] if half else wholes, self.device)
         chunk.activation_dtype = self._dtype(embedding_weight(self.model))
         keep_only(skeleton, names)
@@ -170,7 +227,7 @@ class ModelProfiler:
 
         is_first, layers = names[0] == self._family.embedding, len(names) * (wholes[0] in self._family.layers)
         objective, options = cross_entropy_of(skeleton), StepOptions(autocast_dtype=self.autocast_dtype)
-        how = self.compiling, self.splits_backward, 0 if half else _TIMED_DOCUMENTS * len(alike) / len(names)
+        how = self.compiling, self.splits_backward, 0 if half else uses
         profiler = ChunkProfiler(chunk, skeleton, is_first, layers, objective, options, *how)
         fuse_lora(skeleton, profiler.router.casts)
         spare_table_copies(skeleton)
@@ -183,6 +240,12 @@ class ModelProfiler:
             substitutes[id(linear.weight)] = random_quantized_weight(
                 linear, embedding_weight(self.model).dtype, self.device
             )
+        for _, experts, attribute in quantized_stacks(module):
+            stack = getattr(experts, attribute)
+            matrix = torch.empty(unpacked_shape(stack)[1:], dtype=embedding_weight(self.model).dtype).uniform_(
+                -0.02, 0.02
+            )
+            substitutes[id(stack)] = quantize_like(stack, matrix.expand(unpacked_shape(stack)), self.device)
         for parameter in (parameter for parameter in module.parameters() if not is_quantized(parameter)):
             values = torch.empty(parameter.shape, dtype=self._dtype(parameter), device=self.device)
             substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)
@@ -205,7 +268,10 @@ class ModelProfiler:
         batch = split_documents({"input_ids": input_ids, "labels": labels}, vocabulary)
         in_rows = not self._family.packs
         return batch.pack(
-            [batch.in_one_piece(list(range(documents)))], 1 / input_ids.numel(), self.device, in_rows=in_rows
+            [Chain.in_one_piece(list(range(documents)), batch.lengths)],
+            1 / input_ids.numel(),
+            self.device,
+            in_rows=in_rows,
         )[0]
 
     def _kind(self, name: str) -> object:
@@ -239,6 +305,10 @@ class ModelProfiler:
         return [(1, shortest_slice)] * (length >= SHORT_DOCUMENT * shortest_slice) + sizes
 
     @property
+    def _shows_pictures(self) -> bool:
+        return bool(self.workload.pictures and self._family.sight)
+
+    @property
     def _timed_head(self) -> list[list[str]]:
         return [[self._family.head]] if self._family.predicts_tokens else []
 
@@ -253,6 +323,12 @@ class ModelProfiler:
     @functools.cached_property
     def _config(self) -> PreTrainedConfig:
         return self.model.config.get_text_config()
+
+
+def _measure(profiler: ChunkProfiler, microbatches: Sequence[Any]) -> list[Layer]:
+    [layers] = measure_in_turns([profiler], microbatches)
+    _free_weights(profiler)
+    return layers
 
 
 def _free_weights(profiler: ChunkProfiler) -> None:

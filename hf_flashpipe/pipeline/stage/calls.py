@@ -16,11 +16,12 @@ from hf_flashpipe.distributed.meetings import Priority, Topic, require_all_ranks
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.distributed.watchdog import watched
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.balancing import ARGUMENTS
-from hf_flashpipe.models.chunk import RUNS_A_CHUNK
+from hf_flashpipe.models.decoder_run import RUNS_A_CHUNK
+from hf_flashpipe.models.experts.balancing import ARGUMENTS
 from hf_flashpipe.models.families import Family, decoder_of, has_the_usual_loss, without_adapters
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.padded_rows import PaddedRows
+from hf_flashpipe.models.pictures.batch import PICTURE_ARGUMENTS
 from hf_flashpipe.pipeline.calls.backbone import BackboneCall
 from hf_flashpipe.pipeline.calls.open_calls import OpenCalls
 from hf_flashpipe.pipeline.calls.outputs import backbone_output
@@ -92,7 +93,9 @@ class StageCalls:
         if isinstance(model, PreTrainedModel) and not _is_for_the_single_pass(model, stock, inputs):
             return self._with_logits(model, stock, {name: inputs[name] for name in inputs.keys() - _OF_THE_SINGLE_PASS})
         as_a_dict = inputs.pop("return_dict", None) is not False
-        for_later = {name: inputs[name] for name in (*_FOR_THE_BACKBONE, *_PACKING) if name in inputs}
+        for_later = {
+            name: inputs[name] for name in (*_FOR_THE_BACKBONE, *_PACKING, *PICTURE_ARGUMENTS) if name in inputs
+        }
         inputs.pop("output_hidden_states", None)
         output = self._single_pass(inputs)
         if isinstance(model, PreTrainedModel):

@@ -1,9 +1,11 @@
 """`generate` on a stage of our own classes."""
 
 import functools
+import zlib
 from collections.abc import Mapping
 from typing import Any, cast
 
+import torch
 import torch.distributed as dist
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
@@ -58,6 +60,7 @@ def _run_loop(model: Any, decoding: Decoding, args: tuple[Any, ...], kwargs: dic
     if not Family.of(model).decodes_with_a_cache:  # so all tokens run again each time
         kwargs = kwargs | {"use_cache": False}
     try:
+        kwargs = decoding.without_pictures(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")), kwargs)
         with overriding(model, forward=forward):
             result = type(model).generate(model, *args, **kwargs)
     except MISTAKES as error:
@@ -73,7 +76,7 @@ def _describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_describe, value))
     if isinstance(value, Tensor):
-        return value.tolist()
+        return value.shape, zlib.crc32(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
     return value if isinstance(value, str | int | float | GenerationConfig | None) else type(value).__name__
 
 

@@ -17,10 +17,10 @@ from transformers import GenerationMixin, PreTrainedModel
 from hf_flashpipe.distributed.meetings import Priority
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.balancing import ARGUMENTS, COEFFICIENT
-from hf_flashpipe.models.batches import split_documents
+from hf_flashpipe.models.batches import documents_of
 from hf_flashpipe.models.caches import find_cache
-from hf_flashpipe.models.families import has_the_usual_loss
+from hf_flashpipe.models.experts.balancing import ARGUMENTS, COEFFICIENT
+from hf_flashpipe.models.families import has_the_usual_loss, without_adapters
 from hf_flashpipe.models.handles.conversion import has_handles
 from hf_flashpipe.models.head import overriding
 from hf_flashpipe.patches.transformers import around_forward
@@ -174,7 +174,7 @@ def _unfit_input(whole: WholeModel, inputs: Mapping[str, Any]) -> str | None:
         return "the model has a loss_function of its own"
     try:
         batch = {name: value for name, value in inputs.items() if name not in _NO_PART_OF_THE_BATCH}
-        split_documents(batch, config.vocab_size)
+        documents_of(without_adapters(whole.stage), batch)
     except FlashPipeError as error:
         return f"a pipeline can't take it. {error}"
     return None

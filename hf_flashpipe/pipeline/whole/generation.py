@@ -11,8 +11,11 @@ from transformers import Cache, GenerationConfig
 
 from hf_flashpipe.distributed.meetings import Priority
 from hf_flashpipe.distributed.ranks import gather_objects
+from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import Family, without_adapters
 from hf_flashpipe.models.head import logits_of, overriding
+from hf_flashpipe.models.pictures.pixels import PIXEL_ARGUMENTS
+from hf_flashpipe.models.pictures.prompts import PromptPictures
 from hf_flashpipe.pipeline.decoding.loop import Decoding, decoding_on
 from hf_flashpipe.pipeline.language_model import CutLanguageModel
 from hf_flashpipe.pipeline.whole.calls import autocast_dtype_of, whole_behind
@@ -37,12 +40,16 @@ def generate(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
         decoding_on(_start_decoding(whole)) as decoding,
         overriding(whole, decoding=decoding, why_alone="it is no plain pass of generate"),
     ):
-        return stock(model, *args, **kwargs)
+        return stock(model, *args, **decoding.without_pictures(_prompts(arguments), kwargs))
+
+
+def _prompts(arguments: Mapping[str, Any]) -> Any:
+    return arguments.get("input_ids", arguments.get("inputs"))
 
 
 def _settle(whole: WholeModel, arguments: Mapping[str, Any]) -> str | None:
     """Collective. Returns what keeps any rank's passes from the stages."""
-    prompts = {"input_ids": arguments.get("input_ids", arguments.get("inputs"))}
+    prompts = {name: arguments.get(name) for name in PIXEL_ARGUMENTS} | {"input_ids": _prompts(arguments)}
     if obstacle := settle_for_a_call(whole, prompts, trains=False, reads="hidden_states"):
         return obstacle
     stage, own = without_adapters(whole.stage), None
@@ -50,6 +57,10 @@ def _settle(whole: WholeModel, arguments: Mapping[str, Any]) -> str | None:
         own = "generate's options need the whole cache"
     elif not Family.of(stage).decodes_with_a_cache:
         own = "this model's cache can't be divided among stages"
+    try:
+        PromptPictures.take_from(stage, _prompts(arguments), dict(arguments))
+    except FlashPipeError as error:
+        own = f"a pipeline can't take it. {error}"
     if len(set(gather_objects(autocast_dtype_of(whole)))) > 1:
         own = "the processes differ in their autocast"
     return find_obstacle(

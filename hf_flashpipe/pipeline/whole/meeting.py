@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.models.batches import NO_LABEL
+from hf_flashpipe.models.pictures.batch import count_pictures
 from hf_flashpipe.pipeline.whole.model import WholeModel
 from hf_flashpipe.pipeline.whole.script_code import find_hook
 from hf_flashpipe.planner.profile import Workload
@@ -14,27 +15,35 @@ from hf_flashpipe.planner.profile import Workload
 ONLY_SOME = "only some processes make it"
 
 
-def workload_of(inputs: Mapping[str, Any], reads: str | None = None) -> Workload | None:
+def workload_of(config: Any, inputs: Mapping[str, Any], reads: str | None = None) -> Workload | None:
     """Collective. One process's batch, as the mean of those that all have been given."""
     rows, own = inputs.get("input_ids"), None
     if isinstance(rows, Tensor) and rows.ndim == 2:
         mask, labels = inputs.get("attention_mask"), inputs.get("labels")
         drops_padding = isinstance(mask, Tensor) and mask.shape == rows.shape and not reads
         lengths = mask.sum(1).tolist() if drops_padding else [rows.shape[1]] * len(rows)  # type: ignore[union-attr]
-        own = lengths, int((labels != NO_LABEL).sum()) if isinstance(labels, Tensor) else sum(lengths)
+        labelled = int((labels != NO_LABEL).sum()) if isinstance(labels, Tensor) else sum(lengths)
+        own = lengths, (labelled, *count_pictures(config, inputs))
     batches = list(filter(None, gather_objects(own)))
     if not (lengths := [int(length) for own_lengths, _ in batches for length in own_lengths if length]):
         return None
-    labelled = min(1.0, sum(count for _, count in batches) / sum(lengths))
+    labelled, pictures, picture_tokens = map(sum, zip(*(counts for _, counts in batches), strict=True))
     documents = max(1, len(lengths) // len(batches))
-    return Workload(documents, sum(lengths) // len(lengths), labelled, max(lengths), reads=reads)
+    text = Workload(
+        documents, sum(lengths) // len(lengths), min(1.0, labelled / sum(lengths)), max(lengths), reads=reads
+    )
+    return text.with_pictures(pictures, picture_tokens, len(lengths))
 
 
 def settle_for_a_call(
     whole: WholeModel, inputs: Mapping[str, Any], *, trains: bool, reads: str | None = None
 ) -> str | None:
     """Collective. Returns what keeps the model from running as a pipeline."""
-    batch = workload_of(inputs, reads) if whole.may_plan(trains=trains, reads=reads) else None
+    batch = (
+        workload_of(getattr(whole.base, "config", None), inputs, reads)
+        if whole.may_plan(trains=trains, reads=reads)
+        else None
+    )
     differs = whole.settle(batch, trains=trains)
     whole.has_had_a_training_call |= trains
     return differs or whole.why_uncut or whole.rebuilt_part

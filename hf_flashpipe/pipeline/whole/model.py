@@ -238,7 +238,10 @@ class WholeModel:
     def _workload(self, batch: Workload | None) -> Workload | None:
         """A trainer knows the data and the optimizer better than one batch shows."""
         known = self.cutter.workload
-        return replace(known, reads=batch.reads) if known and batch else known or batch
+        if not (known and batch):
+            return known or batch
+        pictured = known if known.pictures else batch
+        return replace(known, reads=batch.reads, pictures=pictured.pictures, picture_tokens=pictured.picture_tokens)
 
     def _cut(
         self, slots: Mapping[str, Slot], changes: Changes, batch: Workload | None, *, trains: bool, plans: bool

@@ -18,8 +18,10 @@ from hf_flashpipe.distributed.handles.requests import this_rank
 from hf_flashpipe.distributed.meetings import Priority
 from hf_flashpipe.distributed.ranks import acting_alone, count_ranks, failing_together, post, posted
 from hf_flashpipe.distributed.watchdog import watchdog
+from hf_flashpipe.models.experts.four_bits import as_loadable
 from hf_flashpipe.models.families import without_adapters
 from hf_flashpipe.models.handles.conversion import has_handles
+from hf_flashpipe.models.head import overriding
 from hf_flashpipe.models.weights.quantization import stored_settings
 from hf_flashpipe.models.weights.writing import saves_adapters
 from hf_flashpipe.pipeline.saving import NO_EXTRAS, SHARD_SIZE, Extras, replace_model, rescue
@@ -45,7 +47,9 @@ def save_pretrained(
     if not (args or is_quantized or any(value != _USUAL_OPTIONS.get(name) for name, value in rest.items())):
         return save_whole_model(model, folder, writes=writes, state=state, max_shard_size=size)
     if writes or args:
-        stock(model, save_directory, *args, **options)
+        loadable = as_loadable(model, model.state_dict()) if is_quantized else None
+        with overriding(model, state_dict=lambda: loadable) if loadable else contextlib.nullcontext():
+            stock(model, save_directory, *args, **options)
         note_saved(WholeModel.of(model), folder)
     return None
 

@@ -1,10 +1,16 @@
 """bitsandbytes' 4-bit and 8-bit weights. It is an extra, so it is imported only once there are some."""
 
+import contextlib
 import copy
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_BLOCKS_AT_A_TIME = 2**16  # bitsandbytes' temporaries on a CPU are many times their size
+_SCALES_PER_BLOCK = 256  # where the scales are quantized too
 
 
 def is_4bit(weight: Tensor) -> bool:
@@ -27,15 +33,28 @@ def is_quantized_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and is_quantized(module.weight)
 
 
+def awaits_4_bits(weight: Any) -> bool:
+    """Whether it is to be quantized once it is loaded. Until then it has its true shape."""
+    return is_4bit(weight) and weight.quant_state is None
+
+
+def unpacked_shape(weight: Any) -> torch.Size:
+    """A 4-bit weight is flat, with two values to a byte."""
+    return weight.quant_state.shape if is_4bit(weight) and not awaits_4_bits(weight) else weight.shape
+
+
 def count_values(weight: Tensor) -> int:
-    """A 4-bit weight is flat, with two to a byte."""
-    return 2 * weight.nbytes if is_4bit(weight) else weight.numel()
+    return unpacked_shape(weight).numel()
 
 
 def stored_bytes(weight: Any) -> int:
     """With a quantized weight's scales, which are neither parameters nor buffers."""
     if is_8bit(weight):
         return count_values(weight) + torch.float32.itemsize * len(weight)
+    if awaits_4_bits(weight):
+        blocks = -(-weight.numel() // weight.blocksize)
+        scales = blocks + 4 * -(-blocks // _SCALES_PER_BLOCK) if weight.compress_statistics else 4 * blocks
+        return (weight.numel() + 1) // 2 + scales
     if (state := getattr(weight, "quant_state", None)) is None:
         return weight.nbytes
     return weight.nbytes + state.absmax.nbytes + (state.state2.absmax.nbytes if state.nested else 0)
@@ -48,15 +67,75 @@ def dequantized_bytes(weight: Any) -> int:
     return count_values(weight) * (weight.quant_state if is_4bit(weight) else weight).dtype.itemsize
 
 
-def dequantize(weight: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """By default, to the dtype that it was quantized from."""
+def dequantize(weight: Any, dtype: torch.dtype | None = None, device: torch.device | str | None = None) -> Tensor:
+    """By default, to the dtype that it was quantized from, and on its own device."""
     from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
 
     if is_8bit(weight):
-        return int8_vectorwise_dequant(weight.data, weight.SCB).to(dtype)
+        return int8_vectorwise_dequant(weight.data, weight.SCB).to(device, dtype)
+    if len(shape := unpacked_shape(weight)) == 3:  # the device may have no room for all of a stack
+        values = torch.empty(shape, dtype=dtype or weight.quant_state.dtype, device=device or weight.device)
+        for index, matrix in enumerate(values):
+            matrix.copy_(dequantize_matrices(weight, index, index + 1)[0])
+        return values
     state = copy.copy(weight.quant_state)
     state.dtype = dtype or state.dtype
-    return dequantize_4bit(weight.data, state)
+    return dequantize_4bit(weight.data, state).to(device)
+
+
+def dequantize_matrices(stack: Any, first: int, stop: int) -> Tensor:
+    """These of a 4-bit stack, for which only their own blocks and scales are read."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    state, size = copy.copy(stack.quant_state), unpacked_shape(stack)[1:].numel()
+    blocks = slice(first * size // state.blocksize, -(-stop * size // state.blocksize))
+    start, end = blocks.start * state.blocksize, min(blocks.stop * state.blocksize, count_values(stack))
+    vars(state).update(absmax=_scales(state, blocks), nested=False, shape=torch.Size((1, end - start)))
+    values = dequantize_4bit(stack.data[start // 2 : (end + 1) // 2], state).flatten()
+    return values[first * size - start : stop * size - start].view(stop - first, *unpacked_shape(stack)[1:])
+
+
+def _scales(state: Any, blocks: slice) -> Tensor:
+    from bitsandbytes.functional import dequantize_blockwise
+
+    if not state.nested:
+        return state.absmax[blocks]
+    outer, skipped = divmod(blocks.start, state.state2.blocksize)
+    inner = copy.copy(state.state2)
+    inner.absmax = inner.absmax[outer : -(-blocks.stop // inner.blocksize)]
+    return dequantize_blockwise(state.absmax[blocks.start - skipped : blocks.stop], inner)[skipped:] + state.offset
+
+
+def quantize_like(like: Any, values: Tensor, device: torch.device) -> Any:
+    """What `quantize_4bit` gives with the settings of `like`, though only a part of `values` is on `device` at a time."""
+    from bitsandbytes.functional import quantize_4bit, quantize_blockwise
+    from bitsandbytes.nn import Params4bit
+
+    settings = {name: getattr(like, name) for name in ("blocksize", "quant_type", "quant_storage")}
+    parts = values.detach().flatten().split(_BLOCKS_AT_A_TIME * like.blocksize)
+    packed, states = zip(*(quantize_4bit(part.to(device), **settings) for part in parts), strict=True)
+    state, scales = states[0], torch.cat([one.absmax for one in states])
+    vars(state).update(shape=values.shape, absmax=scales)
+    if like.compress_statistics:
+        state.offset, state.nested = scales.mean(), True
+        state.absmax, state.state2 = quantize_blockwise(scales - state.offset, blocksize=_SCALES_PER_BLOCK)
+    options = settings | {"compress_statistics": like.compress_statistics, "bnb_quantized": True}
+    return Params4bit(torch.cat(packed), quant_state=state, **options)
+
+
+@contextlib.contextmanager
+def quantizing_on_arrival(device: torch.device) -> Iterator[None]:
+    """Inside, plain values that are assigned to a weight which awaits 4 bits are quantized onto `device`."""
+    with nn.modules.module.register_module_parameter_registration_hook(functools.partial(_on_arrival, device)):
+        yield
+
+
+def _on_arrival(device: torch.device, module: nn.Module, name: str, values: Tensor) -> Any:
+    if is_4bit(values) or not awaits_4_bits(awaited := getattr(module, name, None)):
+        return None
+    weight = awaited if values.is_meta else quantize_like(awaited, values, device)
+    vars(weight).update(vars(values))  # the loader's marks
+    return weight
 
 
 def keep_trainable(linear: Any) -> None:

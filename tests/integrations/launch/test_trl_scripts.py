@@ -8,8 +8,11 @@ import sys
 from unittest import mock
 
 import pytest
-from transformers import AutoModelForSequenceClassification
+from datasets import Dataset
+from PIL import Image
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
+from tests.data.pictured import COLOURS, save_seeing_model, turns
 from tests.integrations.launch.launches import launched, never_alone, under_ddp
 from tests.integrations.launch.mock_vllm import MockServer, client_without_vllm
 from tests.integrations.trl.test_dpo import PAIRS
@@ -124,6 +127,39 @@ def test_a_script_whose_rows_are_sliced_gives_the_same(name, weights, models, pr
     processes("ddp", 2).run(under_ddp, run_script, name, command(name, weights, models, tmp_path / "ddp"))
     arguments = command(name, weights, models, tmp_path / "ours")
     processes("sliced", 2).run(launched, run_in_slices, name, arguments, slice_tokens=5)
+    assert_same_run(tmp_path / "ours", tmp_path / "ddp", 2e-4)
+
+
+def write_pictured(folder, name):
+    """In TRL's form for each script. Rows have one picture or two, of several sizes."""
+    rows = []
+    for index, colour in enumerate(COLOURS * 4):
+        images = [Image.new("RGB", (20, 8 + 3 * index), colour)] * (1 + (index % 3 == 0))
+        question, answer = turns("Hue?" + "?" * (index % 5), colour)
+        own = {"sft": {"messages": [question, answer]}, "grpo": {"prompt": [question]}}
+        own["dpo"] = {"prompt": [question], "chosen": [answer], "rejected": [answer | {"content": "grey"}]}
+        rows.append(own[name] | {"images": images})
+    (folder / "data").mkdir()
+    Dataset.from_list(rows).to_parquet(folder / "data" / "train.parquet")
+
+
+def share_of_letters_said(completions, **_):
+    return share_of_letters([turn["content"] for [turn] in completions])
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [(name, weights) for name in ("grpo", "sft", "dpo") for weights in ("lora", "full")]
+)
+@pytest.mark.sample(2)
+def test_a_script_for_a_vision_model_logs_and_saves_as_under_ddp(name, weights, processes, tmp_path):
+    model = save_seeing_model(tmp_path / "model")
+    write_pictured(tmp_path, name)
+    own = f"--model_name_or_path {model} --dataset_name {tmp_path}/data {USUAL} {WEIGHTS[weights]}".split()
+    if name == "grpo":
+        unsaid = json.dumps({"suppress_tokens": [AutoConfig.from_pretrained(model).image_token_id]})
+        own += [*f"{SAMPLING}_said".split(), "--generation_kwargs", unsaid]
+    for side, launch in (("ddp", under_ddp), ("ours", launched)):
+        processes(side, 2).run(launch, run_script, name, [*own, "--output_dir", str(tmp_path / side)])
     assert_same_run(tmp_path / "ours", tmp_path / "ddp", 2e-4)
 
 

@@ -14,14 +14,17 @@ from tests.tiny import ragged_batch
 _EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1, "first_k_dense_replace": 1}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _UNSCALED = {"head_dim": 8, "global_head_dim": 16}  # Gemma 4's scores grow with these, and magnify rounding
+_SHARING_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+_SHARING_KEYS |= {"hidden_size_per_layer_input": 8}
 # Where the defaults make no model, or none of the kind that is published.
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "d_model": 32, "n_heads": 4},
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
-    "gemma3n_text": {"num_kv_shared_layers": 0, "head_dim": 8},
-    "gemma4_text": {"hidden_size_per_layer_input": 0, **_UNSCALED},
+    "deepseek_v4": {"head_dim": 16, "qk_rope_head_dim": 8, "index_head_dim": 16, "o_groups": 2},
+    "gemma3n_text": _SHARING_KEYS | {"head_dim": 8, "laurel_rank": 4},
+    "gemma4_text": _SHARING_KEYS | _UNSCALED,
     "gemma4_unified_text": _UNSCALED,
     "granite": {"embedding_multiplier": 3.0, "logits_scaling": 4.0, "residual_multiplier": 0.5},
     "granitemoehybrid": _HYBRID,

@@ -250,14 +250,14 @@ def test_a_recipe_s_pissa_adapter_loads_onto_the_original_model(ranks, folders, 
     assert held_out_loss(AutoPeftModelForCausalLM.from_pretrained(out), out) == pytest.approx(logged, rel=1e-4)
 
 
-def test_fused_experts_are_said_to_stay_whole(ranks, tmp_path):
+def test_experts_that_the_user_has_loaded_are_said_to_stay_whole(ranks, tmp_path):
     tiny_model("mixtral", **WIDE, num_local_experts=4).save_pretrained(tmp_path / "plain")
     ranks(1).run(experts_step, tmp_path)
 
 
 def experts_step(folders):
-    with pytest.warns(UserWarning, match="can't quantize fused experts, so 491,520 of the model's weights stay"):
-        qlora_step(folders, "plain", {})
+    with pytest.warns(UserWarning, match="The experts' 491,520 weights stay in torch.float32"):
+        qlora_step(folders, "quantized by the user", {})
 
 
 @pytest.mark.parametrize(

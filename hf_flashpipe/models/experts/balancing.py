@@ -16,6 +16,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from hf_flashpipe.distributed.ranks import gather_objects
 from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.families import Family
+from hf_flashpipe.runtime.layers.recompute import is_recomputing
 
 ARGUMENTS = ("output_router_logits", "router_aux_loss_coef")
 # The coefficient again, under a name that the wrapper which TRL puts around a forward doesn't drop.
@@ -43,6 +44,8 @@ class BalancingLoss:
         is_on, coefficient = (given.get(name, getattr(config, name, 0)) for name in ARGUMENTS)
         coefficient = inputs.pop(COEFFICIENT, coefficient)
         if is_on and family.balancing_fault:
+            if not coefficient:
+                return None
             raise FlashPipeError(f"The routers' balancing loss can't be exact: {family.balancing_fault}. {TURN_IT_OFF}")
         return cls(coefficient, experts_per_token(config)) if is_on and family.routers else None
 
@@ -52,6 +55,8 @@ class BalancingLoss:
 
     def attach(self, output: Tensor, router_logits: Sequence[Tensor], real: Tensor) -> Tensor:
         """Count these tokens. Once settled, make the backward of `output` give their share of the gradient instead."""
+        if self._slope is None and is_recomputing():  # they are counted already
+            return output
         weights, total = real.flatten().float(), output.new_zeros((), dtype=torch.float32)
         for logits in router_logits:
             probabilities = logits.flatten(end_dim=-2).softmax(-1)
@@ -74,7 +79,8 @@ class BalancingLoss:
         routed, probabilities, tokens = torch.stack([*(sums or self._sums)]).sum(0).to(device)
         slope = len(routed) * routed / tokens / tokens
         self.value = (slope * probabilities).sum()
-        self._slope = self._scale * self.coefficient * slope
+        self._slope = self._scale * self.coefficient * slope if self.coefficient else None
+        self._sums = []
         return self.coefficient * self.value
 
 

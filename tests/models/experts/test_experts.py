@@ -2,17 +2,18 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from hf_flashpipe import FlashPipeError
-from hf_flashpipe.models.experts import cast_experts
+from hf_flashpipe.models.experts.casting import cast_experts
 from hf_flashpipe.models.shape import shape_of
 from hf_flashpipe.planner.estimate import Method, estimate_profile
 from hf_flashpipe.planner.hardware import DEVICES
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.runtime.layers.products import WeightCasts
 from tests.models.exactness.architectures import assert_saved_as_it_came, train_and_save
+from tests.models.experts.test_four_bits import save_tiny, store_in_mxfp4
 from tests.observers import PeakBytes
 from tests.pipelines import accelerator_for, assert_same_step, stage_and_whole
 from tests.recipes.runs import read_lines, run_on
@@ -124,17 +125,28 @@ def mxfp4_step(folder):
 
 
 def test_gpt_oss_is_dequantized_from_its_published_form(ranks, tmp_path):
-    model = tiny_model("gpt_oss", **EXPERTS, intermediate_size=32)
-    model.save_pretrained(source := tmp_path / "model")
-    tensors = load_file(source / "model.safetensors")
-    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 122, dtype=torch.uint8)
-    save_file(tensors, source / "model.safetensors", metadata={"format": "pt"})
-    model.config.quantization_config = {"quant_method": "mxfp4"}
-    model.config.save_pretrained(source)
+    store_in_mxfp4(save_tiny(tmp_path / "model", "gpt_oss"))
     ranks(2).run(mxfp4_step, tmp_path)
+
+
+def with_a_coefficient_of_zero(plugin):
+    """Returns how often a layer ran."""
+    stage, whole = stage_and_whole(
+        accelerator_for(num_microbatches=3, **plugin), "mixtral", **EXPERTS | {"router_aux_loss_coef": 0.0}
+    )
+    batch, calls = ragged_batch() | {"output_router_logits": True}, []
+    next(module for name, module in stage.named_modules() if name.endswith("q_proj")).register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    assert_same_step(stage, whole, batch)
+    runs = len(calls)
+    torch.testing.assert_close(stage(**batch).aux_loss, whole(**batch).aux_loss)
+    return runs
+
+
+def test_a_balancing_loss_of_no_weight_is_measured_without_a_second_pass(ranks):
+    assert ranks(2).run(with_a_coefficient_of_zero, {"recompute": "none"}) == [3, 3]
+    assert ranks(2).run(with_a_coefficient_of_zero, {"recompute": "stage"})[0] > 3
 
 
 def test_the_estimate_counts_active_experts_for_time_and_all_for_memory():

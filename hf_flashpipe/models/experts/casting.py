@@ -12,21 +12,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hf_flashpipe.models.experts.frozen import experts_forward, is_fused, needs_our_forward, stacks_of
 from hf_flashpipe.models.transformers_private import groups_its_products
 from hf_flashpipe.runtime.layers.products import WeightCasts, arithmetic_dtype
 from hf_flashpipe.torch_private import innermost_saved_tensors_hooks
 
-_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
-
 
 def cast_experts(model: nn.Module, casts: WeightCasts) -> None:
-    for module in filter(groups_its_products, model.modules()):
+    for module in filter(is_fused, model.modules()):
         # One function for all, and so one compiled graph.
         vars(module).update(flashpipe_casts=casts, forward=types.MethodType(_forward, module))
 
 
 def _forward(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
-    weights = {name: weight for name in _WEIGHTS if (weight := getattr(experts, name, None)) is not None}
+    if needs_our_forward(experts):
+        return experts_forward(experts, *args, **kwargs)
+    weights = stacks_of(experts)
     dtype, stock = arithmetic_dtype(weights["down_proj"]), type(experts).forward
     if dtype == weights["down_proj"].dtype or not groups_its_products(experts):
         return stock(_WithWeights(experts, weights), *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Pictures in a batch: which tokens each belongs to, and how the first stage merges them."""
