@@ -88,9 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ours_gb, stock_gb = (
         resource.getrusage(who).ru_maxrss / 1e6 for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)
     )
-    print(
-        f"The pipeline's largest process held at most {ours_gb:.1f} GB of host memory, and the stock one {stock_gb:.1f}."
-    )
+    print(f"The pipeline's largest process held {ours_gb:.1f} GB of host memory at most, the stock one {stock_gb:.1f}.")
 
 
 if __name__ == "__main__":

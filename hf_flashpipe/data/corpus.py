@@ -222,7 +222,7 @@ def _identify_pictures(rows: Dataset, processor: PictureProcessor | None) -> obj
 
 def _refuse_picture_settings(settings: DataSettings, fault: str | None) -> None:
     sources = [source for own in settings.sources.values() for source in own]
-    given = {"image_options": settings.image_options}
+    given = {"image_options": bool(settings.image_options)}
     given |= {key: any(getattr(source, key) for source in sources) for key in ("images", "image_folder")}
     if key := next((key for key, value in given.items() if value), None):
         raise FlashPipeError(f"data.{key} is set, but {fault or 'the data holds no picture'}. Leave it out.")

@@ -26,8 +26,9 @@ class DecoderRun:
         self._model = model
         self._family = family = Family.of(model)
         self._decoder: Any = decoder_of(model)
-        self._embedded = Embedded(model.get_submodule(family.embedding))
-        self.embedding_width = model.get_submodule(family.embedding).weight.shape[-1]  # type: ignore[index]
+        embedding: Any = model.get_submodule(family.embedding)  # or an adapter around it
+        self._embedded = Embedded(embedding)
+        self.embedding_width: int = embedding.weight.shape[-1]
         self.is_last = not {*family.after, family.head}.isdisjoint(modules)
         pieces = list(filter(None, map(family.layer_of, modules)))
         self._layers = range(pieces[0][0], pieces[-1][0] + 1) if pieces else range(0)
@@ -105,7 +106,7 @@ class DecoderRun:
 
     def _shared_keys_in(self, passed: Passed, options: dict[str, Any]) -> dict[object, tuple[Tensor, ...]]:
         """Only the new tokens' keys travel. In generation, this chunk's cache has the earlier ones."""
-        found, cache = {}, find_cache(options)[1]
+        found, cache = dict[object, tuple[Tensor, ...]](), find_cache(options)[1]
         for layer, name in self._family.shared_keys:
             if (parts := boundaries.keys_and_values(layer))[0] in passed:
                 heads = boundaries.key_heads(self._model, layer)

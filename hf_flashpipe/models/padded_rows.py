@@ -140,7 +140,7 @@ class PaddedRows:
 
     def _on(self, device: torch.device, family: Family) -> Self:
         """As a micro-batch."""
-        shown = self.batch_pictures and Shown.of(self._pieces(), self._layout()[1], device)
+        shown = Shown.of(self._pieces(), self._layout()[1], device) if self.batch_pictures else None
         return replace(self._with_fastest_mask(family, device).to(device), pictures=shown, batch_pictures=None)
 
     def _with_fastest_mask(self, family: Family, device: torch.device) -> Self:

@@ -64,10 +64,8 @@ def asking(part):
 )
 def test_a_picture_is_read_however_it_is_given(row, model, tmp_path):
     text = shown(model, write_rows(tmp_path, [row]))
-    assert (
-        "(20 x 8)\nu:<fake_token_around_image><global-img>⟨picture, 4 tokens⟩<fake_token_around_image>Hue?</s>a:⟦red</s>⟧"
-        in text
-    )
+    picture = "<fake_token_around_image><global-img>⟨picture, 4 tokens⟩<fake_token_around_image>"
+    assert f"(20 x 8)\nu:{picture}Hue?</s>a:⟦red</s>⟧" in text
     assert "Columns not used" not in text and "1 rows have pictures, which make 4 of the tokens" in text
 
 
@@ -113,7 +111,8 @@ def test_a_picture_that_is_replaced_is_read_again(model, tmp_path):
     read = functools.partial(load, model, data, "data.image_options={do_image_splitting: true}")
     before = (corpus := read()[0]).parts["train"].tokens[0]["tiles"], corpus.identify()
     (tmp_path / "red.png").write_bytes(picture_bytes(size=(30, 30)))
-    assert (corpus := read()[0]).parts["train"].tokens[0]["tiles"] != before[0] and corpus.identify() != before[1]
+    corpus = read()[0]
+    assert corpus.parts["train"].tokens[0]["tiles"] != before[0] and corpus.identify() != before[1]
 
 
 @pytest.mark.parametrize(

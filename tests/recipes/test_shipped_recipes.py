@@ -10,6 +10,8 @@ from scripts import planned_card
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 HARDWARE = {
+    "gpt-oss-120b-qlora-4x24gb.yaml": (4, "--device rtx-4090"),
+    "qwen3-30b-a3b-qlora-2x24gb.yaml": (2, "--device rtx-4090"),
     "llama-3-8b-lora-2x24gb.yaml": (2, "--device rtx-4090"),
     "llama-3.1-8b-lora-128k-4x24gb.yaml": (4, "--device rtx-4090"),
     "llama-3-8b-qlora-2x12gb.yaml": (2, "--device rtx-3060"),
@@ -21,9 +23,11 @@ HARDWARE = {
 }
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("llama-3*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted(set(CONFIGS.glob("llama-3*.yaml")) | set(CONFIGS.glob("*gb.yaml"))), ids=lambda path: path.name
+)
 @pytest.mark.sample(1)
-def test_the_planner_confirms_that_each_llama_recipe_fits_its_cards(path):
+def test_the_planner_confirms_that_each_large_recipe_fits_its_cards(path):
     cards, flags = HARDWARE[path.name]
     plan = planned_card.plan_recipe(Recipe.from_file(path), flags.split())
     assert Recipe.from_file(path).training["optim"] in ("adamw_torch_fused", "adamw_8bit")  # with no temporaries

@@ -39,7 +39,7 @@ def place_pictures(example: Example, row: Row, column: str | None, folders: Fold
         placed.append(side)
     if len(given) > MAX_PICTURES:
         raise BadRow(f"has {len(given):,} pictures, which is above the limit of {MAX_PICTURES:,}. Split it.")
-    return placed[0] | {"rejected": side for side in placed[1:]}, list(map(folders.find, given))
+    return placed[0] | ({"rejected": placed[1]} if placed[1:] else {}), list(map(folders.find, given))
 
 
 def refuse_pictures(example: Example, row: Row, reason: str) -> None:
@@ -61,7 +61,7 @@ def _listed(row: Row, column: str) -> list[Any]:
 
 
 def _with_pictures(messages: list[Message], listed: list[Any], column: str) -> tuple[list[Message], list[object]]:
-    """A part that holds no picture takes the column's next. Without such parts, its pictures open the first question."""
+    """A part that holds no picture takes the column's next. With no such part, its pictures open the first question."""
     if listed and not any(None in turn.get(PICTURES, ()) for turn in messages):
         messages = _marked(messages, len(listed))
     waiting, given, placed = iter(listed), list[object](), []

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import Mxfp4Config, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils.quantization_config import Mxfp4Config
 
 from hf_flashpipe.models.attention import NAME
 from hf_flashpipe.models.exactness.other_heads import is_a_decoder

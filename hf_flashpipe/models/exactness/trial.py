@@ -151,7 +151,7 @@ class Trial:
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, start:stop]
             options, hidden = {"attention_mask": mask[:, :stop], "position_ids": positions, "use_cache": True}, None
             for chunk, cache in zip(chunks, caches, strict=True):
-                hidden = chunk.infer(ids[:, start:stop], hidden, **options, **{name: cache})
+                hidden = chunk.infer(ids[:, start:stop], hidden, None, **options, **{name: cache})
                 fill_up(cache, ids[:, start:stop], stop)
             exact = whole(input_ids=ids[:, start:stop], **options, **{name: own_cache})[0][:, -1]
             errors.append((cast(Tensor, hidden)[:, -1] - exact).norm() / exact.norm())

@@ -56,7 +56,7 @@ class Pictures:
         pixels = None
         if PIXEL_VALUES in given and given[PIXEL_VALUES].numel():
             pixels = Pixels.of(given, by_row=family.sight.takes_pictures_by_row)
-        spans = _find_spans(input_ids == picture_token(model), pixels) if pixels else ()
+        spans = _find_spans(input_ids.eq(model.config.image_token_id), pixels) if pixels else ()
         positions = _take_positions(model, inputs, given.get(GRID), types)
         lookahead = _count_ahead(types == 1) if family.sight.both_ways and types is not None and types.any() else None
         is_plain = not spans and positions is None and lookahead is None

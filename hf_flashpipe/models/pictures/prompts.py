@@ -24,7 +24,7 @@ class PromptPictures:
         for name in list(keywords):
             if name not in inputs or (name == "position_ids" and inputs[name] is not keywords[name]):
                 del keywords[name]
-        return pictures and cls(pictures, input_ids.shape)
+        return cls(pictures, input_ids.shape) if pictures else None
 
     def shown_in(self, shape: torch.Size, cached: int) -> Shown | None:
         """For a pass of so many rows and tokens, after the `cached` ones. Beams and samples repeat a prompt's row."""

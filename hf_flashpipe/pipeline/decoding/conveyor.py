@@ -139,15 +139,16 @@ class Conveyor:
         options: dict[str, Any] = {
             name: torch.as_tensor(value).to(chunk.device) for name, value in request.options.items()
         }
-        options["pictures"] = request.pictures and request.pictures.to(chunk.device)
+        pictures = request.pictures.to(chunk.device) if request.pictures else None
         # Dropout must leave the generator alone, from which this rank samples.
         with _drawing_from(self._seed and self._seed + self._tick * len(self._routes) ** 2, chunk.device):
             if request.cache_name is None:
-                output = chunk.infer(input_ids, activation, use_cache=False, **options)
+                output = chunk.infer(input_ids, activation, pictures, use_cache=False, **options)
             else:
                 cache = self._cache(number, asker, request)
                 length = cache.get_seq_length() + input_ids.shape[1]
-                output = chunk.infer(input_ids, activation, use_cache=True, **options, **{request.cache_name: cache})
+                options |= {"use_cache": True, request.cache_name: cache}
+                output = chunk.infer(input_ids, activation, pictures, **options)
                 fill_up(cache, input_ids, length)
             if chunk.head is None:
                 return output

@@ -76,7 +76,7 @@ class Decoding:
             )
         assert input_ids is not None
         cache_name, cache = find_cache(inputs)
-        pictures = self._pictures and self._pictures.shown_in(input_ids.shape, self._cached_tokens)
+        pictures = self._pictures.shown_in(input_ids.shape, self._cached_tokens) if self._pictures else None
         if cache_name or inputs.get("use_cache"):
             self._follow_cache(cache, input_ids)
         options = {name: inputs[name].cpu().numpy() for name in _FOR_THE_DECODER if inputs.get(name) is not None}

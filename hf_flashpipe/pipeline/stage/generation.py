@@ -76,7 +76,7 @@ def _describe(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_describe, value))
     if isinstance(value, Tensor):
-        return value.shape, zlib.crc32(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return value.shape, zlib.crc32(value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return value if isinstance(value, str | int | float | GenerationConfig | None) else type(value).__name__
 
 

@@ -107,7 +107,7 @@ def _scales(state: Any, blocks: slice) -> Tensor:
 
 
 def quantize_like(like: Any, values: Tensor, device: torch.device) -> Any:
-    """What `quantize_4bit` gives with the settings of `like`, though only a part of `values` is on `device` at a time."""
+    """What `quantize_4bit` gives with the settings of `like`, with only a part of `values` on `device` at a time."""
     from bitsandbytes.functional import quantize_4bit, quantize_blockwise
     from bitsandbytes.nn import Params4bit
 

@@ -1,11 +1,13 @@
 """Any causal architecture at a tiny size, and what must hold for it. The tests and the sweep share this."""
 
+import copy
 import json
 
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from hf_flashpipe.models.exactness.sight import with_pictures
 from hf_flashpipe.models.exactness.tiny_copy import tiny_configs
 from hf_flashpipe.models.weights.classes import model_class
 from tests.pipelines import accelerator_for
@@ -16,6 +18,8 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _UNSCALED = {"head_dim": 8, "global_head_dim": 16}  # Gemma 4's scores grow with these, and magnify rounding
 _SHARING_KEYS = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _SHARING_KEYS |= {"hidden_size_per_layer_input": 8}
+_AXES = {"hidden_size": 32, "num_attention_heads": 4, "head_dim": 8, "partial_rotary_factor": 1.0}
+_AXES |= {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
 # Where the defaults make no model, or none of the kind that is published.
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
@@ -26,6 +30,11 @@ SETTINGS = {
     "gemma3n_text": _SHARING_KEYS | {"head_dim": 8, "laurel_rank": 4},
     "gemma4_text": _SHARING_KEYS | _UNSCALED,
     "gemma4_unified_text": _UNSCALED,
+    "glm4v_text": _AXES,
+    "glm4v_moe_text": _AXES,
+    "glm_ocr_text": _AXES,
+    "qwen2_5_vl_text": _AXES,
+    "qwen2_vl_text": _AXES,
     "granite": {"embedding_multiplier": 3.0, "logits_scaling": 4.0, "residual_multiplier": 0.5},
     "granitemoehybrid": _HYBRID,
     "hunyuan_v1_dense": {"head_dim": 8},
@@ -63,8 +72,10 @@ def _config(model_type, settings):
     default = AutoConfig.for_model(model_type)
     if default.get_text_config() is default:
         return AutoConfig.for_model(model_type, **settings)
+    if model_type in ("gemma4", "gemma4_unified"):  # which have no tower by default
+        default = AutoConfig.for_model(model_type, vision_config={})
     text = default.get_text_config()
-    default.text_config = type(text)(**SETTINGS.get(text.model_type, {}) | settings)
+    default.text_config = type(text)(**copy.deepcopy(SETTINGS.get(text.model_type, {})) | settings)
     for tower in (getattr(default, name) for name in default.sub_configs if name != "text_config"):
         if tower is not None:
             vars(tower).update({name: size for name, size in _TOWER.items() if name in vars(tower)})
@@ -123,6 +134,31 @@ def train_and_save(folder, plugin=None, **arguments):
         assert_same_gradients(stage, whole)
     accelerator.save_model(stage, folder / "saved")
     return stage.flashpipe_family
+
+
+def train_on_pictures(folder, plugin):
+    """On each rank. The rows are others than the check's, and also go through the backbone's path."""
+    accelerator = accelerator_for(**{"num_microbatches": 3, **(plugin or {})})
+    stage = accelerator.prepare(accelerator.load_model(folder / "model"))
+    whole = type(stage).from_pretrained(folder / "model", attn_implementation="eager")
+    torch.manual_seed(1)
+    batch, _ = with_pictures(whole, stage.flashpipe_family, {name: rows[:4] for name, rows in padded_batch().items()})
+    for reads_logits in (False, True):
+        assert_same_step(stage, whole, batch, reads_logits)
+
+
+def assert_same_step(stage, whole, batch, reads_logits=False):
+    def loss_of(model):
+        model.zero_grad()
+        if not reads_logits:
+            return model(**batch, use_cache=False).loss
+        logits = model(**{name: value for name, value in batch.items() if name != "labels"}, use_cache=False).logits
+        return torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:])
+
+    (ours := loss_of(stage)).backward()
+    (expected := loss_of(whole)).backward()
+    torch.testing.assert_close(ours, expected)
+    assert_same_gradients(stage, whole)
 
 
 def assert_saved_as_it_came(folder):

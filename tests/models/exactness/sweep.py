@@ -1,4 +1,4 @@
-"""Tries every causal architecture of transformers on two stages, and writes the lists in docs/architectures.md.
+"""Tries every causal and vision architecture of transformers on two stages, and writes docs/architectures.md.
 
 It fails if one is accepted and wrong, or crashes where it should have been refused.
 """
@@ -16,7 +16,10 @@ from pathlib import Path
 
 import pytest
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from hf_flashpipe import FlashPipeError
 from hf_flashpipe.models.weights.loading import Pretrained
@@ -25,11 +28,12 @@ from tests.models.exactness.architectures import (
     assert_saved_as_it_came,
     tiny_whole,
     train_and_save,
+    train_on_pictures,
 )
 from tests.ranks import Ranks
 
 PAGE = Path(__file__).parents[3] / "docs/architectures.md"
-VISION = ("llava", "mistral3", "qwen2_5_vl", "qwen3_vl")  # which are no causal models to AutoModelForCausalLM
+MODEL_TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES})
 _LEAST_ACCEPTED = 60
 _NAMES_IN_ONE_BULLET = 20
 _UNBUILT = "not tried: no small test model could be built, or it failed before it was cut"
@@ -51,6 +55,12 @@ flashpipe plan HuggingFaceTB/SmolLM2-135M --workers 2 --device rtx-4090
 {exact} of {total} architectures train exactly on two stages.
 
 {pipeline}
+
+## With pictures
+
+These are the architectures above that train, and have a vision tower.
+
+{pictures}
 
 ## Under `attn_implementation="flashpipe"`
 
@@ -91,13 +101,29 @@ def outcome_on_rank(folder):
     return f"{way}; with the balancing loss"
 
 
-def try_pipeline(whole, ranks):
+def outcome_with_pictures(folder):
+    family = Pretrained(folder / "model").family
+    if family.sight is None:
+        is_unknown = "doesn't know" in (family.picture_fault or "")
+        cause = (
+            "the check could make no picture that its small model takes" if is_unknown else "they would not be exact"
+        )
+        return family.picture_fault and f"refused, and trains on text: {cause}"
+    train_on_pictures(folder, None)
+    if not family.slicing_fault:
+        train_on_pictures(folder, {"slice_tokens": 6, "recompute": "stage"})
+    return "exact" + ", with a picture's tokens seeing each other both ways" * bool(family.sight.both_ways)
+
+
+def try_pipeline(whole, ranks, pictures):
+    """The outcome with pictures is added to `pictures`."""
     with tempfile.TemporaryDirectory() as name:
         whole.save_pretrained((folder := Path(name)) / "model")
         outcome, other = ranks.run(outcome_on_rank, folder)
         assert outcome == other
         if not outcome.startswith("refused"):
             assert_saved_as_it_came(folder)
+            pictures += filter(None, ranks.run(outcome_with_pictures, folder)[:1])
     return outcome
 
 
@@ -145,21 +171,26 @@ def bullet(names):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*", help="only these, and write nothing")
-    chosen, pipeline, attention = parser.parse_args().model_types, {}, {}
+    chosen, pipeline, attention, pictures = parser.parse_args().model_types, {}, {}, {}
     be_quiet()
     with Ranks(2, timeout=300) as ranks:
-        for name in chosen or (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VISION):
+        for name in chosen or MODEL_TYPES:
             if isinstance(whole := attempt(tiny_whole, name), str):
                 pipeline[name] = attention[name] = _UNBUILT
                 print(name, "|", whole.replace("FAILED", "unbuilt")[:200], flush=True)
                 continue
-            pipeline[name], attention[name] = attempt(try_pipeline, whole, ranks), attempt(try_attention, whole)
-            print(name, pipeline[name], attention[name], sep=" | ", flush=True)
+            pipeline[name], attention[name] = (
+                attempt(try_pipeline, whole, ranks, seen := []),
+                attempt(try_attention, whole),
+            )
+            if seen:
+                pictures[name] = seen[0]
+            print(name, pipeline[name], *seen, attention[name], sep=" | ", flush=True)
 
     counts = Counter(re.match(r"FAILED|refused|not|", outcome)[0] for outcome in pipeline.values())
     has_failed = counts["FAILED"] or any(outcome.startswith("FAILED") for outcome in attention.values())
     if not (chosen or has_failed):
-        lists = {"pipeline": as_lists(pipeline), "attention": as_lists(attention)}
+        lists = {"pipeline": as_lists(pipeline), "attention": as_lists(attention), "pictures": as_lists(pictures)}
         page = _TEMPLATE.format(version=transformers.__version__, exact=counts[""], total=len(pipeline), **lists)
         PAGE.write_text(page, "utf-8")
     return int(has_failed or (not chosen and counts[""] < _LEAST_ACCEPTED))

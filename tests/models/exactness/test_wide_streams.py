@@ -8,12 +8,12 @@ import torch
 
 from hf_flashpipe.commands.plan import run_plan
 from tests.models.exactness.architectures import (
+    assert_same_step,
     assert_saved_as_it_came,
     padded_batch,
     tiny_whole,
     train_and_save,
 )
-from tests.models.pictures.test_pictures import assert_same_step
 from tests.pipelines import accelerator_for
 from tests.ranks import Ranks
 from tests.stand_in_card.faults import allow_waits

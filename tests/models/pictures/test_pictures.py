@@ -17,25 +17,11 @@ from hf_flashpipe.models.pictures.pixels import Pixels
 from hf_flashpipe.pipeline.profiling.model import ModelProfiler
 from hf_flashpipe.planner.profile import Workload
 from hf_flashpipe.planner.slices import Chain
-from tests.models.exactness.architectures import assert_same_gradients
+from tests.models.exactness.architectures import assert_same_gradients, assert_same_step
 from tests.models.pictures.seeing import FAMILIES, PICTURE, ROWS, picture_batch, tiny_seeing
 from tests.pipelines import accelerator_for
 from tests.stand_in_card.faults import allow_waits
 from tests.tiny import accepted, tiny_model
-
-
-def assert_same_step(stage, whole, batch, reads_logits=False):
-    def loss_of(model):
-        model.zero_grad()
-        if not reads_logits:
-            return model(**batch, use_cache=False).loss
-        logits = model(**{name: value for name, value in batch.items() if name != "labels"}, use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:])
-
-    (ours := loss_of(stage)).backward()
-    (expected := loss_of(whole)).backward()
-    torch.testing.assert_close(ours, expected)
-    assert_same_gradients(stage, whole)
 
 
 def without_labels(batch):
