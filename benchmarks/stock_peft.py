@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import Trainer, set_seed
 
 from hf_flashpipe.models.experts.four_bits import round_experts
@@ -27,14 +27,18 @@ from hf_flashpipe.reports.tables import format_table
 Log = list[dict[str, Any]]
 
 
-def train_in_stages(path: str, overrides: Sequence[str]) -> Log:
+def train_in_stages(path: str, overrides: Sequence[str]) -> Path:
     subprocess.run([Path(sys.executable).with_name("flashpipe"), "train", path, *overrides], check=True)
-    folder = Path(Recipe.from_file(path, overrides).training["output_dir"])
+    return Path(Recipe.from_file(path, overrides).training["output_dir"])
+
+
+def read_log(folder: Path) -> Log:
     files = (folder / "metrics.jsonl", folder / "eval_metrics.jsonl")
     return [json.loads(line) for file in files if file.exists() for line in file.read_text("utf-8").splitlines()]
 
 
-def train_stock(recipe: Recipe) -> Log:
+def train_stock(recipe: Recipe, ours: Path) -> Log:
+    """It trains the rows of the same tokens as the result in `ours`, which found them untrained."""
     assert recipe.lora is not None
     args = recipe.training_arguments()
     pretrained = Pretrained(recipe.model, **(options := recipe.loading_options(args.bf16)))
@@ -42,13 +46,17 @@ def train_stock(recipe: Recipe) -> Log:
     base, parts = pretrained.kind.from_pretrained(recipe.model, **options), corpus.parts
     if options["quantization_config"]:
         round_experts(base, options["quantization_config"].to_dict())
+        for module in base.modules():  # or an evaluation repacks its weights, and no gradient passes them afterwards
+            vars(module).update(support_avx512bf16_for_cpu=False)
     collate: Any = pad_rows
     if corpus.has_pictures and corpus.encoder.processor:
         collate, args.remove_unused_columns = WithPictures(pad_rows, corpus.encoder.processor), False
         lora = lora if recipe.train_tower else lora.beside(pretrained.family.picture_modules)
+    config = lora.config()
+    config.trainable_token_indices = LoraConfig.from_pretrained(str(ours)).trainable_token_indices
     set_seed(args.seed)
     trainer = Trainer(
-        get_peft_model(base, lora.config()),
+        get_peft_model(base, config),
         args,
         data_collator=collate,
         train_dataset=parts["train"].tokens,
@@ -82,8 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error("the recipe needs a lora section")
         start = time.perf_counter()
         ours, middle = train_in_stages(arguments.recipe, arguments.overrides), time.perf_counter()
-        stock, end = train_stock(recipe), time.perf_counter()
-    print(format_table(("", "step", "pipeline", "stock", "difference"), compare(ours, stock)))
+        stock, end = train_stock(recipe, ours), time.perf_counter()
+    print(format_table(("", "step", "pipeline", "stock", "difference"), compare(read_log(ours), stock)))
     print(f"From start to end, the pipeline took {middle - start:.0f} s and the stock Trainer {end - middle:.0f} s.")
     ours_gb, stock_gb = (
         resource.getrusage(who).ru_maxrss / 1e6 for who in (resource.RUSAGE_CHILDREN, resource.RUSAGE_SELF)

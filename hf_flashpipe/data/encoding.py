@@ -42,7 +42,6 @@ FEATURES = Features(
 )
 _CHARACTERS_PER_CALL = 100_000  # a tokenizer needs some hundred bytes for each
 _ANSWERS_PER_CHECK = 8  # of whether a chat has passed max_length
-_NO_TOKEN = -1
 # What a chat template may drop only with consent: the word for it in data.allow_dropped, and what the row then has.
 _LOSSES = {
     notes.REASONING: ("reasoning", "reasoning, which the chat template never writes"),
@@ -216,7 +215,7 @@ class Encoder:
 
     def _rows(self, draft: _Draft, ids: list[int], labels: list[int]) -> list[dict[str, Any]]:
         rows, has_windows = list[dict[str, Any]](), self.lengths.goes_on_in_windows(draft.example)
-        token = self.processor.token_id if self.processor and not self.picture_fault else _NO_TOKEN
+        token: Any = self.processor.token_id if self.processor and not self.picture_fault else None
         if token in ids and not draft.pictures:
             raise BadRow(
                 f"has {self.tokenizer.decode([token])} in its text, but no picture for it. Give one in 'images'."

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import shape_pictures
 from hf_flashpipe import FlashPipeError, FlashPipePlugin
 from hf_flashpipe.commands.launch import default_processes
 from hf_flashpipe.models.weights.loading import Pretrained
@@ -134,7 +135,9 @@ def test_a_launch_starts_the_processes_that_the_recipe_needs(fields, processes):
     assert default_processes(FlashPipePlugin(**fields)) == processes
 
 
-def test_the_shipped_recipes_are_valid():
+def test_the_shipped_recipes_are_valid(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shape_pictures.draw(Path("shapes"))  # which one recipe's prompts show
     recipes = [
         path for path in (Path(__file__).parents[2] / "configs").glob("*.yaml") if path.name != "accelerate.yaml"
     ]
