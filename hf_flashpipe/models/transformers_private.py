@@ -32,6 +32,8 @@ def require_replaceable_attention(model: PreTrainedModel, name: str) -> None:
         reason = "it doesn't go through transformers' attention interface"
     elif not (model._supports_flash_attn or only_wraps):
         reason = "it declares that flash attention would not compute the same"
+    elif only_wraps and getattr(model.config.get_text_config(), "use_bidirectional_attention", None) is True:
+        reason = "its layers look both ways, and only a mask of its own keeps the answer causal"  # PaliGemma
     else:
         return
     raise FlashPipeError(

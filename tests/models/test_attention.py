@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, BertConfig, DynamicCache, StaticCache
+from transformers import AutoModel, AutoModelForCausalLM, BertConfig, DynamicCache, PaliGemmaConfig, StaticCache
 from transformers.masking_utils import create_causal_mask
 
 from hf_flashpipe import FlashPipeError
@@ -168,6 +168,8 @@ def test_what_it_cannot_compute_is_refused_by_name():
 def test_a_model_with_another_kind_of_attention_is_refused_and_gets_no_other_kernel():
     with pytest.raises(FlashPipeError, match="BloomForCausalLM"):
         tiny_model("bloom", attention="flashpipe")
+    with pytest.raises(FlashPipeError, match="its layers look both ways"), torch.device("meta"):
+        AutoModel.from_config(PaliGemmaConfig(), attn_implementation="flashpipe")
     assert tiny_model("gpt_oss", attention="flashpipe", num_local_experts=4).config._attn_implementation == "flashpipe"
 
 

@@ -46,7 +46,7 @@ SETTINGS = {
     "nemotron": {"num_key_value_heads": 2},
 }
 _TOWER = {"num_hidden_layers": 1, "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-_TOWER |= {"num_heads": 2, "out_hidden_size": 32, "output_channels": 16, "mlp_dim": 16}
+_TOWER |= {"num_key_value_heads": 2, "num_heads": 2, "out_hidden_size": 32, "output_channels": 16, "mlp_dim": 16}
 _MOST_WEIGHTS = 2**26
 _LENGTHS = (23, 5, 17, 3, 10, 30, 8)  # which fill two rows of 48
 
@@ -79,11 +79,14 @@ def _config(model_type, settings):
     for tower in (getattr(default, name) for name in default.sub_configs if name != "text_config"):
         if tower is not None:
             vars(tower).update({name: size for name, size in _TOWER.items() if name in vars(tower)})
+            vars(tower).update({"layer_types": tower.layer_types[:1]} if vars(tower).get("layer_types") else {})
     return default
 
 
 def _runnable(config):
     config.validate()
+    if config.get_text_config() is not config:  # which may check its parts, or fit them together, as it is read
+        config = type(config).from_dict(config.to_dict())
     kind = model_class("", config, trusted=False)
     with torch.device("meta"):
         assert kind._from_config(config, attn_implementation="eager").num_parameters() < _MOST_WEIGHTS, "not tiny"

@@ -115,6 +115,15 @@ def outcome_with_pictures(folder):
     return "exact" + ", with a picture's tokens seeing each other both ways" * bool(family.sight.both_ways)
 
 
+def build(model_type):
+    """A tiny model that transformers itself can save and load again."""
+    whole = tiny_whole(model_type)
+    with tempfile.TemporaryDirectory() as folder:
+        whole.save_pretrained(folder)
+        assert not type(whole).from_pretrained(folder, output_loading_info=True)[1]["missing_keys"], "not loaded again"
+    return whole
+
+
 def try_pipeline(whole, ranks, pictures):
     """The outcome with pictures is added to `pictures`."""
     with tempfile.TemporaryDirectory() as name:
@@ -175,7 +184,7 @@ def main():
     be_quiet()
     with Ranks(2, timeout=300) as ranks:
         for name in chosen or MODEL_TYPES:
-            if isinstance(whole := attempt(tiny_whole, name), str):
+            if isinstance(whole := attempt(build, name), str):
                 pipeline[name] = attention[name] = _UNBUILT
                 print(name, "|", whole.replace("FAILED", "unbuilt")[:200], flush=True)
                 continue
