@@ -3,6 +3,7 @@
 import io
 import json
 
+import pytest
 from PIL import Image
 from transformers import Idefics3ImageProcessorPil, Idefics3Processor
 
@@ -19,6 +20,8 @@ TEMPLATE = (
 
 def save_seeing_model(folder):
     """A picture becomes four tokens, and a wide one several tiles of those."""
+    if getattr(Idefics3ImageProcessorPil, "is_dummy", False):
+        pytest.skip("this release of transformers needs torchvision for the processor")
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token = tokenizer.unk_token
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]

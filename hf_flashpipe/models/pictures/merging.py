@@ -1,6 +1,7 @@
 """Runs the model's own forward as far as its text model, which puts the pictures' features among the embeddings."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -37,11 +38,10 @@ def _run_to_the_text(model: Any, input_ids: Tensor, embedded: Tensor, merge: Mer
     # Given these, it works out no positions and no mask, for which this call has no use.
     positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
     mask = input_ids.new_ones(1, 1, 1, 1, dtype=torch.bool)
+    stand_in = Embedded(embedding := model.get_submodule(family.embedding), embedded)
+    stand_in.table = SimpleNamespace(weight=embedding.weight)  # whose padding row Gemma 4 reads in transformers 5.17
     try:
-        with (
-            substituting(model, {family.embedding: Embedded(model.get_submodule(family.embedding), embedded)}),
-            overriding(decoder_of(model), forward=_stop),
-        ):
+        with substituting(model, {family.embedding: stand_in}), overriding(decoder_of(model), forward=_stop):
             backbone = model.get_submodule(family.backbone)
             backbone(input_ids=input_ids, position_ids=positions, attention_mask=mask, use_cache=False, **pixels)
     except _ReachedTheText as stop:

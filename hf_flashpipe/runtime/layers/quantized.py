@@ -131,9 +131,11 @@ def quantizing_on_arrival(device: torch.device) -> Iterator[None]:
 
 
 def _on_arrival(device: torch.device, module: nn.Module, name: str, values: Tensor) -> Any:
-    if is_4bit(values) or not awaits_4_bits(awaited := getattr(module, name, None)):
+    awaited: Any = getattr(module, name, None)
+    if is_4bit(values) or not awaits_4_bits(awaited):
         return None
-    weight = awaited if values.is_meta else quantize_like(awaited, values, device)
+    # transformers 5.17 turns MXFP4 into bf16, whatever the model's dtype.
+    weight = awaited if values.is_meta else quantize_like(awaited, values.to(awaited.dtype), device)
     vars(weight).update(vars(values))  # the loader's marks
     return weight
 

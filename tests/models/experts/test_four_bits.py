@@ -139,12 +139,14 @@ def memory_of_a_layer(folder, quantization):
     stage = accelerator_for().load_model(folder, peft_config=lora(**ON_EXPERTS, r=1), quantization_config=quantization)
     experts = accelerator_for().prepare(stage).base_model.model.model.layers[0].mlp.experts
     hidden, chosen = torch.randn(16, 128, requires_grad=True), torch.arange(32).view(16, 2)
-    weights, whole = {weight.untyped_storage() for weight in stage.parameters()}, 32 * 3 * 128 * 128 * 4
+    weights = {weight.untyped_storage(): weight.untyped_storage().nbytes() for weight in stage.parameters()}
+    held, whole = sum(weights.values()), 32 * 3 * 128 * 128 * 4
     with mock.patch.object(grouped, "VALUES_AT_A_TIME", 2**15), PeakBytes() as memory:
+        memory.alive.update(weights)  # or a view of one would count as new
         output = experts(hidden, chosen, torch.ones(16, 2))
-        kept = sum(size for storage, size in memory.alive.items() if storage not in weights)
+        kept = sum(memory.alive.values())
         output.sum().backward()
-    return kept / whole, memory.peak / whole
+    return (kept - held) / whole, (memory.peak - held) / whole
 
 
 @pytest.mark.parametrize("quantization", [nf4(), None], ids=["in 4 bits", "unquantized"])

@@ -32,6 +32,7 @@ _SETTINGS = {
     ),
 }
 FAMILIES = list(_SETTINGS)
+_OPENS = 57  # each of Qwen's pictures
 # Numbers are runs of text, and pairs are pictures of so many tokens. Two pictures touch.
 ROWS = ([9], [2, (2, 3), 1, (1, 2), (2, 2), 6], [(3, 1), 4], [3, (1, 1), 12], [5])
 
@@ -39,7 +40,7 @@ ROWS = ([9], [2, (2, 3), 1, (1, 2), (2, 2), 6], [(3, 1), 4], [3, (1, 1), 12], [5
 def tiny_seeing(family, **changes):
     text, tower, whole = _SETTINGS[family]
     config = AutoConfig.for_model(family, text_config=_TEXT | text, vision_config=tower, **whole, **changes)
-    config.image_token_id = PICTURE
+    config.image_token_id, config.vision_start_token_id = PICTURE, _OPENS
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
     with torch.no_grad():
@@ -59,7 +60,7 @@ def picture_batch(family, rows=ROWS, *, seed=0, side="right"):
         if family == "mistral3":  # which ends each line of a picture with a token
             return ([PICTURE] * part[1] + [55]) * part[0]
         count = 4 if family in ("idefics3", "llava", "gemma3") else part[0] * part[1]
-        return [PICTURE] * count + [56] * family.startswith("qwen")
+        return [_OPENS, *[PICTURE] * count, 56] if family.startswith("qwen") else [PICTURE] * count
 
     lists = [torch.tensor([token for part in row for token in tokens(part)]) for row in rows]
     ids, mask = (pad_sequence(own, True, 0, side) for own in (lists, list(map(torch.ones_like, lists))))
