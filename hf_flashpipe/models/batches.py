@@ -157,9 +157,10 @@ class Documents:
     ) -> list[Microbatch]:
         """`weights` are by row, or one for all."""
         documents, rows = self.tokens.split(self.lengths), torch.tensor(self.rows)
+        by_row = torch.as_tensor(weights).float()
 
         def pack(own: list[Tokens], rows: Tensor) -> Microbatch:
-            microbatch = _pack(own, rows, torch.as_tensor(weights).float(), device, in_rows)
+            microbatch = _pack(own, rows, by_row, device, in_rows)
             if not any(self.pictures):
                 return microbatch
             pieces, positions = list(map(self._piece, own, rows.tolist())), Tokens.join(own).position_ids

@@ -47,13 +47,12 @@ def experts_forward(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 @torch.compiler.disable
 def _frozen_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The host waits once, to learn which rows belong to the experts that are dequantized together."""
     device, (tokens, per_token) = hidden_states.device, top_k_index.shape
     dtype = _arithmetic_dtype(hidden_states)
     adapters: Mapping[str, Sequence[Factors]] = vars(experts).get(ADAPTERS) or {}
     chosen, order = top_k_index.flatten().sort(stable=True)
     ends = torch.searchsorted(chosen, torch.arange(experts.num_experts, device=device), right=True, out_int32=True)
-    groups = Groups(ends, ends.tolist())
+    groups = Groups(ends)
 
     def project(name: str, rows: Tensor) -> Tensor:
         onto = getattr(experts, f"{name}_bias")[chosen].to(dtype) if experts.has_bias else None

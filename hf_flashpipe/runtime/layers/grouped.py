@@ -1,5 +1,7 @@
 """Products of a stack of matrices, one for each expert, with tokens that are sorted by their expert."""
 
+import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +14,19 @@ VALUES_AT_A_TIME = 2**25  # of the weights: ten of Qwen3-30B-A3B's largest matri
 _ALIGNMENT_BYTES = 16  # of a row, for torch's grouped product
 
 
-class Groups(NamedTuple):
+@dataclass
+class Groups:
     """Where each expert's rows end."""
 
     ends: Tensor  # int32
-    host_ends: list[int]
+
+    def rows_of(self, first: int, last: int) -> slice:
+        """Of those experts. Unless they are all, the host has to wait for the card, once."""
+        return slice(0, None) if last - first == len(self.ends) else slice(self._starts[first], self._starts[last])
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        return [0, *self.ends.tolist()]
 
 
 def grouped_product(rows: Tensor, stack: Tensor, ends: Tensor) -> Tensor:
@@ -40,18 +50,18 @@ class _Stack(NamedTuple):
 
     def multiply(self, rows: Tensor, transposes: bool, onto: Tensor | None = None) -> Tensor:
         """A few experts at a time are brought to the dtype of the rows, and none outlives its product."""
-        (experts, *sides), (ends, host_ends) = unpacked_shape(self.weight), self.groups
+        experts, *sides = unpacked_shape(self.weight)
         output = rows.new_empty(len(rows), sides[not transposes]) if onto is None else onto
-        step = max(1, VALUES_AT_A_TIME // (sides[0] * sides[1]))
+        is_ready = self.weight.dtype == rows.dtype and not is_4bit(self.weight)
+        step = experts if is_ready else max(1, VALUES_AT_A_TIME // (sides[0] * sides[1]))
         for first in range(0, experts, step):
-            last = min(first + step, experts)
-            start, stop = host_ends[first - 1] if first else 0, host_ends[last - 1]
-            if start == stop:
+            own = self.groups.rows_of(first, last := min(first + step, experts))
+            if own.start == own.stop:
                 continue
             few = dequantize_matrices(self.weight, first, last) if is_4bit(self.weight) else self.weight[first:last]
-            few = few.to(rows.dtype)
-            product = grouped_product(rows[start:stop], few.mT if transposes else few, ends[first:last] - start)
-            (Tensor.copy_ if onto is None else Tensor.add_)(output[start:stop], product)
+            few, ends = few.to(rows.dtype), self.groups.ends[first:last] - own.start
+            product = grouped_product(rows[own], few.mT if transposes else few, ends)
+            (Tensor.copy_ if onto is None else Tensor.add_)(output[own], product)
         return output
 
 

@@ -101,10 +101,11 @@ def test_they_are_so_on_a_card(cards, tmp_path):
 def step_on_a_card(folder):
     accelerator = accelerator_for(num_microbatches=2, accelerate={"mixed_precision": "bf16"})
     stage = accelerator.load_model(folder, peft_config=lora(**ON_EXPERTS), quantization_config=nf4())
-    accelerator.prepare(stage)(**ragged_batch((9, 5))).loss.backward()
+    with mock.patch.object(grouped, "VALUES_AT_A_TIME", 3000):
+        accelerator.prepare(stage)(**ragged_batch((9, 5))).loss.backward()
     assert all(weight.is_cuda for weight in stage.parameters())
     assert all(weight.grad.any() for weight in stage.parameters() if weight.requires_grad)
-    allow_waits("tolist at experts/frozen.py")
+    allow_waits("tolist at layers/grouped.py")
 
 
 def store_in_mxfp4(folder):

@@ -139,7 +139,7 @@ def test_no_slice_splits_a_picture():
         ({"input_features": torch.ones(1, 8)}, r"no sound \(input_features\)"),
         ({"mm_token_type_ids": None}, "has pictures, but no mm_token_type_ids"),
         ({"image_grid_thw": torch.tensor([[1, 2, 2]])}, "pixel_values has 64 entries, but .* need 4"),
-        ({"input_ids": torch.full((5, 24), 3)}, "5 pictures or tiles don't match its 0 picture tokens"),
+        ({"input_ids": torch.full((5, 27), 3)}, "5 pictures or tiles don't match its 0 picture tokens"),
     ],
 )
 def test_a_batch_that_is_not_as_a_processor_gives_it_is_refused(change, message):
