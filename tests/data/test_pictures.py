@@ -6,6 +6,7 @@ import socket
 from unittest import mock
 
 import datasets
+import numpy as np
 import pytest
 from PIL import Image
 from transformers import AutoProcessor
@@ -152,6 +153,19 @@ def test_a_photo_is_turned_upright_and_a_transparent_one_is_put_on_white(tmp_pat
     assert open_picture({"path": None, "bytes": picture_bytes(kind="JPEG", exif=exif)}).size == (12, 20)
     Image.new("RGBA", (2, 2)).save(tmp_path / "clear.png")
     assert open_picture(Folders([tmp_path]).find("clear.png")).getpixel((0, 0)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize(("suffix", "dtype"), [("png", "<u2"), ("tiff", "<u2"), ("tiff", ">u2"), ("pgm", "<u2")])
+def test_a_picture_of_16_bits_keeps_its_greys(suffix, dtype, tmp_path):
+    Image.fromarray(np.array([[0, 100 * 257, 65535]], dtype)).save(path := tmp_path / f"scan.{suffix}")
+    assert np.asarray(open_picture(Folders().find(str(path)))).tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
+
+
+@pytest.mark.parametrize("values", [np.float32([[0.5]]), np.int32([[-1000]])])
+def test_a_picture_whose_white_is_unknown_is_refused(values, tmp_path):
+    Image.fromarray(values).save(path := tmp_path / "scan.tiff")
+    with pytest.raises(BadRow, match=r"scan\.tiff, whose values have no fixed range"):
+        open_picture(Folders().find(str(path)))
 
 
 def test_data_from_the_hub_can_name_no_picture_outside_its_folder(tmp_path):

@@ -13,6 +13,7 @@ from typing import TypedDict
 
 import datasets
 import huggingface_hub.constants
+import numpy as np
 from PIL import Image, ImageOps
 
 from hf_flashpipe.data.formats.cells import describe
@@ -91,13 +92,20 @@ def open_picture(picture: Picture) -> Image.Image:
                 raise Image.DecompressionBombError
             if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG with its preview
                 raise BadRow(f"has {name}, which has several frames, but video is not trained on. Save one frame.")
-            upright = ImageOps.exif_transpose(image).convert("RGBA")
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                raise BadRow(f"has {name}, whose values have no fixed range. Save it in 8 or 16 bits, without a sign.")
+            upright = _in_8_bits(ImageOps.exif_transpose(image)).convert("RGBA")
     except Image.DecompressionBombError:
         raise BadRow(f"has {name}, which is above the limit of {MAX_PICTURE_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, ValueError, SyntaxError) as error:
         cause = f"it is no {', '.join(_FORMATS)}" if isinstance(error, Image.UnidentifiedImageError) else error
         raise BadRow(f"has {name}, which can't be read: {cause}. Replace it, or remove the row.") from error
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow would clip greys of 16 bits, which leaves a scan all white."""
+    return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode.startswith("I") else image
 
 
 def digest(pictures: Sequence[Picture]) -> int:
