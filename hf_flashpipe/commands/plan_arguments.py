@@ -122,16 +122,10 @@ def _conflict(arguments: argparse.Namespace) -> str | None:
         return "with --profile, --device gives the memory alone, so give it or --memory, not both"
     if (arguments.picture_tokens or arguments.train_tower) and not arguments.pictures:
         return "--picture_tokens and --train_tower need --pictures"
-    of_the_weights = (
-        "lora",
-        "quantization",
-        "whole_experts",
-        "trust_remote_code",
-        "precision",
-        "layer_kernels",
-        "dtype",
-    )
-    for flag in (*of_the_weights, "labelled_share", "pictures"):
+    if arguments.whole_experts and not arguments.quantization:
+        return "--whole_experts needs --quantization"
+    of_the_model = "lora", "quantization", "trust_remote_code", "precision", "layer_kernels", "dtype"
+    for flag in (*of_the_model, "labelled_share", "pictures"):
         if arguments.profile and getattr(arguments, flag) is not None:
             return f"--{flag} can't change a --profile. Leave it out, or give a model"
     return None

@@ -9,7 +9,7 @@ from hf_flashpipe.limits import MAX_SLICES
 from hf_flashpipe.planner.cuts.partition import even_partition
 from hf_flashpipe.planner.hardware import Cluster
 from hf_flashpipe.planner.profile import Stretch, Workload
-from hf_flashpipe.planner.slices import Chains, Slicer
+from hf_flashpipe.planner.slices import Chains, Slicer, require_few_slices
 from hf_flashpipe.schedules.catalogue import AUTO_SCHEDULES, DEFAULT_CHUNKS, DEFAULT_SCHEDULE, SCHEDULES, Schedule
 
 _GRANULES = 16
@@ -84,8 +84,8 @@ class Job:
         """Those of a document of the mean length, if it is cut."""
         if self.chains or not (self.slicer and self.workload and self.slice_tokens):
             return ()
-        is_cut = self.workload.document_length > self.slice_tokens
-        return self.slicer.cut([self.workload.document_length], self.slice_tokens) if is_cut else ()
+        require_few_slices(length := self.workload.document_length, self.slice_tokens)
+        return self.slicer.cut([length], self.slice_tokens) if length > self.slice_tokens else ()
 
     def largest_chains(self, microbatches: int) -> Chains:
         """Of a step that has the longest document, if that is cut."""

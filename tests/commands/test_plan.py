@@ -87,6 +87,8 @@ def test_fixed_equal_replicas_take_a_batch_each_and_chosen_ones_share_one(plan):
         (f"{LLAMA} --workers 2 --device l40s --replicas 2,1", "--replicas adds up to 3"),
         (f"{LLAMA} --workers 2 --device l40s --partition 9,9", "add up to 32"),
         (f"{LLAMA} --workers 2 --device l40s --vertical_sync", "belongs to the pipedream schedule"),
+        (f"{EIGHT} --lora --whole_experts", "--whole_experts needs --quantization"),
+        (f"{EIGHT} --pictures 1", "takes no pictures: it has no vision tower"),
         (f"{EIGHT} --plot missing/plan.png", "Can't write the plot"),
         (f"{LLAMA} --workers 1000000 --device l40s", "--workers is 1,000,000, which is above the limit"),
         (f"{EIGHT} --batch_size 1000000000", "--batch_size is 1,000,000,000, which is above the limit"),
