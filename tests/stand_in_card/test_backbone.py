@@ -96,7 +96,8 @@ def without_trl_s_kernels():
 
 
 @pytest.mark.usefixtures("cards")
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.exhaustive
 def test_trl_s_grpo_script_generates_scores_and_trains(precision, tmp_path):
     models = save_models(tmp_path, num_hidden_layers=2)
     arguments = [word for word in command("grpo", "full", models, tmp_path / "out") if word != "--use_cpu"]

@@ -156,7 +156,7 @@ def test_a_sequential_gives_its_whole_loss(cards):
     ],
     ids=["full", "bf16 weights on replicas", "lora", "qlora"],
 )
-@pytest.mark.sample(3)
+@pytest.mark.sample(2)
 def test_a_recipe_trains_in_mixed_precision_and_resumes_bit_for_bit(overrides, cards, source, tmp_path):
     settings = *overrides, "training.max_steps=2", "training.save_steps=1", "training.per_device_eval_batch_size=8"
     out = run_on(cards, tmp_path, source, *settings)
@@ -168,6 +168,7 @@ def test_a_recipe_trains_in_mixed_precision_and_resumes_bit_for_bit(overrides, c
 
 
 @pytest.mark.parametrize(("objective", "data", "first_loss"), [("dpo", PAIRS, math.log(2)), ("kto", JUDGED, 0.5)])
+@pytest.mark.sample(1)
 def test_a_preference_recipe_starts_from_its_reference(objective, data, first_loss, cards, source, tmp_path):
     settings = f"objective={objective}", data_in(tmp_path, data), "training.max_steps=1"
     out = run_on(cards, tmp_path, source, *settings)
