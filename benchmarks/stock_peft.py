@@ -23,6 +23,7 @@ from hf_flashpipe.models.weights.loading import Pretrained
 from hf_flashpipe.recipes.padding import WithPictures, pad_rows
 from hf_flashpipe.recipes.recipe import Recipe
 from hf_flashpipe.reports.tables import format_table
+from hf_flashpipe.runtime.layers.quantized import is_4bit_linear, keep_trainable
 
 Log = list[dict[str, Any]]
 
@@ -46,8 +47,8 @@ def train_stock(recipe: Recipe, ours: Path) -> Log:
     base, parts = pretrained.kind.from_pretrained(recipe.model, **options), corpus.parts
     if options["quantization_config"]:
         round_experts(base, options["quantization_config"].to_dict())
-        for module in base.modules():  # or an evaluation repacks its weights, and no gradient passes them afterwards
-            vars(module).update(support_avx512bf16_for_cpu=False)
+        for linear in filter(is_4bit_linear, base.modules()):
+            keep_trainable(linear)
     collate: Any = pad_rows
     if corpus.has_pictures and corpus.encoder.processor:
         collate, args.remove_unused_columns = WithPictures(pad_rows, corpus.encoder.processor), False

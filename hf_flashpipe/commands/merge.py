@@ -55,12 +55,8 @@ def run_merge(argv: Sequence[str]) -> int:
         write_weights(new)
         if tokenizer is not None:
             save_tokenizer(tokenizer, new)
-        for file in (
-            GENERATION_CONFIG_NAME,
-            PROCESSOR_NAME,
-            PROMPT_FORMAT,
-            PICTURE,
-        ):  # the first knows the template's end of turn
+        # The first knows the template's end of turn.
+        for file in (GENERATION_CONFIG_NAME, PROCESSOR_NAME, PROMPT_FORMAT, PICTURE):
             if path := adapter.find(file):
                 shutil.copyfile(path, new / file)
         earlier = Path(path).read_text("utf-8", "replace") if (path := adapter.find(CARD)) else ""

@@ -214,9 +214,7 @@ def _identify_pictures(rows: Dataset, processor: PictureProcessor | None) -> obj
     paths = (
         Path(path) for own in chunks for path in own.field("path").filter(own.field("bytes").is_null()).to_pylist()
     )
-    versions = [
-        (status.st_size, status.st_mtime_ns) if (status := path.exists() and path.stat()) else None for path in paths
-    ]
+    versions = [(path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None for path in paths]
     return Hasher.hash(repr(versions)), processor.identity()
 
 

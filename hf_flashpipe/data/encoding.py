@@ -216,12 +216,13 @@ class Encoder:
     def _rows(self, draft: _Draft, ids: list[int], labels: list[int]) -> list[dict[str, Any]]:
         rows, has_windows = list[dict[str, Any]](), self.lengths.goes_on_in_windows(draft.example)
         token: Any = self.processor.token_id if self.processor and not self.picture_fault else None
-        if token in ids and not draft.pictures:
+        picture_tokens = 0 if token is None else ids.count(token)
+        if picture_tokens and not draft.pictures:
             raise BadRow(
                 f"has {self.tokenizer.decode([token])} in its text, but no picture for it. Give one in 'images'."
             )
         for window, targets in self.lengths.fit(draft.example, ids, labels):
-            if window.count(token) != ids.count(token):
+            if picture_tokens and window.count(token) != picture_tokens:
                 raise BadRow(
                     f"has {len(ids):,} tokens, and a cut at {len(window):,} would part its pictures from their text. "
                     "Raise data.max_length, or make the pictures smaller with data.image_options."
@@ -244,7 +245,7 @@ class Encoder:
                     "notes": found,
                     "pictures": draft.pictures,
                     "tiles": draft.tiles,
-                    "picture_tokens": window.count(token),
+                    "picture_tokens": picture_tokens,
                 }
             )
         return rows

@@ -113,9 +113,8 @@ def _describe_sizes(tokens: Dataset, settings: DataSettings) -> str:
     cut = int((uncut > lengths).sum())
     fix = f", whose ends {'data.windows=true' if settings.allows_windows else 'a larger one'} would keep"
     shown = column(tokens, "picture_tokens")
-    pictures = f"{(shown > 0).sum():,} rows have pictures, which make {shown.sum():,} of the tokens. " * bool(
-        shown.any()
-    )
+    rows = np.count_nonzero(shown)
+    pictures = f"{rows:,} rows have pictures, which make {shown.sum():,} of the tokens. " if rows else ""
     return (
         f"{len(lengths):,} rows, {lengths.sum():,} tokens, {column(tokens, 'trained').sum():,} trained. {pictures}"
         f"Lengths: shortest {uncut.min():,}, median {median:,}, 95th percentile {most:,}, longest {uncut.max():,}; "

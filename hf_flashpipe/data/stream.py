@@ -68,9 +68,8 @@ class Stream(torch.utils.data.IterableDataset[dict[str, Any]]):
             count(is_left_out=True)
             self._warn(str(error), f"A row is left out: {error}")
 
-        for row in self._encoder.encode(
-            source.name, read_examples(source, self._encoder.picture_fault, pass_over), pass_over
-        ):
+        examples = read_examples(source, self._encoder.picture_fault, pass_over)
+        for row in self._encoder.encode(source.name, examples, pass_over):
             self._bad_rows = 0
             is_cut = bool(row["trained"]) and row["uncut_length"] > row["length"]
             count(is_cut=is_cut, is_left_out=not row["trained"])

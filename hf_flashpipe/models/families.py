@@ -166,6 +166,10 @@ def layer_name(tensor: str) -> str:
     return found[0] if found else ""
 
 
+def has_a_tower(config: PreTrainedConfig) -> bool:
+    return getattr(config, "vision_config", None) is not None and config.get_text_config() is not config
+
+
 def layer_configs(config: PreTrainedConfig, layers: int) -> list[PreTrainedConfig]:
     """Of the first so many. Gemma 4's differ, and it refuses to give one value for all."""
     return list(itertools.islice(config.per_layer_config, layers)) if config.is_heterogeneous else [config] * layers

@@ -309,11 +309,8 @@ class _Estimate:
 
     def _beside_text(self, name: str, weights: int) -> Layer:
         """The tower's largest module stands for the work of all."""
-        tower, size, pictures = (
-            self.shape.tower,
-            weights * self.method.weight_size,
-            self.workload.pictures_in(self.tokens),
-        )
+        tower, size = self.shape.tower, weights * self.method.weight_size
+        pictures = self.workload.pictures_in(self.tokens)
         if not (tower and pictures and name in tower.modules):
             return Layer(name, 0.0, 0.0, 0, size, 0)
         trains, rank, computed = self.method.trains_tower, self.method.lora_rank or 0, self.method.compute_size

@@ -18,8 +18,7 @@ from hf_flashpipe.data.formats.readers import NO_LABEL
 from hf_flashpipe.data.pictures.files import Picture, open_picture
 from hf_flashpipe.data.rows import BadRow
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.exactness.tiny_copy import has_a_tower
-from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.families import Family, has_a_tower
 from hf_flashpipe.models.pictures.batch import TOKEN_TYPES, count_pictures
 from hf_flashpipe.models.weights.hub import find_file
 from hf_flashpipe.models.weights.loading import Pretrained

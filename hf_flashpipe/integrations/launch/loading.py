@@ -44,10 +44,8 @@ def from_pretrained(stock: Callable[..., Any], kind: type[PreTrainedModel], *arg
         options["attn_implementation"] = NAME
     loading = _Loading(is_awaited=str(options.get("device_map")) != "meta")
     if loading.is_awaited and _asks_for_4_bits_from_mxfp4(options):
-        loading.then_quantized, options["quantization_config"] = (
-            options["quantization_config"],
-            Mxfp4Config(dequantize=True),
-        )
+        loading.then_quantized = options["quantization_config"]
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     token = _loading.set(loading)
     try:
         loaded = stock(kind, *args, **options)

@@ -173,17 +173,9 @@ def _rows_of(batch: dict[str, Any]) -> Rows:
     ids = batch["input_ids"]
     labels = batch["labels"] if "labels" in batch else ids.masked_fill(batch["completion_mask"] == 0, NO_LABEL)
     of_pictures = batch.keys() & {*PICTURE_ARGUMENTS, PICTURE_DIGESTS} if PICTURE_DIGESTS in batch else set()
-    if unknown := batch.keys() - {
-        "input_ids",
-        "attention_mask",
-        "labels",
-        "completion_mask",
-        "desirable",
-        *of_pictures,
-    }:
+    kept = {name: batch[name] for name in ("input_ids", "attention_mask", *of_pictures)}
+    if unknown := batch.keys() - {*kept, "labels", "completion_mask", "desirable"}:
         raise FlashPipeError(
             f"The batch has {min(unknown)}, which preference tuning on a pipeline can't honour. Leave it out."
         )
-    return {"input_ids": ids, "attention_mask": batch["attention_mask"], "labels": labels} | {
-        name: batch[name] for name in of_pictures
-    }
+    return kept | {"labels": labels}

@@ -12,9 +12,8 @@ from hf_flashpipe.errors import FlashPipeError
 from hf_flashpipe.models.exactness.isolation import isolated
 from hf_flashpipe.models.exactness.other_heads import language_model_class, with_head_of
 from hf_flashpipe.models.exactness.parts import Uncuttable
-from hf_flashpipe.models.exactness.tiny_copy import has_a_tower
 from hf_flashpipe.models.exactness.trial import Trial, describe
-from hf_flashpipe.models.families import Family
+from hf_flashpipe.models.families import Family, has_a_tower
 from hf_flashpipe.models.shape import fused_experts, position_limit
 
 _TOLERANCE = 2e-4  # for rounding in float32, through a hundred layers

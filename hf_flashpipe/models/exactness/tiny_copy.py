@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from hf_flashpipe.errors import FlashPipeError
-from hf_flashpipe.models.families import RANDOMNESS, layer_configs
+from hf_flashpipe.models.families import RANDOMNESS, has_a_tower, layer_configs
 from hf_flashpipe.models.pictures.examples import first_side, patches_per_side
 from hf_flashpipe.models.rotary import follows_the_batch
 
@@ -68,10 +68,6 @@ def tiny_configs(config: PreTrainedConfig, for_kernels: bool = False) -> Iterato
         if for_kernels:
             _route_to_all(tiny.get_text_config())
         yield tiny
-
-
-def has_a_tower(config: PreTrainedConfig) -> bool:
-    return getattr(config, "vision_config", None) is not None and config.get_text_config() is not config
 
 
 def structure_of(model: nn.Module) -> set[str]:

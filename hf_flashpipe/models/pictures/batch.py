@@ -42,8 +42,8 @@ class Pictures:
     def take_from(cls, model: PreTrainedModel, inputs: dict[str, Any]) -> Self | None:
         """Takes their keywords out of `inputs`, and leaves position_ids of (rows, tokens) at most."""
         refuse_other_media(inputs)
-        family, input_ids = Family.of(model), inputs.get("input_ids")
-        if family.sight is None:
+        family, token, input_ids = Family.of(model), picture_token(model), inputs.get("input_ids")
+        if family.sight is None or token is None:
             if inputs.get(PIXEL_VALUES) is not None:
                 reason = family.picture_fault or f"{type(model).__name__} has no vision tower"
                 raise FlashPipeError(f"The batch holds {PIXEL_VALUES}, but {reason}. Train it on text alone.")
@@ -56,7 +56,7 @@ class Pictures:
         pixels = None
         if PIXEL_VALUES in given and given[PIXEL_VALUES].numel():
             pixels = Pixels.of(given, by_row=family.sight.takes_pictures_by_row)
-        spans = _find_spans(input_ids.eq(model.config.image_token_id), pixels) if pixels else ()
+        spans = _find_spans(input_ids == token, pixels) if pixels else ()
         positions = _take_positions(model, inputs, given.get(GRID), types)
         lookahead = _count_ahead(types == 1) if family.sight.both_ways and types is not None and types.any() else None
         is_plain = not spans and positions is None and lookahead is None

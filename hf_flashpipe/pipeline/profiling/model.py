@@ -241,11 +241,9 @@ class ModelProfiler:
                 linear, embedding_weight(self.model).dtype, self.device
             )
         for _, experts, attribute in quantized_stacks(module):
-            stack = getattr(experts, attribute)
-            matrix = torch.empty(unpacked_shape(stack)[1:], dtype=embedding_weight(self.model).dtype).uniform_(
-                -0.02, 0.02
-            )
-            substitutes[id(stack)] = quantize_like(stack, matrix.expand(unpacked_shape(stack)), self.device)
+            shape = unpacked_shape(stack := getattr(experts, attribute))
+            matrix = torch.empty(shape[1:], dtype=embedding_weight(self.model).dtype).uniform_(-0.02, 0.02)
+            substitutes[id(stack)] = quantize_like(stack, matrix.expand(shape), self.device)
         for parameter in (parameter for parameter in module.parameters() if not is_quantized(parameter)):
             values = torch.empty(parameter.shape, dtype=self._dtype(parameter), device=self.device)
             substitutes[id(parameter)] = nn.Parameter(values.uniform_(-0.02, 0.02), parameter.requires_grad)

@@ -115,24 +115,22 @@ def outcome_with_pictures(folder):
     return "exact" + ", with a picture's tokens seeing each other both ways" * bool(family.sight.both_ways)
 
 
-def build(model_type):
-    """A tiny model that transformers itself can save and load again."""
+def build(model_type, folder):
+    """A tiny model that transformers itself can save there and load again."""
     whole = tiny_whole(model_type)
-    with tempfile.TemporaryDirectory() as folder:
-        whole.save_pretrained(folder)
-        assert not type(whole).from_pretrained(folder, output_loading_info=True)[1]["missing_keys"], "not loaded again"
+    whole.save_pretrained(folder / "model")
+    _, report = type(whole).from_pretrained(folder / "model", output_loading_info=True)
+    assert not report["missing_keys"], "not loaded again"
     return whole
 
 
-def try_pipeline(whole, ranks, pictures):
+def try_pipeline(folder, ranks, pictures):
     """The outcome with pictures is added to `pictures`."""
-    with tempfile.TemporaryDirectory() as name:
-        whole.save_pretrained((folder := Path(name)) / "model")
-        outcome, other = ranks.run(outcome_on_rank, folder)
-        assert outcome == other
-        if not outcome.startswith("refused"):
-            assert_saved_as_it_came(folder)
-            pictures += filter(None, ranks.run(outcome_with_pictures, folder)[:1])
+    outcome, other = ranks.run(outcome_on_rank, folder)
+    assert outcome == other
+    if not outcome.startswith("refused"):
+        assert_saved_as_it_came(folder)
+        pictures += filter(None, ranks.run(outcome_with_pictures, folder)[:1])
     return outcome
 
 
@@ -184,14 +182,13 @@ def main():
     be_quiet()
     with Ranks(2, timeout=300) as ranks:
         for name in chosen or MODEL_TYPES:
-            if isinstance(whole := attempt(build, name), str):
-                pipeline[name] = attention[name] = _UNBUILT
-                print(name, "|", whole.replace("FAILED", "unbuilt")[:200], flush=True)
-                continue
-            pipeline[name], attention[name] = (
-                attempt(try_pipeline, whole, ranks, seen := []),
-                attempt(try_attention, whole),
-            )
+            with tempfile.TemporaryDirectory() as folder:
+                if isinstance(whole := attempt(build, name, Path(folder)), str):
+                    pipeline[name] = attention[name] = _UNBUILT
+                    print(name, "|", whole.replace("FAILED", "unbuilt")[:200], flush=True)
+                    continue
+                pipeline[name] = attempt(try_pipeline, Path(folder), ranks, seen := [])
+            attention[name] = attempt(try_attention, whole)
             if seen:
                 pictures[name] = seen[0]
             print(name, pipeline[name], *seen, attention[name], sep=" | ", flush=True)
