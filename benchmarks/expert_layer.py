@@ -33,7 +33,7 @@ def _layers(experts: int, rank: int) -> dict[str, nn.ModuleDict]:
     """With the same adapters, and the same values in their experts."""
     with torch.device("meta"):
         configs = (Qwen3MoeConfig(**_SIZES, num_experts=experts, experts_implementation="grouped_mm") for _ in range(2))  # type: ignore[call-arg,arg-type]
-        ours, stock = (nn.ModuleDict({"experts": Qwen3MoeExperts(config)}) for config in configs)
+        ours, stock = (nn.ModuleDict({"experts": Qwen3MoeExperts(config).bfloat16()}) for config in configs)
     await_4_bits(ours, bitsandbytes_config("nf4", torch.bfloat16).to_dict())  # type: ignore[arg-type]
     for name in _STACKS:
         values = torch.empty(getattr(stock["experts"], name).shape, dtype=torch.bfloat16).uniform_(-0.03, 0.03)

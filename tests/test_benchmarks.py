@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import attention, finetune, planned_step, preference, schedules, training_step
+from benchmarks import attention, expert_layer, finetune, planned_step, preference, schedules, training_step
 from benchmarks.attention_contenders import Case
 from benchmarks.measure import DEVICE, peak_bytes
 from hf_flashpipe.kernels.tiles import SPECIALISED_TILES, Tiles, active_table, read_table
@@ -123,3 +123,8 @@ def test_every_contender_in_dpo_finds_the_same_gradient(checkpoints, tmp_path):
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     options = ["--model", str(checkpoints[True]), "--pairs", "4", "--rounds", "1"]
     assert preference.main([str(tmp_path / "rows.json"), *options]) == 0
+
+
+def test_the_expert_benchmark_gives_peft_its_weights_in_bfloat16():
+    stock = expert_layer._layers(experts=2, rank=4)["PEFT"]
+    assert {weight.dtype for weight in stock.parameters() if not weight.requires_grad} == {torch.bfloat16}
