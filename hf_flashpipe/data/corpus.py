@@ -214,7 +214,8 @@ def _identify_pictures(rows: Dataset, processor: PictureProcessor | None) -> obj
     paths = (
         Path(path) for own in chunks for path in own.field("path").filter(own.field("bytes").is_null()).to_pylist()
     )
-    versions = [(path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None for path in paths]
+    statuses = (path.stat() if path.exists() else None for path in paths)
+    versions = [None if status is None else (status.st_size, status.st_mtime_ns) for status in statuses]
     return Hasher.hash(repr(versions)), processor.identity()
 
 
